@@ -1,0 +1,87 @@
+"""Times tile parameters against the floor, to choose the planner's.
+
+    python benchmarks/sweep.py 'nemotron-3-nano bf16,fp32 16,64 1 algorithm=simple rows=2,4 warps=4,8'
+
+Each sweep is: models, state dtypes, batches and tokens, then options of the call or parameters of
+the plan (the names that plan.cpp passes to `tune`). Lists are crossed.
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from plait._native import inspect_call, tuned
+from plait.bench.decode import Call, Row, Workload
+from plait.bench.timing import microseconds
+
+Setting = dict[str, str]
+
+
+@contextlib.contextmanager
+def applied(workload: Workload, setting: Setting) -> Iterator[Call]:
+    parameters = dict(setting)
+    options: dict[str, Any] = {"algorithm": parameters.pop("algorithm", "auto")}
+    pdl = parameters.pop("pdl", "off")
+    options |= {"enable_pdl": pdl != "off", "early_state_load": pdl == "early"}
+    with tuned(**{name: int(value) for name, value in parameters.items()}):
+        yield workload.plait(**options)
+
+
+def compile_setting(workload: Workload, setting: Setting) -> None:
+    with applied(workload, setting) as call:
+        inspect_call("compile", None, lambda: call(0))
+
+
+def sweep_row(row: Row, settings: list[Setting], show: int) -> dict[str, Any]:
+    workload = Workload(row, torch.device("cuda"))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(lambda setting: compile_setting(workload, setting), settings))
+    floor = workload.floor()
+    times = {}
+    for setting in settings:
+        name = " ".join(f"{key}={value}" for key, value in setting.items())
+        with applied(workload, setting) as call:
+            if (error := workload.error(call)) <= workload.tolerance:
+                times[name] = microseconds(call, workload.layers, workload.device)
+            else:
+                print(f"WRONG by {error:.2g}: {name}")
+    print(f"{row.series}, batch {row.batch}: floor {floor:.2f} us")
+    for name in sorted(times, key=times.__getitem__)[:show]:
+        print(f"  {times[name]:8.2f} {floor / times[name]:6.1%} {name}", flush=True)
+    return {"row": vars(row), "floor": floor, "times": times}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sweeps", nargs="+")
+    parser.add_argument("--show", type=int, default=5, help="how many of the best to print")
+    parser.add_argument("--json", type=Path, help="a file for every time")
+    arguments = parser.parse_args()
+
+    rows: dict[Row, list[Setting]] = {}
+    for sweep in arguments.sweeps:
+        words = sweep.split()
+        lists = dict(word.split("=") for word in words[4:])
+        crossed = itertools.product(*(values.split(",") for values in lists.values()))
+        settings = [dict(zip(lists, values, strict=True)) for values in crossed]
+        for model, state, batch, tokens in itertools.product(*(w.split(",") for w in words[:4])):
+            rows.setdefault(Row(model, state, int(batch), int(tokens)), []).extend(settings)
+
+    results = []
+    for row, settings in rows.items():
+        results.append(sweep_row(row, settings, arguments.show))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

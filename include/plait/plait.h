@@ -1,0 +1,9 @@
+// The whole public API.
+#pragma once
+
+#include "plait/dtype.h"
+#include "plait/error.h"
+#include "plait/mamba.h"
+#include "plait/plan.h"
+#include "plait/states.h"
+#include "plait/tensor.h"

@@ -1,0 +1,58 @@
+// One function for each operation. It reads the arguments in the order that Python passes them.
+#include "bench/floor.h"
+#include "export.h"
+#include "ops/mamba/selective_state_update/operation.h"
+#include "ops/states/reset_states/operation.h"
+
+#define READ(field) in.read(#field, args.field)
+
+namespace plait::binding {
+
+PLAIT_EXPORT(selective_state_update) {
+  SelectiveStateUpdateArgs args;
+  READ(state);
+  READ(x);
+  READ(dt);
+  READ(A);
+  READ(B);
+  READ(C);
+  READ(D);
+  READ(z);
+  READ(dt_bias);
+  READ(dt_softplus);
+  READ(dt_limit);
+  READ(state_batch_indices);
+  READ(dst_state_batch_indices);
+  READ(pad_slot_id);
+  READ(out);
+  READ(disable_state_update);
+  READ(cu_seqlens);
+  READ(num_accepted_tokens);
+  READ(intermediate_states_buffer);
+  READ(intermediate_state_indices);
+  READ(cache_steps);
+  READ(retrieve_parent_token);
+  READ(algorithm);
+  READ(enable_pdl);
+  READ(early_state_load);
+  return call<ssu::Op>(args, in);
+}
+
+PLAIT_EXPORT(reset_states) {
+  ResetStatesArgs args;
+  READ(ssm_states);
+  READ(conv_states);
+  READ(state_indices);
+  READ(has_initial_states);
+  READ(pad_slot_id);
+  return call<reset::Op>(args, in);
+}
+
+PLAIT_EXPORT(move_bytes) {
+  bench::FloorArgs args;
+  READ(from);
+  READ(to);
+  return call<bench::Floor>(args, in);
+}
+
+}  // namespace plait::binding

@@ -1,0 +1,3 @@
+from plait._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,97 @@
+"""The Mamba family."""
+
+from plait._native import Tensor, bind, empty_like
+
+
+def selective_state_update(
+    state: Tensor,
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] | None = None,
+    state_batch_indices: Tensor | None = None,
+    dst_state_batch_indices: Tensor | None = None,
+    pad_slot_id: int = -1,
+    out: Tensor | None = None,
+    disable_state_update: bool = False,
+    cu_seqlens: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    intermediate_states_buffer: Tensor | None = None,
+    intermediate_state_indices: Tensor | None = None,
+    cache_steps: int = 0,
+    retrieve_parent_token: Tensor | None = None,
+    algorithm: str = "auto",
+    enable_pdl: bool = False,
+    early_state_load: bool = False,
+) -> Tensor:
+    """One Mamba decode step, or up to 16 draft tokens per sequence. Returns the output.
+
+    For each token, head and channel, in fp32::
+
+        dt = clamp(softplus(dt + dt_bias), *dt_limit)
+        s = s * exp(A * dt) + dt * x * B
+        y = (s . C + D * x) * silu(z)
+
+    Below, ``...`` is ``batch``, or ``batch, T``, or with ``cu_seqlens`` ``tokens``. If ``state``
+    has no heads axis (Mamba-1), no tensor has a heads or a groups axis. For Mamba-2, expand ``dt``,
+    ``A``, ``D`` and ``dt_bias`` with stride 0.
+
+    Args:
+        state: ``[slots, heads, head_dim, dstate]``, updated in place.
+        x: ``[..., heads, head_dim]``.
+        dt: Shaped like ``x``.
+        A: ``[heads, head_dim, dstate]``.
+        B: ``[..., groups, dstate]``.
+        C: Shaped like ``B``.
+        D: ``[heads, head_dim]``.
+        z: Shaped like ``x``.
+        dt_bias: ``[heads, head_dim]``.
+        dt_softplus: Whether to apply the softplus.
+        dt_limit: The ``(low, high)`` of the clamp.
+        state_batch_indices: The slot that each sequence reads, ``[batch]`` or ``[batch, columns]``.
+            By default sequence i reads slot i.
+        dst_state_batch_indices: ``[batch]`` slots for the final states, or ``[batch, columns]``
+            slots for the state after each token. By default the final state replaces the one read.
+        pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and
+            outputs zeros. Such a destination is skipped.
+        out: Shaped like ``x``, and may be ``x``. Allocated if absent.
+        disable_state_update: Leaves ``state`` as it is.
+        cu_seqlens: ``[batch + 1]`` offsets of packed sequences.
+        num_accepted_tokens: ``[batch]``; picks column ``count - 1`` of ``state_batch_indices``.
+        intermediate_states_buffer: ``[rows, steps, heads, head_dim, dstate]``; receives the state
+            after each token.
+        intermediate_state_indices: ``[batch]`` rows of that buffer. By default, the slots read.
+        cache_steps: The most tokens that a sequence has, or 0 if not known.
+        retrieve_parent_token: ``[batch, T]``; the earlier token whose state each token continues.
+        algorithm: "auto", "simple", "vertical" or "horizontal".
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
+        early_state_load: With ``enable_pdl``, reads the slots and states before that kernel ends.
+            No kernel that may still be running may write ``state``, ``state_batch_indices`` or
+            ``num_accepted_tokens``.
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before any buffer is touched.
+        RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
+    """
+    if out is None:
+        out = empty_like("x", x)
+    arguments = (
+        state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, state_batch_indices,
+        dst_state_batch_indices, pad_slot_id, out, disable_state_update, cu_seqlens,
+        num_accepted_tokens, intermediate_states_buffer, intermediate_state_indices, cache_steps,
+        retrieve_parent_token, algorithm, enable_pdl, early_state_load,
+    )  # fmt: skip
+    _selective_state_update(arguments)
+    return out
+
+
+_selective_state_update = bind(
+    selective_state_update, written=("state", "out", "intermediate_states_buffer")
+)

@@ -1,0 +1,1 @@
+"""`plait bench`. Not a public API; docs/performance.md gives the method."""

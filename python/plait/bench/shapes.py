@@ -1,0 +1,25 @@
+"""Real models' layer sizes, before tensor parallelism. Importing this needs no PyTorch."""
+
+from typing import NamedTuple
+
+
+class Mamba2Shape(NamedTuple):
+    heads: int
+    head_dim: int
+    dstate: int
+    groups: int
+
+
+MAMBA2 = {
+    "nemotron-3-nano": Mamba2Shape(64, 64, 128, 8),
+    "nemotron-nano-v2": Mamba2Shape(128, 80, 128, 8),
+    "nemotron-h-8b": Mamba2Shape(128, 64, 128, 8),
+    "nemotron-h-56b": Mamba2Shape(256, 64, 256, 8),
+    "granite-4-350m": Mamba2Shape(48, 32, 128, 1),
+    "granite-4-tiny": Mamba2Shape(48, 64, 128, 1),
+    "granite-4-small": Mamba2Shape(128, 64, 128, 1),
+    "falcon-h1-1.5b": Mamba2Shape(48, 64, 256, 1),
+    "falcon-h1-7b": Mamba2Shape(24, 128, 256, 1),
+}
+
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

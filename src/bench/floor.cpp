@@ -1,0 +1,59 @@
+#include "bench/floor.h"
+
+#include "core/checks.h"
+#include "runtime/threads.h"
+
+namespace plait::bench {
+namespace {
+
+constexpr i64 line = 64;
+
+}  // namespace
+
+Floor::Problem Floor::check(const Args& a) {
+  require_rank("to", a.to, 3, 3, "[rows, copies, bytes]");
+  const Axis rows{"rows", a.to.shape[0]};
+  const Axis copies{"copies", a.to.shape[1]};
+  const Axis bytes{"bytes", a.to.shape[2]};
+  require_size("to", "rows", rows.size, 1, 65535);
+  Checker checker;  // Both as inputs, because the pass may be in place.
+  const Params p{checker.input("from", a.from, {DType::uint8}, {rows, bytes}),
+                 checker.input("to", a.to, {DType::uint8}, {rows, copies, bytes}), bytes.size,
+                 static_cast<int>(rows.size), static_cast<int>(copies.size)};
+  require_contiguous_rows("from", a.from);
+  require_contiguous_rows("to", a.to);
+  if (bytes.size % line != 0 || row_alignment(p.from) < 16 || row_alignment(p.to) < 16) {
+    fail<ValueError>("from and to have rows of ", bytes.size, " bytes; expected a multiple of ",
+                     line, ", aligned to 16");
+  }
+  return {checker.device(), p};
+}
+
+Launch Floor::plan(const Problem& problem, const Target& target, const Tuning& tune) {
+  static constexpr KernelTemplate floor{"bench/floor.cuh", "bench", "floor"};
+  if (target.arch == 0) return cpu_launch("floor", tune);
+  const Config config{.chunks = tune("chunks", 1)};
+  const i64 block_bytes = 16L * config.chunks * Config::threads();
+  return {.algorithm = "floor",
+          .kernel = {floor, config},
+          .grid = grid_of(ceil_div(problem.params.bytes, block_bytes), problem.params.rows),
+          .threads = Config::threads()};
+}
+
+void Floor::run_on_cpu(const Problem& problem, const Launch& plan) {
+  const Params& p = problem.params;
+  constexpr i64 piece = 16384;  // Stays in the nearest cache from one copy to the next.
+  const i64 pieces = ceil_div(p.bytes, piece);
+  parallel_for(p.rows * pieces, grain_for_bytes(piece), [&](i64 begin, i64 end) {
+    for (i64 item = begin; item < end; ++item) {
+      const i64 row = item / pieces;
+      const i64 offset = item % pieces * piece;
+      for (int copy = 0; copy < p.copies; ++copy) {
+        PLAIT_PICK_ISA(plan, flip_bytes)
+        (p.from.at(row) + offset, p.to.at(row, copy) + offset, lesser(piece, p.bytes - offset));
+      }
+    }
+  });
+}
+
+}  // namespace plait::bench

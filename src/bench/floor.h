@@ -1,0 +1,33 @@
+// The benchmark's floor, launched like any operation. It is in the Python package only.
+#pragma once
+
+#include "bench/floor_params.h"
+#include "runtime/operation.h"
+
+namespace plait::bench {
+
+/// Reads `from` once and writes it, with a bit flipped, to each copy in `to`, which may be `from`.
+struct FloorArgs {
+  Tensor from;  ///< uint8 [rows, bytes]
+  Tensor to;    ///< uint8 [rows, copies, bytes]
+};
+
+struct Floor {
+  using Args = FloorArgs;
+  struct Problem {
+    Device device;
+    Params params;
+  };
+
+  static Problem check(const Args& args);
+  static Launch plan(const Problem& problem, const Target& target, const Tuning& tuning);
+  static std::vector<std::string> notes(const Problem& /*problem*/, const Target& /*target*/) {
+    return {};
+  }
+  static std::vector<Problem> traffic(const Problem& problem, const Target& /*target*/) {
+    return {problem};
+  }
+  static void run_on_cpu(const Problem& problem, const Launch& plan);
+};
+
+}  // namespace plait::bench

@@ -1,0 +1,63 @@
+// Integer types and helpers for host and device. NVRTC has no standard library, so none is used.
+#pragma once
+
+#include "plait/dtype.h"
+
+#if defined(__CUDACC_RTC__)
+#define PLAIT_INLINE __forceinline__
+#else
+#define PLAIT_INLINE inline __attribute__((always_inline))
+#endif
+
+// Lists a kernel config's fields, in order, for the text and the key of its instantiation.
+// runtime/kernel.h refuses to compile a list that misses one.
+#define PLAIT_FIELDS(...)                                  \
+  static constexpr const char* field_names = #__VA_ARGS__; \
+  template <class Visitor>                                 \
+  constexpr auto visit(Visitor visitor) const {            \
+    return visitor(__VA_ARGS__);                           \
+  }
+
+namespace plait {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long;
+using u64 = unsigned long;
+static_assert(sizeof(i64) == 8);
+
+template <class T>
+constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+/// A NaN `value` stays NaN.
+template <class T>
+constexpr T clamped(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+template <class T>
+constexpr T round_up(T a, T multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+template <class T>
+constexpr T ceil_pow2(T a) {
+  T power = 1;
+  while (power < a) power *= 2;
+  return power;
+}
+
+}  // namespace plait

@@ -1,0 +1,116 @@
+// Turns a call's tensors into views, or throws an error that names the argument.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <span>
+
+#include "core/text.h"
+#include "core/view.h"
+#include "plait/error.h"
+#include "plait/tensor.h"
+
+namespace plait {
+
+/// One axis of a view. The tensor has it only if `present`; otherwise its stride is 0.
+struct Axis {
+  const char* name;
+  i64 size;
+  bool present = true;
+};
+
+inline constexpr Axis no_axis{"", 1, false};
+
+using DTypes = std::initializer_list<DType>;
+inline constexpr DTypes float_dtypes{DType::float32, DType::bfloat16, DType::float16};
+inline constexpr DTypes index_dtypes{DType::int32, DType::int64};
+inline constexpr DTypes flag_dtypes{DType::boolean, DType::uint8, DType::int32, DType::int64};
+
+std::string shape_text(const Tensor& tensor);
+
+/// `expected` spells the allowed shapes out for the message.
+void require_rank(const char* name, const Tensor& tensor, int low, int high, const char* expected);
+
+/// For a size read from argument `name`: "state has dstate 300; expected 1 to 256".
+void require_size(const char* name, const char* what, i64 size, i64 low, i64 high);
+
+/// For the last axis of a tensor that kernels move in vectors.
+void require_contiguous_rows(const char* name, const Tensor& tensor);
+
+/// Throws if `name` was given and the argument that gives it a meaning was not.
+void require_companion(const char* name, bool given, const char* companion, bool companion_given);
+
+/// The position of `value` among the `choices` of argument `name`.
+int choose(const char* name, std::string_view value, std::span<const char* const> choices);
+
+/// The largest power of two, up to 16, that divides the view's address and all its strides but
+/// the last.
+template <int Rank>
+int row_alignment(const View<Rank>& view) {
+  u64 bits = reinterpret_cast<std::uintptr_t>(view.data) | 16U;
+  for (int axis = 0; axis + 1 < Rank; ++axis) bits |= static_cast<u64>(view.stride[axis]);
+  return static_cast<int>(bits & -bits);
+}
+
+/// The tensors of one call. Each is checked as it is added: its dtype, its shape, that it is on
+/// the first one's device, and that nothing written overlaps itself or another tensor.
+class Checker {
+ public:
+  template <int Rank>
+  View<Rank> input(const char* name, const Tensor& tensor, DTypes dtypes,
+                   const Axis (&axes)[Rank]) {
+    View<Rank> view{static_cast<char*>(tensor.data), {}};
+    match(name, tensor, dtypes, axes, view.stride);
+    add(name, tensor, false);
+    return view;
+  }
+
+  /// An absent tensor gives a null view.
+  template <int Rank>
+  View<Rank> input(const char* name, const std::optional<Tensor>& tensor, DTypes dtypes,
+                   const Axis (&axes)[Rank]) {
+    return tensor ? input(name, *tensor, dtypes, axes) : View<Rank>{};
+  }
+
+  /// The tensor may be the very same view as `alias`, an input added before.
+  template <int Rank>
+  View<Rank> output(const char* name, const Tensor& tensor, DTypes dtypes, const Axis (&axes)[Rank],
+                    const Tensor* alias = nullptr) {
+    View<Rank> view{static_cast<char*>(tensor.data), {}};
+    match(name, tensor, dtypes, axes, view.stride);
+    add(name, tensor, true, alias);
+    return view;
+  }
+
+  Indices indices(const char* name, const Tensor& tensor, Axis rows, Axis columns = no_axis) {
+    return {input(name, tensor, index_dtypes, {rows, columns}), size_of(tensor.dtype)};
+  }
+
+  Indices flags(const char* name, const Tensor& tensor, Axis rows) {
+    return {input(name, tensor, flag_dtypes, {rows, no_axis}), size_of(tensor.dtype)};
+  }
+
+  /// For a tensor of any shape and dtype.
+  void add(const char* name, const Tensor& tensor, bool written, const Tensor* alias = nullptr);
+
+  [[nodiscard]] Device device() const { return entries_[0].tensor->device; }
+
+ private:
+  struct Entry {
+    const char* name;
+    const Tensor* tensor;
+    bool written;
+    std::intptr_t begin, end;  // Every byte it addresses lies in this range.
+    bool dense;                // It addresses every byte of the range.
+  };
+
+  static void match(const char* name, const Tensor& tensor, DTypes dtypes,
+                    std::span<const Axis> axes, i64* strides);
+
+  std::array<Entry, 32> entries_;
+  int count_ = 0;
+};
+
+}  // namespace plait

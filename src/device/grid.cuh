@@ -1,0 +1,41 @@
+// Where a thread is, and how it keeps step with its warp, its block and neighbouring kernels.
+#pragma once
+
+#include "core/base.h"
+
+namespace plait {
+
+inline constexpr int warp_size = 32;
+inline constexpr u32 whole_warp = 0xffffffffU;
+
+PLAIT_INLINE int thread_id() { return static_cast<int>(threadIdx.x); }
+PLAIT_INLINE int lane_id() { return static_cast<int>(threadIdx.x % warp_size); }
+PLAIT_INLINE int warp_id() { return static_cast<int>(threadIdx.x / warp_size); }
+
+/// The two coordinates of a grid made by `grid_of`.
+PLAIT_INLINE u32 grid_across() { return blockIdx.x; }
+PLAIT_INLINE int grid_item() { return static_cast<int>(blockIdx.z * gridDim.y + blockIdx.y); }
+
+/// The block's dynamic shared memory, as one struct.
+template <class T>
+PLAIT_INLINE T& shared() {
+  extern __shared__ __align__(128) char shared_memory[];
+  return *reinterpret_cast<T*>(shared_memory);
+}
+
+/// Returns once the kernel before this one has finished and its writes are visible. Free unless the
+/// launch was dependent.
+PLAIT_INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets a dependent launch behind this kernel start its blocks.
+PLAIT_INLINE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace plait

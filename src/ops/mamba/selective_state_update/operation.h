@@ -1,0 +1,37 @@
+// selective_state_update, as runtime/operation.h drives it.
+#pragma once
+
+#include "ops/mamba/selective_state_update/params.h"
+#include "plait/mamba.h"
+#include "runtime/operation.h"
+
+namespace plait::ssu {
+
+enum class Algorithm { automatic, simple, vertical, horizontal };
+inline constexpr std::array algorithm_names{"auto", "simple", "vertical", "horizontal"};
+
+struct Problem {
+  Device device;
+  Config config;  ///< With the call's fields set, and the plan's still zero.
+  Params params;
+  int groups;
+  Algorithm algorithm;
+
+  /// Packed rows need zeroing even if there is no sequence.
+  [[nodiscard]] i64 sequences_to_visit() const {
+    return greater(params.batch, params.packed_tokens > 0 ? 1 : 0);
+  }
+};
+
+struct Op {
+  using Args = SelectiveStateUpdateArgs;
+  using Problem = ssu::Problem;
+
+  static Problem check(const Args& args);
+  static Launch plan(const Problem& problem, const Target& target, const Tuning& tuning);
+  static std::vector<std::string> notes(const Problem& problem, const Target& target);
+  static std::vector<Problem> traffic(const Problem& problem, const Target& target);
+  static void run_on_cpu(const Problem& problem, const Launch& plan);
+};
+
+}  // namespace plait::ssu

@@ -1,0 +1,147 @@
+// The figures behind each choice are in docs/performance.md. They are from an H100; other
+// architectures inherit them.
+#include "ops/mamba/selective_state_update/operation.h"
+
+namespace plait::ssu {
+namespace {
+
+constexpr const char* scope = "ssu";
+constexpr std::array<KernelTemplate, 4> templates{{
+    {},
+    {"ops/mamba/selective_state_update/simple.cuh", scope, "simple"},
+    {"ops/mamba/selective_state_update/vertical.cuh", scope, "vertical"},
+    {"ops/mamba/selective_state_update/horizontal.cuh", scope, "horizontal"},
+}};
+
+const char* name_of(Algorithm algorithm) { return algorithm_names[static_cast<int>(algorithm)]; }
+
+// Why the pipelined algorithms cannot serve the problem, or null if they can.
+const char* pipeline_refusal(const Problem& problem, const Target& target) {
+  if (target.arch < 90) return "it needs a GPU with bulk copies, sm_90 or later";
+  if (!problem.config.tied) return "it needs A tied along dstate (stride 0)";
+  if (problem.config.alignment < 16) return "it needs state rows aligned to 16 bytes";
+  if (!problem.config.dense) return "it needs no gap between a head's state rows";
+  return nullptr;
+}
+
+// Planning sees the batch only through this, so a few batches stand for all of them in `traffic`.
+i64 state_bytes_per_sm(const Problem& problem, const Target& target) {
+  const Config& c = problem.config;
+  const i64 heads = i64{c.heads_per_group} * problem.groups;
+  return ceil_pow2<i64>(problem.params.batch) * heads * c.head_dim * c.row_bytes() /
+         target.sm_count;
+}
+
+int token_capacity(const Problem& problem) {
+  const int tokens = problem.params.tokens;
+  return tokens == 1 ? 1 : greater(ceil_pow2(tokens), 4);
+}
+
+// The most lanes, up to `most`, that share a row's chunks evenly; or nearly so, if few do.
+int lanes_across_row(const Config& c, int most) {
+  const int chunks = ceil_div(c.row_bytes(), 16);
+  const int even = lesser(chunks & -chunks, most);
+  return even >= 4 ? even : lesser(ceil_pow2(chunks), most);
+}
+
+// About `chunks` chunks for each lane, in a tile that divides the head if a near size does.
+int rows_per_team(const Config& c, int chunks) {
+  const int wanted = clamped(chunks / c.chunks_per_lane(), 1, greater(16 / c.teams(), 1));
+  for (int rows = wanted; rows * 2 >= wanted; --rows) {
+    if (c.head_dim % (rows * c.teams()) == 0) return rows;
+  }
+  return lesser(wanted, ceil_div(c.head_dim, c.teams()));
+}
+
+void tile_simple(Config& c, i64 load, const Tuning& tune) {
+  c.lanes = tune("lanes", lanes_across_row(c, 16));
+  c.rows = tune("rows", rows_per_team(c, load < 32768 ? 2 : 4));
+  c.warps = tune("warps", 4);
+  c.tiles = 1;
+}
+
+void tile_pipeline(Config& c, Algorithm algorithm, i64 load, const Tuning& tune) {
+  const bool horizontal = algorithm == Algorithm::horizontal;
+  c.skewed = tune("skewed", horizontal ? 1 : 0) != 0;
+  const int walkers = greater(ceil_pow2(c.dstate) / 64, 2);
+  c.lanes = tune("lanes", horizontal ? walkers : lanes_across_row(c, 32));
+  c.rows = tune("rows", horizontal ? 1 : rows_per_team(c, 4));
+  c.warps = tune("warps", horizontal ? 2 : 4);
+  c.tiles = tune("tiles", load < 65536 ? 1 : 2);
+  c.stages = tune("stages", lesser(c.tiles, 2));
+}
+
+}  // namespace
+
+Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
+  const Algorithm algorithm =
+      problem.algorithm == Algorithm::automatic ? Algorithm::simple : problem.algorithm;
+  if (algorithm != Algorithm::simple) {
+    if (const char* reason = pipeline_refusal(problem, target)) {
+      fail<ValueError>("algorithm '", name_of(algorithm), "' cannot serve this call on ",
+                       target.name(), ": ", reason, "; 'auto' and 'simple' can");
+    }
+  }
+  if (target.arch == 0) return cpu_launch(name_of(algorithm), tune);
+
+  Config c = problem.config;
+  const bool dependent = problem.params.dependent && target.arch >= 90;
+  c.early = c.early && dependent;
+  c.tokens = token_capacity(problem);
+  const i64 load = state_bytes_per_sm(problem, target);
+  if (algorithm == Algorithm::simple) {
+    tile_simple(c, load, tune);
+  } else {
+    tile_pipeline(c, algorithm, load, tune);
+  }
+  c.resident = clamped(65536 / (tune("registers", 128) * c.threads()), 1, 32);
+  c.load_hint = tune("load_hint", 0);
+  c.store_hint = tune("store_hint", 0);
+  c.trigger = tune("trigger", 0);
+
+  return {.algorithm = name_of(algorithm),
+          .kernel = {templates[static_cast<int>(algorithm)], c},
+          .grid = grid_of(i64{c.group_blocks()} * problem.groups, problem.sequences_to_visit()),
+          .threads = c.threads(),
+          .shared_bytes = greater(c.shared_bytes(), tune("smem", 0)),
+          .dependent = dependent};
+}
+
+std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
+  std::vector<std::string> notes;
+  const Config& c = problem.config;
+  if (!c.tied) {
+    notes.emplace_back(
+        "A varies along dstate (Mamba-1), which costs an exp per state element; for Mamba-2, expand "
+        "A with stride 0");
+  }
+  if (target.arch != 0 && c.alignment < 16) {
+    notes.push_back(concat("state rows are aligned to ", c.alignment,
+                           " bytes only, so they move in pieces of that size, not of 16"));
+  }
+  if (problem.params.dependent && target.arch < 90) {
+    notes.emplace_back("enable_pdl needs sm_90 or later; here the call is ordered as usual");
+  }
+  return notes;
+}
+
+std::vector<Problem> Op::traffic(const Problem& problem, const Target& target) {
+  std::vector<Problem> problems;
+  Problem variant = problem;
+  const int row = problem.config.row_bytes();
+  for (int alignment = size_of(problem.config.state); alignment <= 16; alignment *= 2) {
+    variant.config.alignment = lesser(alignment, row & -row);
+    const bool forced_pipeline = problem.algorithm > Algorithm::simple;
+    if (forced_pipeline && pipeline_refusal(variant, target) != nullptr) continue;
+    for (int tokens = 1; tokens <= max_tokens; tokens *= 2) {
+      variant.params.tokens = tokens;
+      for (i64 batch = 1; batch <= max_grid_items; batch *= 2) {
+        variant.params.batch = static_cast<int>(batch);
+        problems.push_back(variant);
+      }
+    }
+  }
+  return problems;
+}
+
+}  // namespace plait::ssu

@@ -1,0 +1,89 @@
+// Which slot a sequence reads, which tokens it has, and where its states go. Every algorithm and
+// the CPU use these; in a kernel `c` is a constant, and the branches on it fold away.
+//
+// Everything read here comes from the device and cannot be refused, so it is clamped or skipped.
+#pragma once
+
+#include "ops/mamba/selective_state_update/params.h"
+
+namespace plait::ssu {
+
+PLAIT_INLINE i64 source_slot(const Config& c, const Params& p, int sequence) {
+  if (!c.indexed) return sequence;
+  const i64 column = c.accepted ? clamped<i64>(p.accepted(sequence), 1, p.source_columns) - 1 : 0;
+  return live_slot(p.source(sequence, static_cast<int>(column)), p.slots, p.pad_slot_id);
+}
+
+struct Tokens {
+  i64 first;
+  int count;
+  i64 end;  ///< Past `first + count` if the sequence is longer than the limit.
+};
+
+PLAIT_INLINE i64 packed_offset(const Params& p, int index) {
+  return clamped<i64>(p.offsets(index), 0, p.packed_tokens);
+}
+
+PLAIT_INLINE Tokens tokens_of(const Config& c, const Params& p, int sequence) {
+  if (!c.ragged) return c.tokens == 1 ? Tokens{0, 1, 1} : Tokens{0, p.tokens, p.tokens};
+  const i64 first = packed_offset(p, sequence);
+  const i64 end = greater(first, packed_offset(p, sequence + 1));
+  return {first, static_cast<int>(lesser<i64>(end - first, p.tokens)), end};
+}
+
+/// Calls `zero(token)` for this sequence's share of the packed rows that no sequence owns. With an
+/// empty batch, call it for sequence 0.
+template <class Zero>
+PLAIT_INLINE void for_unowned_tokens(const Params& p, int sequence, Zero zero) {
+  const int step = greater(p.batch, 1);
+  if (sequence >= step) return;
+  const i64 first = packed_offset(p, 0);
+  const i64 end = packed_offset(p, p.batch);
+  for (i64 token = sequence; token < first; token += step) zero(token);
+  for (i64 token = end + sequence; token < p.packed_tokens; token += step) zero(token);
+}
+
+/// What the index tensors say of one token, before any of it is checked. Reading is apart from
+/// resolving so that a kernel can have these loads in flight beside the source slot's.
+struct TokenIndices {
+  i64 destination, snapshot_row, parent;
+};
+
+PLAIT_INLINE TokenIndices read_token_indices(const Config& c, const Params& p, int sequence,
+                                             int token) {
+  const int column = c.tokens == 1 ? 0 : lesser(token, p.destination_columns - 1);
+  const bool rows_given = c.snapshots && p.snapshot_rows.view.data != nullptr;
+  return {c.redirected ? p.destination(sequence, column) : 0,
+          rows_given ? p.snapshot_rows(sequence) : 0,
+          c.tree && token > 0 ? p.parents(sequence, token) : -1};
+}
+
+struct Route {
+  char* slot;      ///< Receives the state after this token, unless null.
+  char* snapshot;  ///< Likewise.
+  int parent;      ///< The token whose state this one continues; -1 for the source slot's.
+};
+
+/// Token 0 of an empty sequence has a route too: the state passes through to its destination.
+PLAIT_INLINE Route route_of(const Config& c, const Params& p, const TokenIndices& indices,
+                            i64 source, int token, int count) {
+  const bool every_token = c.redirected && p.destination_columns > 1;
+  const bool stored = every_token ? token < count : token == greater(count, 1) - 1;
+  const i64 slot = c.redirected ? live_slot(indices.destination, p.slots, p.pad_slot_id) : source;
+  Route route{p.update_state && stored && slot != no_slot ? p.state.at(slot) : nullptr, nullptr,
+              c.tree ? static_cast<int>(clamped<i64>(indices.parent, -1, token - 1)) : token - 1};
+  if (c.snapshots && token < count) {
+    const i64 row = p.snapshot_rows.view.data != nullptr ? indices.snapshot_row : source;
+    if (row >= 0 && row < p.snapshot_capacity) route.snapshot = p.snapshots.at(row, token);
+  }
+  return route;
+}
+
+/// Bit t is set if token t is an ancestor of `token`.
+PLAIT_INLINE u32 ancestors_of(const Route* routes, int token) {
+  u32 mask = 0;
+  for (int t = routes[token].parent; t >= 0; t = routes[t].parent) mask |= 1U << t;
+  return mask;
+}
+
+}  // namespace plait::ssu

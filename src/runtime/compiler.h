@@ -1,0 +1,41 @@
+// NVRTC, found and loaded when the first kernel is compiled.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "runtime/cuda_abi.h"
+
+namespace plait {
+
+class Compiler {
+ public:
+  /// Throws a RuntimeError that says where it looked.
+  static const Compiler& get();
+
+  /// Looks in `folder` before the system's. For the folders of NVRTC's wheels.
+  static void add_search_folder(std::filesystem::path folder);
+
+  static std::vector<std::string> options(int arch);
+
+  /// The cubin of a translation unit that includes embedded headers only.
+  [[nodiscard]] std::string compile(const std::string& program, int arch) const;
+
+  [[nodiscard]] std::string version() const;
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+ private:
+  explicit Compiler(const std::filesystem::path& path);
+  static Compiler find();
+  void require_arch(int arch) const;
+
+  struct Api {
+    PLAIT_NVRTC_API(PLAIT_DECLARE_ENTRY_POINT)
+  } api;
+  std::string path_;
+  int major_ = 0;
+  int minor_ = 0;
+};
+
+}  // namespace plait

@@ -1,0 +1,82 @@
+// The few driver and NVRTC types and entry points that plait uses, so that building needs no
+// toolkit. tests/cpp/cuda_abi_test.cpp compares them with cuda.h and nvrtc.h.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "plait/tensor.h"
+
+struct CUctx_st;
+struct CUfunc_st;
+struct CUkern_st;
+struct CUlib_st;
+
+namespace plait::cuda {
+
+using Status = int;
+using Context = CUctx_st*;
+using Function = CUfunc_st*;
+using Kernel = CUkern_st*;
+using Library = CUlib_st*;
+using Program = void*;
+
+inline constexpr int attribute_sm_count = 16;
+inline constexpr int attribute_major = 75;
+inline constexpr int attribute_minor = 76;
+inline constexpr int attribute_shared_bytes = 97;
+inline constexpr int function_dynamic_shared_bytes = 8;
+inline constexpr int launch_programmatic_serialization = 6;
+inline constexpr int capture_mode_relaxed = 2;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned shared_bytes;
+  Stream stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+}  // namespace plait::cuda
+
+// X(symbol, parameter types...). Every entry point returns a Status.
+#define PLAIT_DRIVER_API(X)                                                                    \
+  X(cuInit, unsigned)                                                                          \
+  X(cuDriverGetVersion, int*)                                                                  \
+  X(cuGetErrorString, int, const char**)                                                       \
+  X(cuDeviceGetCount, int*)                                                                    \
+  X(cuDeviceGet, int*, int)                                                                    \
+  X(cuDeviceGetName, char*, int, int)                                                          \
+  X(cuDeviceGetAttribute, int*, int, int)                                                      \
+  X(cuDevicePrimaryCtxRetain, cuda::Context*, int)                                             \
+  X(cuCtxGetDevice, int*)                                                                      \
+  X(cuCtxPushCurrent_v2, cuda::Context)                                                        \
+  X(cuCtxPopCurrent_v2, cuda::Context*)                                                        \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                                   \
+  X(cuLibraryLoadData, cuda::Library*, const void*, int*, void**, unsigned, int*, void**,      \
+    unsigned)                                                                                  \
+  X(cuLibraryGetKernel, cuda::Kernel*, cuda::Library, const char*)                             \
+  X(cuKernelGetFunction, cuda::Function*, cuda::Kernel)                                        \
+  X(cuKernelSetAttribute, int, int, cuda::Kernel, int)                                         \
+  X(cuLaunchKernelEx, const cuda::LaunchConfig*, cuda::Function, void**, void**)
+
+#define PLAIT_NVRTC_API(X)                                                                     \
+  X(nvrtcVersion, int*, int*)                                                                  \
+  X(nvrtcGetNumSupportedArchs, int*)                                                           \
+  X(nvrtcGetSupportedArchs, int*)                                                              \
+  X(nvrtcCreateProgram, cuda::Program*, const char*, const char*, int, const char* const*,     \
+    const char* const*)                                                                        \
+  X(nvrtcDestroyProgram, cuda::Program*)                                                       \
+  X(nvrtcCompileProgram, cuda::Program, int, const char* const*)                               \
+  X(nvrtcGetProgramLogSize, cuda::Program, std::size_t*)                                       \
+  X(nvrtcGetProgramLog, cuda::Program, char*)                                                  \
+  X(nvrtcGetCUBINSize, cuda::Program, std::size_t*)                                            \
+  X(nvrtcGetCUBIN, cuda::Program, char*)
+
+#define PLAIT_DECLARE_ENTRY_POINT(symbol, ...) cuda::Status (*symbol)(__VA_ARGS__) = nullptr;

@@ -1,0 +1,55 @@
+#include "runtime/launch.h"
+
+#include "plait/error.h"
+#include "runtime/driver.h"
+#include "runtime/kernel_cache.h"
+#include "runtime/threads.h"
+
+namespace plait {
+
+Launch cpu_launch(const char* algorithm, const Tuning& tune) {
+  return {.algorithm = algorithm, .avx2 = cpu_has_avx2() && tune("avx2", 1) != 0};
+}
+
+void launch(const Launch& plan, const void* params, Device device, Stream stream) {
+  if (plan.grid[0] == 0 || plan.grid[1] == 0) return;
+  const Driver& driver = Driver::get();
+  const Gpu& gpu = driver.gpu(device.index);
+  const CurrentGpu current(driver, gpu);
+  const cuda::Kernel kernel = load_kernel(driver, gpu, plan.kernel);
+
+  cuda::LaunchAttribute dependent{cuda::launch_programmatic_serialization, {1}};
+  const cuda::LaunchConfig config{
+      .grid = {static_cast<unsigned>(plan.grid[0]), static_cast<unsigned>(plan.grid[1]),
+               static_cast<unsigned>(plan.grid[2])},
+      .block = {static_cast<unsigned>(plan.threads), 1, 1},
+      .shared_bytes = static_cast<unsigned>(plan.shared_bytes),
+      .stream = stream,
+      .attributes = &dependent,
+      .attribute_count = plan.dependent ? 1U : 0U};
+  void* argument = const_cast<void*>(params);
+  // The driver takes a context-free kernel handle wherever it takes a function.
+  driver.check(
+      driver.cuLaunchKernelEx(&config, reinterpret_cast<cuda::Function>(kernel), &argument, nullptr),
+      "launching a kernel");
+}
+
+Plan describe(const Launch& plan, const Target& target) {
+  const char* cpu_code = plan.avx2 ? "avx2" : "portable";
+  return {.algorithm = plan.algorithm,
+          .target = target,
+          .kernel = target.arch == 0 ? cpu_code : plan.kernel.name(),
+          .grid = plan.grid,
+          .threads = plan.threads,
+          .shared_bytes = plan.shared_bytes,
+          .dependent_launch = plan.dependent,
+          .notes = {}};
+}
+
+void require_supported(const Target& target) {
+  if (target.arch != 0 && target.arch < 80) {
+    fail<RuntimeError>("the GPU is ", target.name(), "; plait needs sm_80 or later");
+  }
+}
+
+}  // namespace plait

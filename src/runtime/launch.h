@@ -1,0 +1,51 @@
+// What a planner returns, and launching it.
+#pragma once
+
+#include <array>
+
+#include "plait/plan.h"
+#include "runtime/kernel.h"
+#include "runtime/tuning.h"
+
+namespace plait {
+
+/// A plan in the form a warm call uses: no text and no allocation. On the CPU, only `algorithm` and
+/// `avx2` are set.
+struct Launch {
+  const char* algorithm = "";
+  Kernel kernel{};
+  std::array<i64, 3> grid{};
+  int threads = 0;
+  int shared_bytes = 0;
+  bool dependent = false;
+  bool avx2 = false;
+};
+
+Launch cpu_launch(const char* algorithm, const Tuning& tune);
+
+/// A grid of `across` blocks for each of `items`, which may exceed the limit of one axis. The
+/// kernel finds its item with `grid_item()` and must skip those past the last.
+constexpr std::array<i64, 3> grid_of(i64 across, i64 items) {
+  const i64 layers = greater<i64>(1, ceil_div<i64>(items, 65535));
+  return {across, ceil_div(items, layers), layers};
+}
+
+/// The most items that `grid_of` is asked for.
+inline constexpr i64 max_grid_items = i64{1} << 30;
+
+/// Enqueues the kernel with one by-value parameter. An empty grid enqueues nothing.
+void launch(const Launch& plan, const void* params, Device device, Stream stream);
+
+Plan describe(const Launch& plan, const Target& target);
+
+/// Throws unless `target` is the CPU or a GPU that plait supports.
+void require_supported(const Target& target);
+
+}  // namespace plait
+
+// The copy of a function from a *_simd.cpp file that a CPU plan chose.
+#if defined(__x86_64__)
+#define PLAIT_PICK_ISA(plan, function) ((plan).avx2 ? avx2::function : portable::function)
+#else
+#define PLAIT_PICK_ISA(plan, function) portable::function
+#endif

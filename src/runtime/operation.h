@@ -1,0 +1,97 @@
+// The one path that every call takes: arguments -> check -> problem -> plan -> kernel or CPU.
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plait/error.h"
+#include "runtime/kernel_cache.h"
+#include "runtime/launch.h"
+#include "runtime/tuning.h"
+
+namespace plait {
+
+/// An operation's folder defines one such struct. Its Problem has `device`, and `params`, which is
+/// the kernel's parameter.
+template <class Op>
+concept Operation = requires(const typename Op::Args& args, const typename Op::Problem& problem,
+                             const Target& target, const Tuning& tuning, const Launch& plan) {
+  // The only place that validates.
+  { Op::check(args) } -> std::same_as<typename Op::Problem>;
+  // Pure. Throws if a forced algorithm cannot serve the problem.
+  { Op::plan(problem, target, tuning) } -> std::same_as<Launch>;
+  // What keeps the problem off the fastest path.
+  { Op::notes(problem, target) } -> std::same_as<std::vector<std::string>>;
+  // One problem for each class of batch, length and alignment that the planner tells apart.
+  { Op::traffic(problem, target) } -> std::same_as<std::vector<typename Op::Problem>>;
+  Op::run_on_cpu(problem, plan);
+};
+
+namespace operation {
+
+inline Target resolve(const std::optional<Target>& wanted, Device device) {
+  const Target target = wanted ? *wanted : Target::of(device);
+  require_supported(target);
+  return target;
+}
+
+template <Operation Op>
+void run(const typename Op::Args& args, Stream stream, const Tuning& tuning = {}) {
+  const typename Op::Problem problem = Op::check(args);
+  const Target target = resolve({}, problem.device);
+  const Launch plan = Op::plan(problem, target, tuning);
+  if (target.arch == 0) return Op::run_on_cpu(problem, plan);
+  launch(plan, &problem.params, problem.device, stream);
+}
+
+template <Operation Op>
+Plan explain(const typename Op::Args& args, const std::optional<Target>& wanted,
+             const Tuning& tuning = {}) {
+  const typename Op::Problem problem = Op::check(args);
+  const Target target = resolve(wanted, problem.device);
+  Plan plan = describe(Op::plan(problem, target, tuning), target);
+  plan.notes = Op::notes(problem, target);
+  return plan;
+}
+
+/// The kernels of a call, and which device they are for.
+struct KernelList {
+  std::vector<Kernel> kernels;
+  Target target;
+
+  [[nodiscard]] std::vector<std::string> names() const {
+    std::vector<std::string> text(kernels.size());
+    std::transform(kernels.begin(), kernels.end(), text.begin(), std::mem_fn(&Kernel::name));
+    return text;
+  }
+
+  std::vector<std::string> store() const {  // NOLINT(modernize-use-nodiscard)
+    store_kernels(kernels, target.arch);
+    return names();
+  }
+};
+
+/// The call's own kernel first, then with `all_traffic` every other that calls like it can need.
+template <Operation Op>
+KernelList kernels(const typename Op::Args& args, const std::optional<Target>& wanted,
+                   bool all_traffic = true, const Tuning& tuning = {}) {
+  const typename Op::Problem problem = Op::check(args);
+  const Target target = resolve(wanted, problem.device);
+  if (target.arch == 0) {
+    fail<ValueError>("target is cpu, which has no kernels to compile; expected a GPU or 'sm_XX'");
+  }
+  std::vector<Kernel> found{Op::plan(problem, target, tuning).kernel};
+  if (!all_traffic) return {found, target};
+  for (const auto& variant : Op::traffic(problem, target)) {
+    const Kernel kernel = Op::plan(variant, target, tuning).kernel;
+    if (std::find(found.begin(), found.end(), kernel) == found.end()) found.push_back(kernel);
+  }
+  return {found, target};
+}
+
+}  // namespace operation
+}  // namespace plait

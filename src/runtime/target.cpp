@@ -1,0 +1,50 @@
+#include <array>
+
+#include "core/text.h"
+#include "plait/error.h"
+#include "plait/plan.h"
+#include "runtime/driver.h"
+
+namespace plait {
+namespace {
+
+constexpr int kib = 1024;
+constexpr std::array typical_targets{
+    Target{},
+    Target{80, 108, 163 * kib},   // A100
+    Target{86, 84, 99 * kib},     // A40
+    Target{89, 142, 99 * kib},    // L40S
+    Target{90, 132, 227 * kib},   // H100 SXM
+    Target{100, 148, 227 * kib},  // B200
+    Target{120, 170, 99 * kib},   // RTX 5090
+};
+
+}  // namespace
+
+Target Target::named(std::string_view name) {
+  for (const Target& target : typical_targets) {
+    if (target.name() == name) return target;
+  }
+  const auto format = [](const Target& target) { return target.name(); };
+  fail<ValueError>("target is '", name, "'; expected ", join(typical_targets, format, " or "));
+}
+
+Target Target::of(Device device) {
+  return device.kind == Device::Kind::cpu ? Target{} : Driver::get().gpu(device.index).target;
+}
+
+std::string Target::name() const { return arch == 0 ? "cpu" : concat("sm_", arch); }
+
+std::string to_string(const Plan& plan) {
+  std::string text = concat(plan.algorithm, " on ", plan.target.name(), "\n  kernel: ", plan.kernel);
+  if (plan.target.arch != 0) {
+    text += concat("\n  launch: ", plan.grid[0], " x ", plan.grid[1], " x ", plan.grid[2],
+                   " blocks of ", plan.threads, " threads, ", plan.shared_bytes,
+                   " bytes of shared memory", plan.dependent_launch ? ", dependent" : "");
+  }
+  text += concat("\n  workspace: ", plan.workspace_bytes, " bytes");
+  for (const std::string& note : plan.notes) text += concat("\n  note: ", note);
+  return text;
+}
+
+}  // namespace plait
