@@ -42,7 +42,10 @@ DType dtype_of(const char* name, DLDataType type) {
   for (const auto& [code, dtype] : known) {
     if (type.code == code && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
   }
-  fail<TypeError>(name, " has dtype ", ffi::DLDataTypeToString(type),
+  // tvm-ffi has no name for complex numbers.
+  const std::string came = type.code == kDLComplex ? concat("complex", int{type.bits})
+                                                   : std::string(ffi::DLDataTypeToString(type));
+  fail<TypeError>(name, " has dtype ", came,
                   "; expected a real float, a signed integer, uint8 or bool");
 }
 

@@ -13,18 +13,17 @@ template <Config c>
 PLAIT_INLINE void floor(const Params& p) {
   const i64 first = (i64{grid_across()} * c.chunks * c.threads() + thread_id()) * 16;
   constexpr i64 step = 16L * c.threads();
-  const int row = grid_item();
+  char* from = (c.in_place ? p.from.data : p.from.at(grid_item())) + first;
   Chunk chunks[c.chunks];
 #pragma unroll
-  for (int i = 0; i < c.chunks; ++i) {
-    if (first + i * step < p.bytes) chunks[i] = load_chunk<16>(p.from.at(row) + first + i * step);
-  }
+  for (int i = 0; i < c.chunks; ++i) chunks[i] = load_chunk<16, c.streaming>(from + i * step);
 #pragma unroll 1
-  for (int copy = 0; copy < p.copies; ++copy) {
+  for (int copy = 0; copy < (c.in_place ? 1 : p.copies); ++copy) {
+    char* to = c.in_place ? from : p.to.at(grid_item(), copy) + first;
 #pragma unroll
     for (int i = 0; i < c.chunks; ++i) {
       chunks[i].word[0] ^= 1;
-      if (first + i * step < p.bytes) store_chunk<16>(p.to.at(row, copy) + first + i * step, chunks[i]);
+      store_chunk<16, c.streaming>(to + i * step, chunks[i]);
     }
   }
 }

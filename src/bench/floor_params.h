@@ -7,16 +7,18 @@ namespace plait::bench {
 
 struct Config {
   int chunks;
-  PLAIT_FIELDS(chunks)
+  bool streaming;
+  bool in_place;  ///< One row and one copy, onto itself: the least arithmetic there can be.
+  PLAIT_FIELDS(chunks, streaming, in_place)
 
   [[nodiscard]] static constexpr int threads() { return 128; }
   [[nodiscard]] static constexpr int blocks_per_sm() { return 1; }
 };
 
 struct Params {
+  i64 bytes;
   View<2> from;  ///< [rows, bytes]
   View<3> to;    ///< [rows, copies, bytes]
-  i64 bytes;
   int rows, copies;
 };
 

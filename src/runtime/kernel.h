@@ -42,7 +42,7 @@ class Kernel {
   [[nodiscard]] std::string program() const;
 
  private:
-  using Values = std::array<int, 32>;
+  using Values = std::array<int, 36>;
 
   struct AnyField {
     template <class T>

@@ -72,7 +72,7 @@ class Workload:
         }
         self.snapshots = None
         if row.tokens > 1:
-            self.snapshots = torch.empty(self.layers, *lead, *one_state, dtype=dtype, device=device)
+            self.snapshots = random(self.layers, *lead, *one_state, dtype=dtype)
             self.snapshot_rows = torch.arange(row.batch, device=device).int()
 
     def draft_options(self, layer: int) -> dict[str, Any]:
@@ -117,6 +117,7 @@ class Workload:
         self.out.fill_(torch.nan)
         if self.snapshots is not None:
             self.snapshots[0, picked] = torch.nan
+            self.snapshots[0, picked, 0] = state  # Where vLLM's protocol reads it.
         out = call(0)
 
         x, dt, A, B, C, D = self.inputs

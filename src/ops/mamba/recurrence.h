@@ -15,11 +15,12 @@ struct StepRule {
 
   PLAIT_INLINE float operator()(float dt, float dt_bias) const {
     dt += dt_bias;
-    return clamped(softplus ? plait::softplus(dt) : dt, low, high);
+    const float positive = plait::softplus(dt);
+    return clamped(softplus ? positive : dt, low, high);
   }
 };
 
-PLAIT_INLINE float decay_of(float A, float dt) { return expf(A * dt); }
+PLAIT_INLINE float decay_of(float A, float dt) { return exponential(A * dt); }
 
 /// `input` is dt * x. T is a float, or a vector of them on the CPU.
 template <class T>

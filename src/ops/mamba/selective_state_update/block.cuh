@@ -17,8 +17,14 @@ PLAIT_INLINE void run_block(const Params& p, const Block<c>& block, Operands<c>&
   const bool exists = block.sequence < p.batch;
   i64 slot = no_slot;
   if (c.trigger == 0 && p.dependent) release_next_kernel();
+  OperandLoads<c> loads;
+  constexpr bool aimed_early = c.early && c.warm && !c.ragged;
   if (c.early && exists) {
     slot = source_slot(c, p, block.sequence);
+    if (aimed_early) {
+      loads.aim(p, block, tokens_of(c, p, block.sequence), 0);
+      loads.prefetch();
+    }
     if (slot != no_slot) request(p.state.at(slot));
   }
   wait_for_previous_kernel();
@@ -27,9 +33,13 @@ PLAIT_INLINE void run_block(const Params& p, const Block<c>& block, Operands<c>&
   if (exists) {
     if (!c.early) slot = source_slot(c, p, block.sequence);
     const Tokens tokens = tokens_of(c, p, block.sequence);
-    OperandLoads<c> loads;
+    constexpr bool late = c.ragged || (c.order == 1 && !c.early);
     // Packed operands wait for their offsets, so there the state goes first.
-    if (!c.ragged) loads.fetch(p, block, tokens, 0);
+    const auto fetch = [&](int from) {
+      if (!aimed_early || from > 0) loads.aim(p, block, tokens, from);
+      loads.fetch();
+    };
+    if (!late) fetch(0);
     // The last warp routes the tokens, because the first one has the gates to evaluate.
     const int token = c.threads() - 1 - thread_id();
     const bool routes = token < greater(tokens.count, 1);
@@ -39,12 +49,12 @@ PLAIT_INLINE void run_block(const Params& p, const Block<c>& block, Operands<c>&
     i64 zero_from = tokens.first;
     if (slot != no_slot) {
       if (!c.early) request(p.state.at(slot));
-      if (c.ragged) loads.fetch(p, block, tokens, 0);
-      loads.publish(p, tokens, 0, operands);
+      if (late) fetch(0);
+      loads.publish(p, operands);
 #pragma unroll 1
       for (int from = loads.window; from < lesser(tokens.count, c.tokens); from += loads.window) {
-        loads.fetch(p, block, tokens, from);
-        loads.publish(p, tokens, from, operands);
+        fetch(from);
+        loads.publish(p, operands);
       }
       if (routes) operands.routes[token] = route_of(c, p, indices, slot, token, tokens.count);
       __syncthreads();  // From here on x has been read, so out may overwrite it.

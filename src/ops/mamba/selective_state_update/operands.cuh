@@ -58,6 +58,7 @@ struct Operands {
 
   Vector B[c.tokens], C[c.tokens];
   Row rows[c.tokens][c.block_rows()];
+  char* outputs[c.tokens][c.block_rows()];
   Route routes[c.tokens];
 
   static PLAIT_INLINE float& element(Vector& vector, u32 n) {
@@ -65,72 +66,105 @@ struct Operands {
   }
 };
 
-/// One thread's share of the operands of a few tokens, between their loads and their use.
+/// One thread's share of the operands of a window of tokens, on its way to shared memory. The steps
+/// are apart so that a block can do other work between them.
 template <Config c>
 class OperandLoads {
  public:
   static constexpr int window = lesser(c.tokens, 4);
 
-  /// Issues the loads for tokens `from` to `from + window`, and waits for none.
-  PLAIT_INLINE void fetch(const Params& p, const Block<c>& block, const Tokens& tokens, int from) {
-    for_share<c.padded_dstate()>(tokens, from, [&](int i, int token, int n) {
-      const bool live = c.padded_dstate() == c.dstate || n < c.dstate;
-      const i64 t = tokens.first + token;
-      B_[i] = live ? load_bits<c.input>(p.B.at(block.sequence, t, block.group, n)) : 0;
-      C_[i] = live ? load_bits<c.input>(p.C.at(block.sequence, t, block.group, n)) : 0;
+  /// Works out the addresses for tokens `from` to `from + window`.
+  PLAIT_INLINE void aim(const Params& p, const Block<c>& block, const Tokens& tokens, int from) {
+    from_ = from;
+    count_ = tokens.count;
+    for_share<c.padded_dstate()>([&](int i, int token, int n) {
+      columns_[i] = {.B = {p.B.at(block.sequence, tokens.first + token, block.group, n)},
+                     .C = {p.C.at(block.sequence, tokens.first + token, block.group, n)}};
     });
-    for_share<c.block_rows()>(tokens, from, [&](int i, int token, int row) {
+    for_share<c.block_rows()>([&](int i, int token, int row) {
       const auto [head, channel, rows] = block.place(row);
       const i64 t = tokens.first + token;
-      rows_[i] = {};
-      if (rows <= 0) return;
-      rows_[i] = {.dt = load_bits<c.dt>(p.dt.at(block.sequence, t, head, channel)),
-                  .dt_bias = load_bits<c.dt_bias>(p.dt_bias.at(head, channel)),
-                  .A = c.tied ? load_bits<c.A>(p.A.at(head, channel)) : 0,
-                  .x = load_bits<c.input>(p.x.at(block.sequence, t, head, channel)),
-                  .D = load_bits<c.D>(p.D.at(head, channel)),
-                  .z = load_bits<c.z>(p.z.at(block.sequence, t, head, channel))};
+      rows_[i] = {.dt = {p.dt.at(block.sequence, t, head, channel)},
+                  .dt_bias = {p.dt_bias.at(head, channel)},
+                  .A = {p.A.at(head, channel)},
+                  .x = {p.x.at(block.sequence, t, head, channel)},
+                  .D = {p.D.at(head, channel)},
+                  .z = {p.z.at(block.sequence, t, head, channel)},
+                  .out = p.out.at(block.sequence, t, head, channel),
+                  .live = rows > 0};
     });
   }
 
-  PLAIT_INLINE void publish(const Params& p, const Tokens& tokens, int from,
-                            Operands<c>& operands) const {
-    for_share<c.padded_dstate()>(tokens, from, [&](int i, int token, int n) {
-      operands.element(operands.B[token], n) = widen_loaded<c.input>(B_[i]);
-      operands.element(operands.C[token], n) = widen_loaded<c.input>(C_[i]);
+  PLAIT_INLINE void prefetch() {
+    for_operands([](auto& operand) { operand.prefetch(); });
+  }
+
+  /// Issues the loads, and waits for none.
+  PLAIT_INLINE void fetch() {
+    for_operands([](auto& operand) { operand.fetch(); });
+  }
+
+  PLAIT_INLINE void publish(const Params& p, Operands<c>& operands) const {
+    for_share<c.padded_dstate()>([&](int i, int token, int n) {
+      operands.element(operands.B[token], n) = columns_[i].B.value();
+      operands.element(operands.C[token], n) = columns_[i].C.value();
     });
-    for_share<c.block_rows()>(tokens, from, [&](int i, int token, int row) {
-      const RowBits& bits = rows_[i];
-      const float dt = p.step(widen_loaded<c.dt>(bits.dt), widen_loaded<c.dt_bias>(bits.dt_bias));
-      const float x = widen_loaded<c.input>(bits.x);
+    for_share<c.block_rows()>([&](int i, int token, int row) {
+      const Row& loaded = rows_[i];
+      const float dt = p.step(loaded.dt.value(), loaded.dt_bias.value());
+      const float x = loaded.x.value();
+      operands.outputs[token][row] = loaded.out;
       operands.rows[token][row] = {
-          .decay = c.tied ? mamba::decay_of(widen_loaded<c.A>(bits.A), dt) : dt,
+          .decay = c.tied ? mamba::decay_of(loaded.A.value(), dt) : dt,
           .input = dt * x,
-          .readout = {.skip = c.D == DType::none ? 0 : widen_loaded<c.D>(bits.D) * x,
-                      .gate = c.z == DType::none ? 1 : silu(widen_loaded<c.z>(bits.z))}};
+          .readout = {.skip = c.D == DType::none ? 0 : loaded.D.value() * x,
+                      .gate = c.z == DType::none ? 1 : silu(loaded.z.value())}};
     });
   }
 
  private:
-  struct RowBits {
-    u32 dt, dt_bias, A, x, D, z;
+  struct Column {
+    Pending<c.input> B, C;
+  };
+  struct Row {
+    Pending<c.dt> dt;
+    Pending<c.dt_bias> dt_bias;
+    Pending<c.tied ? c.A : DType::none> A;
+    Pending<c.input> x;
+    Pending<c.D> D;
+    Pending<c.z> z;
+    char* out;
+    bool live;
   };
 
   static constexpr int share_of(int per_token) { return ceil_div(window * per_token, c.threads()); }
 
   template <int per_token, class Visit>
-  static PLAIT_INLINE void for_share(const Tokens& tokens, int from, Visit visit) {
+  PLAIT_INLINE void for_share(Visit visit) const {
     __builtin_assume(threadIdx.x < c.threads());
 #pragma unroll
     for (int i = 0; i < share_of(per_token); ++i) {
       const u32 item = i * c.threads() + threadIdx.x;
-      const int token = from + (window == 1 ? 0 : static_cast<int>(item / per_token));
-      if (item < window * per_token && token < tokens.count) visit(i, token, item % per_token);
+      const int token = from_ + (window == 1 ? 0 : static_cast<int>(item / per_token));
+      if (item < window * per_token && token < count_) visit(i, token, item % per_token);
     }
   }
 
-  u32 B_[share_of(c.padded_dstate())], C_[share_of(c.padded_dstate())];
-  RowBits rows_[share_of(c.block_rows())];
+  template <class Visit>
+  PLAIT_INLINE void for_operands(Visit visit) {
+    const auto each = [&](auto&... operand) { (visit(operand), ...); };
+    for_share<c.padded_dstate()>([&](int i, int /*token*/, int n) {
+      if (c.padded_dstate() == c.dstate || n < c.dstate) each(columns_[i].B, columns_[i].C);
+    });
+    for_share<c.block_rows()>([&](int i, int /*token*/, int /*row*/) {
+      Row& row = rows_[i];
+      if (row.live) each(row.dt, row.dt_bias, row.A, row.x, row.D, row.z);
+    });
+  }
+
+  int from_, count_;
+  Column columns_[share_of(c.padded_dstate())];
+  Row rows_[share_of(c.block_rows())];
 };
 
 }  // namespace plait::ssu

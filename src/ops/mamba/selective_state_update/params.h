@@ -33,11 +33,12 @@ struct Config {
   int stages;   ///< Tiles in a warp's ring of bulk copies; 0 for direct loads.
   bool skewed;  ///< Each team starts at another chunk of its row, to spare shared memory's banks.
   int resident;  ///< Blocks that must fit on a multiprocessor, which caps their registers.
-  int load_hint, store_hint, trigger;
+  bool streaming;  ///< The state goes past L1.
+  int trigger, order, warm;
 
   PLAIT_FIELDS(state, input, dt, A, D, z, dt_bias, head_dim, dstate, heads_per_group, tied, indexed,
                redirected, ragged, accepted, snapshots, tree, early, dense, alignment, tokens, lanes, rows,
-               warps, tiles, stages, skewed, resident, load_hint, store_hint, trigger)
+               warps, tiles, stages, skewed, resident, streaming, trigger, order, warm)
 
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }
   [[nodiscard]] constexpr int blocks_per_sm() const { return resident; }
@@ -56,7 +57,7 @@ struct Config {
 
   /// An upper bound that each kernel asserts of its struct.
   [[nodiscard]] constexpr int shared_bytes() const {
-    const int per_token = 8 * padded_dstate() + 16 * block_rows() + 32;
+    const int per_token = 8 * padded_dstate() + 24 * block_rows() + 32;
     return tokens * per_token + warps * stages * (tile_rows() * row_bytes() + 16) + 256;
   }
 };

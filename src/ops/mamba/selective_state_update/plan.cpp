@@ -94,9 +94,11 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   } else {
     tile_pipeline(c, algorithm, load, tune);
   }
-  c.resident = clamped(65536 / (tune("registers", 128) * c.threads()), 1, 32);
-  c.load_hint = tune("load_hint", 0);
-  c.store_hint = tune("store_hint", 0);
+  while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
+  c.resident = clamped(65536 / (tune("registers", algorithm == Algorithm::simple ? 64 : 128) * c.threads()), 1, 32);
+  c.streaming = tune("streaming", 1) != 0;
+  c.order = tune("order", 0);
+  c.warm = tune("warm", 1);
   c.trigger = tune("trigger", 0);
 
   return {.algorithm = name_of(algorithm),

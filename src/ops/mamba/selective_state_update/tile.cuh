@@ -50,13 +50,13 @@ struct Tile {
 
   PLAIT_INLINE void load(const Rows& from, const Place& place) {
     for_chunks(place, from.stride, [&](int r, int k, i64 offset, int bytes) {
-      bits[r][k] = load_chunk<c.alignment, c.load_hint>(from.first + offset, bytes);
+      bits[r][k] = load_chunk<c.alignment, c.streaming>(from.first + offset, bytes);
     });
   }
 
   PLAIT_INLINE void store(const Rows& to, const Place& place) const {
     for_chunks(place, to.stride, [&](int r, int k, i64 offset, int bytes) {
-      store_chunk<c.alignment, c.store_hint>(to.first + offset, bits[r][k], bytes);
+      store_chunk<c.alignment, c.streaming>(to.first + offset, bits[r][k], bytes);
     });
   }
 
@@ -167,8 +167,8 @@ PLAIT_INLINE void walk_tokens(const Params& p, const Block<c>& block, const Oper
     team_sums<c.lanes>(sums, [&](int r, float sum) {
       const int row = Tile<c>::row(r);
       if (place.rows != c.tile_rows() && row >= place.rows) return;
-      char* out = p.out.at(block.sequence, tokens.first + token, place.head, place.channel + row);
-      store_float<c.input>(out, operands.rows[token][first_row + row].readout(sum));
+      store_float<c.input>(operands.outputs[token][first_row + row],
+                           operands.rows[token][first_row + row].readout(sum));
     });
   }
 }

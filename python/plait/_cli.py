@@ -1,0 +1,120 @@
+"""The `plait` command."""
+
+import argparse
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import plait
+from plait._native import library
+from plait.bench.shapes import DTYPES, MAMBA2
+
+
+def _gpus() -> str:
+    driver, gpus = library.gpu_info()
+    lines = [f"cuda:{i} {name}, {arch}, {sms} SMs" for i, (name, arch, sms) in enumerate(gpus)]
+    return "\n          ".join([*lines, f"driver for CUDA {driver // 1000}.{driver % 1000 // 10}"])
+
+
+def _compiler() -> str:
+    return "NVRTC {} ({})".format(*library.compiler_info())
+
+
+def _cache() -> str:
+    if (name := library.cache_folder()) is None:
+        return "none: set PLAIT_CACHE_DIR or HOME"
+    folder = Path(name).absolute()
+    sizes = [entry.stat().st_size for entry in folder.glob("*/*.kernel")]
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    access = "" if nearest.is_dir() and os.access(nearest, os.W_OK) else ", read-only"
+    return f"{folder} ({len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MiB{access})"
+
+
+def _info(_: argparse.Namespace) -> None:
+    print(f"plait     {plait.__version__}")
+    print("cpu       {} threads, {}".format(*library.cpu_info()))
+    for name, describe in (("gpu", _gpus), ("compiler", _compiler), ("cache", _cache)):
+        try:
+            print(f"{name:<10}{describe()}")
+        except RuntimeError as missing:
+            print(f"{name:<10}none: {missing}")
+
+
+def _bench(options: argparse.Namespace) -> None:
+    for module in ("torch", "matplotlib") if options.plot else ("torch",):
+        if importlib.util.find_spec(module) is None:
+            raise RuntimeError(f"bench needs {module}, which the extra plait[bench] installs")
+    from plait.bench.command import run
+
+    run(options)
+
+
+def _count(most: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or not 1 <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"got {text!r}; expected 1 to {most}")
+        return int(text)
+
+    return count
+
+
+def _file(*suffixes: str) -> Callable[[str], Path]:
+    """Refuses now a file that could not be written after minutes of measuring."""
+
+    def file(text: str) -> Path:
+        path = Path(text)
+        if suffixes and path.suffix not in suffixes:
+            raise argparse.ArgumentTypeError(f"got {text!r}; expected {', '.join(suffixes)}")
+        writable = path.parent.is_dir() and os.access(path.parent, os.W_OK) and not path.is_dir()
+        if text != "-" and not writable:
+            raise argparse.ArgumentTypeError(f"got {text!r}; expected a file in a writable folder")
+        return path
+
+    return file
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="plait", description=plait.__doc__)
+    parser.add_argument("--version", action="version", version=f"plait {plait.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="{info,bench}")
+    info = commands.add_parser("info", help="show the devices, the compiler and the kernel cache")
+    info.set_defaults(run=_info)
+
+    bench = commands.add_parser("bench", help="check and time the Mamba decode step")
+    bench.set_defaults(run=_bench)
+    add = bench.add_argument
+    add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
+    add("--model", nargs="+", choices=MAMBA2, metavar="NAME", help=", ".join(MAMBA2))
+    add("--state", nargs="+", choices=DTYPES, default=["bf16", "fp32"], help="state dtypes")
+    add("--batch", nargs="+", type=_count(4096), metavar="N", help="batch sizes")
+    add("--tokens", nargs="+", type=_count(16), metavar="T", help="above 1, drafts with snapshots")
+    add("--no-peers", action="store_true", help="leave out FlashInfer, vLLM and mamba_ssm")
+    add(
+        "--json",
+        nargs="?",
+        const="-",
+        type=_file(),
+        metavar="FILE",
+        help="write JSON to FILE, or without one print it instead of the table",
+    )
+    add(
+        "--plot",
+        nargs="?",
+        const="plait-bench.png",
+        type=_file(".png", ".svg", ".pdf"),
+        metavar="FILE",
+        help="plot each algorithm across batch sizes (default: plait-bench.png)",
+    )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.run(options)
+    except (ValueError, RuntimeError, OSError) as error:
+        print(f"plait: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from harness import HAS_GPU, Backend
+
+settings.register_profile(
+    "plait",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("plait")
+torch.set_num_threads(2)  # Enough to run threaded code, with many test processes side by side.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernel_cache(tmp_path_factory):
+    """Keeps test kernels out of the user's cache, unless one was named."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("PLAIT_CACHE_DIR", str(shared / "kernels"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        Backend("cpu"),
+        Backend("cpu", tuning={"avx2": 0}),
+        *(
+            pytest.param(Backend("cuda", algorithm), marks=pytest.mark.gpu)
+            for algorithm in ("simple", "vertical", "horizontal")
+        ),
+    ],
+    ids=str,
+)
+def backend(request):
+    return request.param

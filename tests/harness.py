@@ -1,0 +1,151 @@
+"""What every operation's tests share. A call is a dict of keyword arguments, made on the CPU."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+from plait._native import tuned
+
+HAS_GPU = torch.cuda.is_available()
+HAS_BULK_COPIES = HAS_GPU and torch.cuda.get_device_capability() >= (9, 0)
+TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
+F32, BF16, F16 = FLOATS = torch.float32, torch.bfloat16, torch.float16
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    device: str
+    algorithm: str = "auto"
+    tuning: dict = dataclasses.field(default_factory=dict)
+
+    def __str__(self):
+        return "-".join([self.device, self.algorithm, *(f"{k}{v}" for k, v in self.tuning.items())])
+
+    @property
+    def pipelined(self):
+        return self.algorithm in ("vertical", "horizontal")
+
+    def skip_unless_available(self):
+        if self.pipelined and not HAS_BULK_COPIES:
+            pytest.skip("needs sm_90")
+
+    def run(self, op, call):
+        with tuned(**self.tuning):
+            return op(**call, algorithm=self.algorithm)
+
+
+def tensors(call):
+    return {name: value for name, value in call.items() if isinstance(value, torch.Tensor)}
+
+
+def whole_storage(tensor):
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def copied(call, device="cpu"):
+    """The same views, with the same strides, offsets and sharing, over copies of their storage."""
+    storages, result = {}, dict(call)
+    for name, tensor in tensors(call).items():
+        key = tensor.untyped_storage().data_ptr()
+        if key not in storages:
+            storages[key] = whole_storage(tensor).to(device, copy=True).untyped_storage()
+        view = torch.empty(0, dtype=tensor.dtype, device=device)
+        result[name] = view.set_(
+            storages[key], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+    return result
+
+
+def assert_same_bytes(call, other):
+    for name, tensor in tensors(call).items():
+        mine, theirs = whole_storage(tensor).cpu(), whole_storage(other[name]).cpu()
+        assert torch.equal(mine, theirs), f"the storage of {name} differs"
+
+
+def assert_rounds_to(result, reference, name="result"):
+    """Each element is the float64 value, give or take fp32 arithmetic, then rounded once."""
+    scale = float(reference.abs().max()) if reference.numel() else 0.0
+    rounding = torch.finfo(result.dtype).eps / 2
+    subnormal = torch.finfo(result.dtype).smallest_normal * rounding
+    torch.testing.assert_close(
+        result.cpu().double(),
+        reference,
+        rtol=rounding,
+        atol=1e-5 * scale + subnormal,
+        msg=lambda text: f"{name}: {text}",
+    )
+
+
+def assert_only_writes(before, after, writes):
+    """`writes` lists (argument, index, float64 value). No other byte of any storage changed."""
+    after = copied(after)
+    for name, index, value in writes:
+        assert_rounds_to(after[name][index], value, f"{name}[{index}]")
+    for name, index, _ in writes:
+        after[name][index] = before[name][index]
+    assert_same_bytes(before, after)
+
+
+def assert_refused(op, call, error, message):
+    before = copied(call)
+    with pytest.raises(error, match=message):
+        op(**call)
+    assert_same_bytes(before, call)
+
+
+def restrided(tensor, strides, offset=0):
+    """The same values in another layout, with poison in the gaps."""
+    size = offset + 1 + sum((n - 1) * s for n, s in zip(tensor.shape, strides, strict=True))
+    poison = torch.nan if tensor.is_floating_point() else 1
+    view = torch.full((size,), poison, dtype=tensor.dtype).as_strided(tensor.shape, strides, offset)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    view[once] = tensor[once]
+    return view
+
+
+def shifted(tensor, elements=1):
+    """The same view, that many elements into its buffer."""
+    return restrided(tensor, tensor.stride(), elements)
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype)
+
+
+def captured(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph
+
+
+def start_python(source, **environment):
+    """Starts a fresh interpreter that can import the tests' modules. None unsets a variable."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+    merged = os.environ | {"PYTHONPATH": path} | environment
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(source)],
+        env={name: str(value) for name, value in merged.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def output_of(process):
+    try:
+        output, _ = process.communicate(timeout=200)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def run_python(source, **environment):
+    return output_of(start_python(source, **environment))

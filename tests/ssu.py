@@ -1,0 +1,176 @@
+"""Calls of selective_state_update, and a float64 model of what each should write."""
+
+import torch
+
+import plait
+from harness import (
+    BF16,
+    F32,
+    HAS_BULK_COPIES,
+    assert_only_writes,
+    assert_refused,
+    copied,
+    ints,
+)
+from plait.bench.reference import mamba_step
+
+op = plait.selective_state_update
+
+
+def tied(values, *sizes):
+    return values[(..., *[None] * len(sizes))].expand(*values.shape, *sizes)
+
+
+def make_call(
+    lead=(3,),
+    heads=4,
+    head_dim=64,
+    dstate=128,
+    groups=2,
+    *,
+    slots=None,
+    state=F32,
+    inputs=BF16,
+    weights=F32,
+    mamba1=False,
+    gated=False,
+    **options,
+):
+    """`lead` is (batch,), (batch, T), or (tokens,) with cu_seqlens. The output starts as NaN."""
+
+    def weight(*shape, along, low, high, dtype=weights):
+        shape = (*shape, *along) if mamba1 else shape
+        values = (low + (high - low) * torch.rand(shape)).to(dtype)
+        return values if mamba1 else tied(values, *along)
+
+    channels = (*lead, heads, head_dim)
+    return {
+        "state": torch.randn(lead[0] if slots is None else slots, heads, head_dim, dstate).to(state),
+        "x": torch.randn(channels).to(inputs),
+        "dt": weight(*lead, heads, along=[head_dim], low=-2, high=2, dtype=inputs),
+        "A": weight(heads, along=[head_dim, dstate], low=-2, high=-0.1),
+        "B": torch.randn(*lead, groups, dstate).to(inputs),
+        "C": torch.randn(*lead, groups, dstate).to(inputs),
+        "D": weight(heads, along=[head_dim], low=-2, high=2),
+        "z": torch.randn(channels).to(inputs) if gated else None,
+        "dt_bias": weight(heads, along=[head_dim], low=-2, high=0),
+        "dt_softplus": True,
+        "out": torch.full(channels, torch.nan, dtype=inputs),
+    } | options
+
+
+def with_snapshots(call, rows, steps):
+    shape = (rows, steps, *call["state"].shape[1:])
+    buffer = torch.full(shape, torch.nan, dtype=call["state"].dtype)
+    return call | {"intermediate_states_buffer": buffer}
+
+
+def make_ragged(lengths, spare_rows=0, **options):
+    offsets = ints([0, *lengths]).cumsum(0).int()
+    options = {"slots": len(lengths), "cu_seqlens": offsets} | options
+    return make_call((sum(lengths) + spare_rows,), **options)
+
+
+def without_head_axis(call):
+    axes = {"state": 1, "A": 0, "D": 0, "dt_bias": 0, "intermediate_states_buffer": 2}
+    axes |= dict.fromkeys(["x", "dt", "B", "C", "z", "out"], -2)
+    return call | {
+        name: call[name].squeeze(axis) for name, axis in axes.items() if call.get(name) is not None
+    }
+
+
+def _token_positions(call):
+    """For each sequence, the index of each of its tokens in x."""
+    x, offsets = call["x"], call.get("cu_seqlens")
+    if offsets is None and x.dim() < call["state"].dim():
+        return [[(b,)] for b in range(len(x))]
+    if offsets is None:
+        return [[(b, t) for t in range(x.shape[1])] for b in range(len(x))]
+    limits = [16, call.get("cache_steps") or 16]
+    for name in ("intermediate_states_buffer", "retrieve_parent_token", "dst_state_batch_indices"):
+        table = call.get(name)
+        if table is not None and table.dim() > 1:
+            final_only = name == "dst_state_batch_indices" and table.shape[1] == 1
+            limits.append(16 if final_only else table.shape[1])
+    bounds = offsets.clamp(0, len(x)).tolist()
+    spans = zip(bounds, bounds[1:], strict=False)
+    return [[(t,) for t in range(first, end)][: min(limits)] for first, end in spans]
+
+
+def expected_writes(call):
+    """Token by token and sequence by sequence, as docs/selective_state_update.md says."""
+    get, pool = call.get, call["state"]
+    headless = pool.dim() == 3
+
+    def live(slot):
+        return 0 <= slot < len(pool) and slot != get("pad_slot_id", -1)
+
+    def slots_of(name, sequence):
+        return None if get(name) is None else call[name][sequence].reshape(-1).tolist()
+
+    def step(state, at):
+        operands = {name: call[name][at] for name in ("x", "dt", "B", "C", "z") if name in given}
+        operands |= {name: call[name] for name in ("A", "D", "dt_bias") if name in given}
+        if headless:
+            state, operands = state[None], {name: v[None] for name, v in operands.items()}
+        rule = {name: get(name) for name in ("dt_softplus", "dt_limit")}
+        y, state = mamba_step(state, **operands, **rule)
+        return (y[0], state[0]) if headless else (y, state)
+
+    given = {name for name, value in call.items() if value is not None}
+    out = torch.zeros(call["x"].shape, dtype=torch.float64)
+    writes = [("out", ..., out)]
+    for sequence, positions in enumerate(_token_positions(call)):
+        source = sequence
+        if table := slots_of("state_batch_indices", sequence):
+            (accepted,) = slots_of("num_accepted_tokens", sequence) or [1]
+            source = table[min(max(accepted, 1), len(table)) - 1]
+            if not live(source):
+                continue
+
+        states = {-1: pool[source].double()}
+        parents = slots_of("retrieve_parent_token", sequence) or range(-1, 16)
+        for t, at in enumerate(positions):
+            out[at], states[t] = step(states[min(max(parents[t], -1), t - 1)], at)
+
+        final = states[len(positions) - 1]
+        destinations = slots_of("dst_state_batch_indices", sequence)
+        if destinations is None:
+            writes += [] if get("disable_state_update") else [("state", source, final)]
+        else:
+            kept = [final] if len(destinations) == 1 else [states[t] for t in range(len(positions))]
+            writes += [("state", *w) for w in zip(destinations, kept, strict=False) if live(w[0])]
+
+        if "intermediate_states_buffer" in given:
+            name = "intermediate_states_buffer"
+            (row,) = slots_of("intermediate_state_indices", sequence) or [source]
+            if 0 <= row < len(call[name]):
+                writes += [(name, (row, t), states[t]) for t in range(len(positions))]
+    return writes
+
+
+def pipelines_serve(call):
+    """The documented conditions of "vertical" and "horizontal", apart from the architecture."""
+    if call["A"].shape[-1] > 1 and call["A"].stride(-1) != 0:
+        return False
+    for pool in (call["state"], call.get("intermediate_states_buffer")):
+        if pool is not None:
+            *outer, rows, _ = zip(pool.shape, pool.stride(), strict=True)
+            spans = [pool.storage_offset(), pool.shape[-1], *(s for n, s in outer if n > 1)]
+            if any(span * pool.element_size() % 16 for span in spans):
+                return False
+            if rows[0] > 1 and rows[1] != pool.shape[-1]:
+                return False
+    return True
+
+
+def check(backend, call):
+    """Runs the call. It must write exactly what the model says, or be refused as documented."""
+    live = copied(call, backend.device)
+    if backend.pipelined and not (HAS_BULK_COPIES and pipelines_serve(call)):
+        message = f"algorithm '{backend.algorithm}' cannot serve .* 'auto' and 'simple' can"
+        assert_refused(op, live | {"algorithm": backend.algorithm}, ValueError, message)
+        return None
+    assert backend.run(op, live) is live["out"]
+    assert_only_writes(call, live, expected_writes(call))
+    return live
