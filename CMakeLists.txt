@@ -72,16 +72,12 @@ install(FILES cmake/plaitConfig.cmake "${PROJECT_BINARY_DIR}/plaitConfigVersion.
         DESTINATION lib/cmake/plait COMPONENT library)
 
 if(PLAIT_PYTHON)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  execute_process(COMMAND "${Python_EXECUTABLE}" -m tvm_ffi.config --cmakedir
-                  OUTPUT_VARIABLE tvm_ffi_DIR OUTPUT_STRIP_TRAILING_WHITESPACE
-                  COMMAND_ERROR_IS_FATAL ANY)
-  find_package(tvm_ffi CONFIG REQUIRED)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cpp src/bench/*.cpp)
-  add_library(plait_binding MODULE)
+  python_add_library(plait_binding MODULE WITH_SOABI USE_SABI 3.10)
   plait_sources(plait_binding ${binding_sources})
-  set_target_properties(plait_binding PROPERTIES CXX_VISIBILITY_PRESET hidden)
-  target_link_libraries(plait_binding PRIVATE plait tvm_ffi::header tvm_ffi::shared)
+  set_target_properties(plait_binding PROPERTIES OUTPUT_NAME _binding CXX_VISIBILITY_PRESET hidden)
+  target_link_libraries(plait_binding PRIVATE plait)
   target_link_options(plait_binding PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS plait_binding LIBRARY DESTINATION plait COMPONENT python EXCLUDE_FROM_ALL)
 endif()

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from plait._native import inspect_call, tuned
+from plait._native import instead_of_running, tuned
 from plait.bench.decode import Call, Row, Workload
 from plait.bench.timing import microseconds
 
@@ -35,8 +35,8 @@ def applied(workload: Workload, setting: Setting) -> Iterator[Call]:
 
 
 def compile_setting(workload: Workload, setting: Setting) -> None:
-    with applied(workload, setting) as call:
-        inspect_call("compile", None, lambda: call(0))
+    with applied(workload, setting) as call, instead_of_running("compile"):
+        call(0)
 
 
 def sweep_row(row: Row, settings: list[Setting], show: int) -> dict[str, Any]:

@@ -125,12 +125,12 @@ def captured(function):
     return graph
 
 
-def start_python(source, **environment):
+def start_python(source, under=(), **environment):
     """Starts a fresh interpreter that can import the tests' modules. None unsets a variable."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
     merged = os.environ | {"PYTHONPATH": path} | environment
     return subprocess.Popen(
-        [sys.executable, "-c", textwrap.dedent(source)],
+        [*under, sys.executable, "-c", textwrap.dedent(source)],
         env={name: str(value) for name, value in merged.items() if value is not None},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -4,7 +4,7 @@ import pytest
 
 import plait
 from harness import BF16, F16, F32, TARGETS, assert_same_bytes, copied, ints, shifted
-from plait._native import inspect_call
+from plait._native import instead_of_running, library
 from plait.bench.shapes import MAMBA2
 from ssu import make_call, make_ragged, op, with_snapshots
 
@@ -102,7 +102,9 @@ def test_calls_that_differ_in_one_compile_time_parameter_get_two_kernels():
 @pytest.mark.parametrize("target", TARGETS)
 def test_traffic_picks_from_the_listed_kernels(target):
     call = make_call((1, 1), 24, 8, 128, 1, state=BF16)
-    listed = set(inspect_call("list", target, lambda: op(**at_size(call, 1, 1))))
+    with instead_of_running("list", target):
+        op(**at_size(call, 1, 1))
+    listed = set(library.last_kernels())
     used = set()
     for shift in (0, 1, 2, 4):
         call["state"] = shifted(call["state"], shift)
@@ -122,8 +124,9 @@ def test_each_algorithm_compiles(target, algorithm, tmp_path, monkeypatch):
     calls = [make_call(state=BF16, enable_pdl=True, early_state_load=True), drafts]
     if algorithm == "simple":
         calls.append(make_call(head_dim=5, dstate=7, state=BF16, inputs=F32, mamba1=True))
-    for call in calls:
-        inspect_call("compile", target, lambda call=call: op(**call, algorithm=algorithm))
+    with instead_of_running("compile", target):
+        for call in calls:
+            op(**call, algorithm=algorithm)
     entries = [path.read_bytes() for path in tmp_path.glob("*/*.kernel")]
     assert len(entries) == len(calls)
     assert all(b"\x7fELF" in entry and target.encode() in entry for entry in entries)

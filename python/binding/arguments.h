@@ -1,7 +1,10 @@
 // Reads the arguments of a call from Python, in order, naming any of the wrong type.
+//
+// A tensor whose type has DLPack's C exchange API (PyTorch 2.10 and later) is viewed in place, with
+// no allocation and no Python call. Any other goes through `__dlpack__`.
 #pragma once
 
-#include <tvm/ffi/c_api.h>
+#include "objects.h"
 
 #include <cstdint>
 #include <optional>
@@ -9,13 +12,14 @@
 #include <string_view>
 #include <utility>
 
+#include "dlpack.h"
 #include "plait/tensor.h"
 
 namespace plait::binding {
 
 class Arguments {
  public:
-  Arguments(const TVMFFIAny* values, int count) : left_(values, count) {}
+  explicit Arguments(std::span<PyObject* const> values) : left_(values) {}
 
   void read(const char* name, Tensor& tensor);
   void read(const char* name, bool& flag);
@@ -26,8 +30,16 @@ class Arguments {
   /// None leaves the option empty.
   template <class T>
   void read(const char* name, std::optional<T>& option) {
-    if (left_.empty() || left_.front().type_index != kTVMFFINone) return read(name, option.emplace());
+    if (left_.empty() || left_.front() != Py_None) return read(name, option.emplace());
     next();
+  }
+
+  /// For a tensor that the call writes.
+  template <class T>
+  void read_writable(const char* name, T& tensor) {
+    read_only_ = false;
+    read(name, tensor);
+    if (read_only_) refuse_read_only(name);
   }
 
   template <class T>
@@ -37,14 +49,19 @@ class Arguments {
     return value;
   }
 
-  /// The framework's current stream on the first tensor's device.
+  /// The framework's current stream on the first GPU tensor's device.
   [[nodiscard]] Stream stream() const;
 
  private:
-  const TVMFFIAny& next();
+  PyObject* next();
+  dlpack::Tensor export_tensor(const char* name, PyObject* value);
+  [[noreturn]] static void refuse_read_only(const char* name);
 
-  std::span<const TVMFFIAny> left_;
-  std::optional<Device> device_;
+  std::span<PyObject* const> left_;
+  std::vector<Object> capsules_;  // Each keeps its tensor alive, and frees it as it is never taken.
+  bool read_only_ = false;
+  const dlpack::ExchangeApi* gpu_framework_ = nullptr;
+  int gpu_ = 0;
 };
 
 }  // namespace plait::binding

@@ -1,16 +1,18 @@
 // One function for each operation. It reads the arguments in the order that Python passes them.
+#include "module.h"
+
 #include "bench/floor.h"
-#include "export.h"
 #include "ops/mamba/selective_state_update/operation.h"
 #include "ops/states/reset_states/operation.h"
 
 #define READ(field) in.read(#field, args.field)
+#define READ_WRITABLE(field) in.read_writable(#field, args.field)
 
 namespace plait::binding {
 
 PLAIT_EXPORT(selective_state_update) {
   SelectiveStateUpdateArgs args;
-  READ(state);
+  READ_WRITABLE(state);
   READ(x);
   READ(dt);
   READ(A);
@@ -24,11 +26,11 @@ PLAIT_EXPORT(selective_state_update) {
   READ(state_batch_indices);
   READ(dst_state_batch_indices);
   READ(pad_slot_id);
-  READ(out);
+  READ_WRITABLE(out);
   READ(disable_state_update);
   READ(cu_seqlens);
   READ(num_accepted_tokens);
-  READ(intermediate_states_buffer);
+  READ_WRITABLE(intermediate_states_buffer);
   READ(intermediate_state_indices);
   READ(cache_steps);
   READ(retrieve_parent_token);
@@ -40,8 +42,8 @@ PLAIT_EXPORT(selective_state_update) {
 
 PLAIT_EXPORT(reset_states) {
   ResetStatesArgs args;
-  READ(ssm_states);
-  READ(conv_states);
+  READ_WRITABLE(ssm_states);
+  READ_WRITABLE(conv_states);
   READ(state_indices);
   READ(has_initial_states);
   READ(pad_slot_id);
@@ -51,7 +53,7 @@ PLAIT_EXPORT(reset_states) {
 PLAIT_EXPORT(move_bytes) {
   bench::FloorArgs args;
   READ(from);
-  READ(to);
+  READ_WRITABLE(to);
   return call<bench::Floor>(args, in);
 }
 

@@ -13,9 +13,7 @@ from plait.bench.shapes import DTYPES, MAMBA2
 
 
 def _gpus() -> str:
-    driver, gpus = library.gpu_info()
-    lines = [f"cuda:{i} {name}, {arch}, {sms} SMs" for i, (name, arch, sms) in enumerate(gpus)]
-    return "\n          ".join([*lines, f"driver for CUDA {driver // 1000}.{driver % 1000 // 10}"])
+    return "\n          ".join(library.gpu_info())
 
 
 def _compiler() -> str:

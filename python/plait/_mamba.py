@@ -1,6 +1,6 @@
 """The Mamba family."""
 
-from plait._native import Tensor, bind, empty_like
+from plait._native import Tensor, empty_like, library
 
 
 def selective_state_update(
@@ -82,16 +82,10 @@ def selective_state_update(
     """
     if out is None:
         out = empty_like("x", x)
-    arguments = (
+    library.selective_state_update(
         state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, out, disable_state_update, cu_seqlens,
         num_accepted_tokens, intermediate_states_buffer, intermediate_state_indices, cache_steps,
         retrieve_parent_token, algorithm, enable_pdl, early_state_load,
     )  # fmt: skip
-    _selective_state_update(arguments)
     return out
-
-
-_selective_state_update = bind(
-    selective_state_update, written=("state", "out", "intermediate_states_buffer")
-)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from plait._native import inspect_call
+from plait._native import instead_of_running, library
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +45,9 @@ def explain(
     `target` is "cpu" or an architecture such as "sm_90", for which no GPU is needed. By default it
     is the tensors' device.
     """
-    fields = inspect_call("explain", target, lambda: _operation(op)(*args, **kwargs))
-    plain: list[Any] = [field if isinstance(field, str | int) else tuple(field) for field in fields]
-    return Plan(*plain)
+    with instead_of_running("explain", target):
+        _operation(op)(*args, **kwargs)
+    return Plan(*library.last_plan())
 
 
 def precompile(
@@ -58,4 +58,6 @@ def precompile(
     That covers any batch size, number of tokens, index width and alignment, at this call's sizes,
     dtypes and options. `target` is as for `explain`. Returns the kernels' names.
     """
-    return list(inspect_call("precompile", target, lambda: _operation(op)(*args, **kwargs)))
+    with instead_of_running("precompile", target):
+        _operation(op)(*args, **kwargs)
+    return list(library.last_kernels())

@@ -1,6 +1,6 @@
 """Upkeep of state pools."""
 
-from plait._native import Tensor, bind
+from plait._native import Tensor, library
 
 
 def reset_states(
@@ -24,7 +24,4 @@ def reset_states(
         TypeError, ValueError: For a bad argument, before any buffer is touched.
         RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
     """
-    _reset_states((ssm_states, conv_states, state_indices, has_initial_states, pad_slot_id))
-
-
-_reset_states = bind(reset_states, written=("ssm_states", "conv_states"))
+    library.reset_states(ssm_states, conv_states, state_indices, has_initial_states, pad_slot_id)

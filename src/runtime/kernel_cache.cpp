@@ -71,7 +71,7 @@ cuda::Kernel load_cubin(const Driver& driver, const Gpu& gpu, const Kernel& kern
   driver.check(driver.cuKernelSetAttribute(cuda::function_dynamic_shared_bytes,
                                            gpu.target.shared_bytes, handle, gpu.handle),
                doing);
-  return std::getenv("FN") ? reinterpret_cast<cuda::Kernel>(function) : handle;
+  return handle;
 }
 
 cuda::Kernel load_or_compile(const Driver& driver, const Gpu& gpu, const Kernel& kernel) {

@@ -1,6 +1,6 @@
 #include "runtime/launch.h"
 
-#include "plait/error.h"
+#include "core/checks.h"
 #include "runtime/driver.h"
 #include "runtime/kernel_cache.h"
 #include "runtime/threads.h"
@@ -49,6 +49,10 @@ Plan describe(const Launch& plan, const Target& target) {
 void require_supported(const Target& target) {
   if (target.arch != 0 && target.arch < 80) {
     fail<RuntimeError>("the GPU is ", target.name(), "; plait needs sm_80 or later");
+  }
+  if (target.arch != 0) {
+    require_size("target", "sm_count", target.sm_count, 1, 1 << 16);
+    require_size("target", "shared_bytes", target.shared_bytes, 1 << 16, 1 << 30);
   }
 }
 

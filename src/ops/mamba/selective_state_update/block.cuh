@@ -16,9 +16,9 @@ PLAIT_INLINE void run_block(const Params& p, const Block<c>& block, Operands<c>&
                             Request request, Update update) {
   const bool exists = block.sequence < p.batch;
   i64 slot = no_slot;
-  if (c.trigger == 0 && p.dependent) release_next_kernel();
+  if (c.release_first && p.dependent) release_next_kernel();
   OperandLoads<c> loads;
-  constexpr bool aimed_early = c.early && c.warm && !c.ragged;
+  constexpr bool aimed_early = c.early && !c.ragged;
   if (c.early && exists) {
     slot = source_slot(c, p, block.sequence);
     if (aimed_early) {
@@ -28,18 +28,16 @@ PLAIT_INLINE void run_block(const Params& p, const Block<c>& block, Operands<c>&
     if (slot != no_slot) request(p.state.at(slot));
   }
   wait_for_previous_kernel();
-  if (c.trigger == 1 && p.dependent) release_next_kernel();
+  if (!c.release_first && p.dependent) release_next_kernel();
 
   if (exists) {
     if (!c.early) slot = source_slot(c, p, block.sequence);
     const Tokens tokens = tokens_of(c, p, block.sequence);
-    constexpr bool late = c.ragged || (c.order == 1 && !c.early);
-    // Packed operands wait for their offsets, so there the state goes first.
     const auto fetch = [&](int from) {
       if (!aimed_early || from > 0) loads.aim(p, block, tokens, from);
       loads.fetch();
     };
-    if (!late) fetch(0);
+    if (!c.state_first) fetch(0);
     // The last warp routes the tokens, because the first one has the gates to evaluate.
     const int token = c.threads() - 1 - thread_id();
     const bool routes = token < greater(tokens.count, 1);
@@ -49,7 +47,7 @@ PLAIT_INLINE void run_block(const Params& p, const Block<c>& block, Operands<c>&
     i64 zero_from = tokens.first;
     if (slot != no_slot) {
       if (!c.early) request(p.state.at(slot));
-      if (late) fetch(0);
+      if (c.state_first) fetch(0);
       loads.publish(p, operands);
 #pragma unroll 1
       for (int from = loads.window; from < lesser(tokens.count, c.tokens); from += loads.window) {

@@ -34,11 +34,13 @@ struct Config {
   bool skewed;  ///< Each team starts at another chunk of its row, to spare shared memory's banks.
   int resident;  ///< Blocks that must fit on a multiprocessor, which caps their registers.
   bool streaming;  ///< The state goes past L1.
-  int trigger, order, warm;
+  bool state_first;    ///< The state is requested before the operands, and not after.
+  bool release_first;  ///< The next kernel may start before this one's wait, and not after.
+  int out_hint, keep;
 
   PLAIT_FIELDS(state, input, dt, A, D, z, dt_bias, head_dim, dstate, heads_per_group, tied, indexed,
                redirected, ragged, accepted, snapshots, tree, early, dense, alignment, tokens, lanes, rows,
-               warps, tiles, stages, skewed, resident, streaming, trigger, order, warm)
+               warps, tiles, stages, skewed, resident, streaming, state_first, release_first, out_hint, keep)
 
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }
   [[nodiscard]] constexpr int blocks_per_sm() const { return resident; }

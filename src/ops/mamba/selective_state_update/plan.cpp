@@ -24,14 +24,6 @@ const char* pipeline_refusal(const Problem& problem, const Target& target) {
   return nullptr;
 }
 
-// Planning sees the batch only through this, so a few batches stand for all of them in `traffic`.
-i64 state_bytes_per_sm(const Problem& problem, const Target& target) {
-  const Config& c = problem.config;
-  const i64 heads = i64{c.heads_per_group} * problem.groups;
-  return ceil_pow2<i64>(problem.params.batch) * heads * c.head_dim * c.row_bytes() /
-         target.sm_count;
-}
-
 int token_capacity(const Problem& problem) {
   const int tokens = problem.params.tokens;
   return tokens == 1 ? 1 : greater(ceil_pow2(tokens), 4);
@@ -53,22 +45,51 @@ int rows_per_team(const Config& c, int chunks) {
   return lesser(wanted, ceil_div(c.head_dim, c.teams()));
 }
 
-void tile_simple(Config& c, i64 load, const Tuning& tune) {
-  c.lanes = tune("lanes", lanes_across_row(c, 16));
-  c.rows = tune("rows", rows_per_team(c, load < 32768 ? 2 : 4));
-  c.warps = tune("warps", 4);
-  c.tiles = 1;
+// How much of the GPU the batch's states take up.
+enum class Load {
+  tiny,      // Latency is everything: the thinnest blocks, the shortest code before each load.
+  small,     // Likewise, but with dependent launch there is room for the next kernel's states.
+  moderate,  // One wave of ordinary blocks.
+  one_wave,  // Fits on chip only in fat blocks. That spares a second round of latencies.
+  large,
+};
+
+// Planning sees the batch only through this, so a few batches stand for all of them in `traffic`.
+Load load_of(const Problem& problem, const Target& target) {
+  const Config& c = problem.config;
+  const i64 rows = i64{problem.groups} * c.heads_per_group * c.head_dim;
+  const i64 batch = lesser<i64>(ceil_pow2<i64>(problem.params.batch), 1 << 24);
+  const i64 kib_per_sm = batch * rows * c.row_bytes() / target.sm_count / 1024;
+  if (kib_per_sm < 16) return Load::tiny;
+  if (kib_per_sm < 32) return Load::small;
+  if (kib_per_sm < 64) return Load::moderate;
+  return kib_per_sm < 128 ? Load::one_wave : Load::large;
 }
 
-void tile_pipeline(Config& c, Algorithm algorithm, i64 load, const Tuning& tune) {
+// Returns the registers that a thread may have.
+int tile_simple(Config& c, Load load, const Tuning& tune) {
+  // The lanes set the order of a row's sum. They never depend on the batch, and so no bit does.
+  c.lanes = tune("lanes", lanes_across_row(c, c.row_bytes() < 1024 ? 16 : 32));
+  int chunks = load == Load::one_wave ? 8 : 4;
+  if (load <= Load::small) chunks = 2;
+  if (c.tokens > 1 || !c.tied) chunks = size_of(c.state);  // 16 elements stay in fp32.
+  c.rows = tune("rows", rows_per_team(c, chunks));
+  c.warps = tune("warps", 4);
+  c.tiles = 1;
+  const bool lean = c.tied && !c.tree && c.alignment == 16 && c.chunks_per_lane() <= 4;
+  return lean ? 64 : 128;
+}
+
+int tile_pipeline(Config& c, Algorithm algorithm, Load load, const Tuning& tune) {
   const bool horizontal = algorithm == Algorithm::horizontal;
-  c.skewed = tune("skewed", horizontal ? 1 : 0) != 0;
-  const int walkers = greater(ceil_pow2(c.dstate) / 64, 2);
+  c.skewed = horizontal;
+  const int walkers = greater(ceil_pow2(c.row_bytes()) / (load <= Load::small ? 64 : 128), 2);
   c.lanes = tune("lanes", horizontal ? walkers : lanes_across_row(c, 32));
   c.rows = tune("rows", horizontal ? 1 : rows_per_team(c, 4));
   c.warps = tune("warps", horizontal ? 2 : 4);
-  c.tiles = tune("tiles", load < 65536 ? 1 : 2);
+  c.tiles = tune("tiles", load == Load::one_wave && c.tokens == 1 ? 2 : 1);
   c.stages = tune("stages", lesser(c.tiles, 2));
+  return 128;
 }
 
 }  // namespace
@@ -88,24 +109,24 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   const bool dependent = problem.params.dependent && target.arch >= 90;
   c.early = c.early && dependent;
   c.tokens = token_capacity(problem);
-  const i64 load = state_bytes_per_sm(problem, target);
-  if (algorithm == Algorithm::simple) {
-    tile_simple(c, load, tune);
-  } else {
-    tile_pipeline(c, algorithm, load, tune);
-  }
+  const Load load = load_of(problem, target);
+  const int registers = algorithm == Algorithm::simple ? tile_simple(c, load, tune)
+                                                       : tile_pipeline(c, algorithm, load, tune);
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
-  c.resident = clamped(65536 / (tune("registers", algorithm == Algorithm::simple ? 64 : 128) * c.threads()), 1, 32);
+  c.resident = clamped(65536 / (tune("registers", registers) * c.threads()), 1, 16);
   c.streaming = tune("streaming", 1) != 0;
-  c.order = tune("order", 0);
-  c.warm = tune("warm", 1);
-  c.trigger = tune("trigger", 0);
+  // Packed operands would have to wait for their offsets.
+  const bool state_first = c.ragged || c.tokens > 1 || load > Load::small;
+  c.state_first = !c.early && tune("state_first", state_first ? 1 : 0) != 0;
+  c.release_first = tune("release_first", c.early && load > Load::tiny ? 1 : 0) != 0;
+  c.out_hint = tune("out_hint", 1);
+  c.keep = tune("keep", 0);
 
   return {.algorithm = name_of(algorithm),
           .kernel = {templates[static_cast<int>(algorithm)], c},
           .grid = grid_of(i64{c.group_blocks()} * problem.groups, problem.sequences_to_visit()),
           .threads = c.threads(),
-          .shared_bytes = greater(c.shared_bytes(), tune("smem", 0)),
+          .shared_bytes = c.shared_bytes(),
           .dependent = dependent};
 }
 

@@ -50,6 +50,11 @@ struct Tile {
 
   PLAIT_INLINE void load(const Rows& from, const Place& place) {
     for_chunks(place, from.stride, [&](int r, int k, i64 offset, int bytes) {
+      if constexpr (c.keep > 0) { u64 pol; u32* w = bits[r][k].word;
+        if (c.keep == 1) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(pol));
+        if (c.keep == 2) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(pol));
+        if (c.keep == 3) asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(pol));
+        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from.first + offset), "l"(pol)); return; }
       bits[r][k] = load_chunk<c.alignment, c.streaming>(from.first + offset, bytes);
     });
   }
@@ -78,7 +83,7 @@ template <Config c>
 class RunningState {
  public:
   PLAIT_INLINE RunningState(const Params& p, const Place& place, const Tile<c>& tile) {
-    restart(tile);
+    if (c.tokens > 1) restart(tile);
     if constexpr (!c.tied) {
       Tile<c>::for_chunks(place, 0, [&](int r, int k, i64 offset, int bytes) {
         const int channel = place.channel + Tile<c>::row(r);
@@ -95,16 +100,13 @@ class RunningState {
     for_each([&](int r, int k) { widen<c.state>(tile.bits[r][k], state_[r][k]); });
   }
 
-  [[nodiscard]] PLAIT_INLINE Tile<c> rounded() const {
-    Tile<c> tile;
-    for_each([&](int r, int k) { tile.bits[r][k] = narrow<c.state>(state_[r][k]); });
-    return tile;
-  }
-
-  /// Takes one token, and adds this lane's part of s . C to `sums`.
-  PLAIT_INLINE void advance(const Operands<c>& operands, int token, int first_row,
-                            float (&sums)[c.rows]) {
+  /// Takes one token, and adds this lane's part of s . C to `sums`. Returns the rounded result.
+  PLAIT_INLINE Tile<c> advance(const Tile<c>& source, const Operands<c>& operands, int token,
+                               int first_row, float (&sums)[c.rows]) {
+    Tile<c> rounded;
     for_each([&](int r, int k) {
+      // A lone token goes chunk by chunk, so that the tile is never in fp32 all at once.
+      if (c.tokens == 1) widen<c.state>(source.bits[r][k], state_[r][k]);
       const auto& row = operands.rows[token][first_row + Tile<c>::row(r)];
 #pragma unroll
       for (int i = 0; i < width; ++i) {
@@ -115,11 +117,20 @@ class RunningState {
         state_[r][k][i] = mamba::advance(state_[r][k][i], decay, row.input, B);
         sums[r] = fmaf(state_[r][k][i], C, sums[r]);
       }
+      rounded.bits[r][k] = narrow<c.state>(state_[r][k]);
+      if (c.tokens == 1) finish_here(rounded.bits[r][k], sums[r]);
     });
+    return rounded;
   }
 
  private:
   static constexpr int width = chunk_elements<c.state>;
+
+  // Keeps the compiler from putting this chunk's work off until its results are used.
+  static PLAIT_INLINE void finish_here(Chunk& chunk, float& sum) {
+    u32* word = chunk.word;
+    asm volatile("" : "+r"(word[0]), "+r"(word[1]), "+r"(word[2]), "+r"(word[3]), "+f"(sum));
+  }
 
   template <class Visit>
   static PLAIT_INLINE void for_each(Visit visit) {
@@ -155,18 +166,18 @@ PLAIT_INLINE void walk_tokens(const Params& p, const Block<c>& block, const Oper
       state.restart(source);
       for (u32 left = ancestors_of(operands.routes, token); left != 0; left &= left - 1) {
         float unused[c.rows] = {};
-        state.advance(operands, __ffs(static_cast<int>(left)) - 1, first_row, unused);
+        state.advance(source, operands, __ffs(static_cast<int>(left)) - 1, first_row, unused);
       }
     }
     float sums[c.rows] = {};
-    state.advance(operands, token, first_row, sums);
-    const Tile<c> rounded = state.rounded();
+    const Tile<c> rounded = state.advance(source, operands, token, first_row, sums);
     keep(rounded, route.slot, p.state.stride + 1);
     if (c.snapshots) keep(rounded, route.snapshot, p.snapshots.stride + 2);
 
     team_sums<c.lanes>(sums, [&](int r, float sum) {
       const int row = Tile<c>::row(r);
       if (place.rows != c.tile_rows() && row >= place.rows) return;
+      if (c.out_hint == 0) { *reinterpret_cast<u16*>(operands.outputs[token][first_row + row]) = narrow<c.input>(operands.rows[token][first_row + row].readout(sum)); return; }
       store_float<c.input>(operands.outputs[token][first_row + row],
                            operands.rows[token][first_row + row].readout(sum));
     });

@@ -1,0 +1,46 @@
+"""Times the host's side of a GPU call: the first with a cold and a warm disk cache, and the rest."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+
+import plait
+from plait.bench.decode import Row, Workload
+
+
+def measure() -> None:
+    workload = Workload(Row("nemotron-3-nano", "bf16", 1), torch.device("cuda"), layers=1)
+    state, (x, dt, A, B, C, D) = workload.states[0], workload.inputs
+    bias, slots, out = workload.options["dt_bias"], workload.slots, workload.out
+
+    def seconds(calls: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            plait.selective_state_update(
+                state, x, dt, A, B, C, D,
+                dt_bias=bias, dt_softplus=True, state_batch_indices=slots, out=out,
+            )  # fmt: skip
+        return (time.perf_counter() - start) / calls
+
+    first = seconds(1)
+    # Few enough calls at a time that the launch queue never fills.
+    warm = statistics.median(seconds(500) for _ in range(21))
+    print(f"first call {first * 1e3:.1f} ms, later calls {warm * 1e6:.2f} us")
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        for name in ("cold", "warm"):
+            print(f"{name} disk cache: ", end="", flush=True)
+            environment = os.environ | {"PLAIT_CACHE_DIR": cache}
+            subprocess.run([sys.executable, __file__, "measure"], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    (measure if sys.argv[1:] else main)()

@@ -1,0 +1,24 @@
+// What NVRTC declares by itself, so that clang-tidy can read kernels with no CUDA toolkit.
+#pragma once
+
+#define __CUDACC_RTC__ 1
+#define __CUDA_ARCH__ 900
+#define __forceinline__ inline
+#define __shared__
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define asm(...) asm("")
+
+struct Dim3 {
+  unsigned x, y, z;
+};
+extern const Dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+void __syncthreads();
+void __syncwarp();
+float __shfl_xor_sync(unsigned, float, int);
+float __uint_as_float(unsigned);
+unsigned __float_as_uint(float);
+float __fdividef(float, float);
+float fmaf(float, float, float);
+int __ffs(int);
+unsigned long __cvta_generic_to_shared(const void*);

@@ -1,0 +1,75 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import plait
+from harness import HAS_GPU, run_python
+from plait._cli import main
+from plait.bench import decode, peers, timing
+
+SMALL = ["bench", "--model", "granite-4-350m", "--state", "bf16", "--batch", "1", "2"]
+
+
+@pytest.fixture(autouse=True)
+def _quick_and_without_peers(monkeypatch):
+    monkeypatch.setattr(timing, "_WORKING_SET_BYTES", 1)
+    monkeypatch.setattr(peers, "_module", ImportError)
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert lines["plait"] == plait.__version__
+    assert lines["compiler"].startswith("NVRTC 1") and "kernels" in lines["cache"]
+    assert lines["gpu"].startswith("cuda:0 " if HAS_GPU else "none: a GPU call needs")
+
+
+def test_info_says_what_is_missing():
+    source = "from plait._cli import main; main(['info'])"
+    output = run_python(source, CUDA_VISIBLE_DEVICES="", PLAIT_NVRTC="/no/libnvrtc.so")
+    assert "none: a GPU call needs" in output and "none: NVRTC is missing" in output
+
+
+def test_bench_prints_a_table_and_writes_json_and_a_plot(device, tmp_path, capsys):
+    files = ["--json", str(tmp_path / "rows.json"), "--plot", str(tmp_path / "rows.png")]
+    assert main([*SMALL, "--device", device, "--tokens", "1", "3", *files]) == 0
+    printed = capsys.readouterr()
+    assert "[4/4]" in printed.err and "GB/s" in printed.out and printed.out.count("granite") == 4
+    assert ("flashinfer not run: not installed" in printed.out) == (device == "cuda")
+    rows = json.loads((tmp_path / "rows.json").read_text())["rows"]
+    assert [(row["tokens"], row["batch"]) for row in rows] == [(1, 1), (1, 2), (3, 1), (3, 2)]
+    for row in rows:
+        moved = 48 * 32 * 128 * 2 * row["batch"] * (1 + row["tokens"])
+        assert row["gb_per_s"] == pytest.approx(moved / row["us"]["plait"] / 1e3)
+        assert 0 < row["error"]["plait"] < 2**-8
+    assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_json_alone_is_all_of_standard_output(capsys):
+    assert main([*SMALL, "--device", "cpu", "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["rows"]) == 2
+
+
+@pytest.mark.parametrize("fault", [{"dt_softplus": False}, {"disable_state_update": True}], ids=str)
+def test_bench_refuses_to_time_a_wrong_result(fault, monkeypatch, capsys):
+    monkeypatch.setattr(decode.Workload, "contenders", lambda w: [("plait", w.plait(**fault))])
+    assert main([*SMALL, "--device", "cpu"]) == 1
+    assert "plait is off by" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--batch", "0"], ["--tokens", "17"], ["--plot", "a.txt"], ["--json", "/no/a"]]
+)
+def test_bench_refuses_bad_options_at_once(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments])
+    assert f"argument {arguments[0]}: got '{arguments[1]}'; expected" in capsys.readouterr().err
+
+
+def test_the_readmes_example_runs(device):
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1].replace("cuda", device), names)
+    assert names["y"].shape == names["x"].shape and names["state"].any()

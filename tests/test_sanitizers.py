@@ -1,0 +1,42 @@
+"""compute-sanitizer on every algorithm, with each tensor in an allocation of its own."""
+
+import shutil
+
+import pytest
+
+from harness import run_python
+
+CALLS = """
+    import test_reset_states as reset
+    from harness import BF16, Backend, ints, shifted
+    from ssu import check, make_call, make_ragged, with_snapshots
+    from test_ssu_memory import every_argument
+
+    odd = make_call(head_dim=5, dstate=7, state=BF16, mamba1=True)
+    calls = [
+        make_call(head_dim=72, state=BF16, state_batch_indices=ints([2, 3, -1])),
+        make_call(head_dim=80, dstate=96, enable_pdl=True, early_state_load=True),
+        with_snapshots(make_call((2, 16), 6, 33, gated=True), 2, 16),
+        make_ragged([16] * 4 + [0, 1], head_dim=24),  # 65 tokens
+        make_call((9,), slots=3, cu_seqlens=ints([-4, 3, 3, 99])),
+        every_argument(),
+        odd | {"state": shifted(odd["state"])},
+    ]
+    for call in calls:
+        check(Backend("cuda", "simple"), call)
+        for algorithm in ("vertical", "horizontal"):
+            check(Backend("cuda", algorithm, {"tiles": 3, "stages": 2}), call)
+    reset.check("cuda", reset.make_call([5, 6, -1, 0], [0] * 4))
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    ("tool", "verdict"),
+    [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "(0 errors, 0 warnings)")],
+)
+def test_clean_under(tool, verdict):
+    # A thread's first call asks for the current device, and is rightly told that it has none.
+    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no"]
+    assert verdict in run_python(CALLS, under=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
