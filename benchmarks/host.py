@@ -38,7 +38,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for name in ("cold", "warm"):
             print(f"{name} disk cache: ", end="", flush=True)
-            environment = os.environ | {"PLAIT_CACHE_DIR": cache}
+            # NVRTC has a cache of its own, which would flatter the cold call.
+            environment = os.environ | {"PLAIT_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
             subprocess.run([sys.executable, __file__, "measure"], env=environment, check=True)
 
 

@@ -6,7 +6,6 @@
 #define __forceinline__ inline
 #define __shared__
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define asm(...) asm("")
 
 struct Dim3 {
   unsigned x, y, z;

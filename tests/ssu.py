@@ -45,7 +45,9 @@ def make_call(
 
     channels = (*lead, heads, head_dim)
     return {
-        "state": torch.randn(lead[0] if slots is None else slots, heads, head_dim, dstate).to(state),
+        "state": torch.randn(lead[0] if slots is None else slots, heads, head_dim, dstate).to(
+            state
+        ),
         "x": torch.randn(channels).to(inputs),
         "dt": weight(*lead, heads, along=[head_dim], low=-2, high=2, dtype=inputs),
         "A": weight(heads, along=[head_dim, dstate], low=-2, high=-0.1),

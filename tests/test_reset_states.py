@@ -95,7 +95,9 @@ def test_no_requests(device):
 def test_more_requests_than_a_grid_axis_holds(device):
     count = 65537
     pools = {"ssm_states": torch.ones(count, 4), "conv_states": torch.ones(count, 1)}
-    live = copied(make_call(range(count), torch.arange(count).remainder(3).tolist(), **pools), device)
+    live = copied(
+        make_call(range(count), torch.arange(count).remainder(3).tolist(), **pools), device
+    )
     op(**live)
     for name in pools:
         assert torch.equal(live[name].bool().all(1), live["has_initial_states"])
@@ -114,7 +116,9 @@ def test_any_view_of_any_dtype(device, data):
     dtype = data.draw(st.sampled_from([torch.int8, BF16, F32, torch.float64]))
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 8]), min_size=1, max_size=5))
     pool = torch.ones(6, *shape, dtype=dtype)
-    cuts = [slice(data.draw(st.integers(0, n // 3)), None, data.draw(st.integers(1, 2))) for n in shape]
+    cuts = [
+        slice(data.draw(st.integers(0, n // 3)), None, data.draw(st.integers(1, 2))) for n in shape
+    ]
     order = data.draw(st.permutations(range(pool.dim())))
     check(device, make_call(ssm_states=pool[(slice(None), *cuts)].permute(order)))
 
@@ -123,7 +127,11 @@ def test_any_view_of_any_dtype(device, data):
     ("error", "change", "message"),
     [
         (ValueError, {"ssm_states": None, "conv_states": None}, "both absent"),
-        (ValueError, {"ssm_states": torch.ones(6)}, r"ssm_states has shape \[6\]; expected \[slots"),
+        (
+            ValueError,
+            {"ssm_states": torch.ones(6)},
+            r"ssm_states has shape \[6\]; expected \[slots",
+        ),
         (ValueError, {"conv_states": torch.ones(3).expand(6, 3)}, "conv_states .* not broadcast"),
         (ValueError, {"state_indices": ints([[0]] * 4)}, r"state_indices has shape \[4, 1\]"),
         (ValueError, {"has_initial_states": ints([0])}, r"has_initial_states .*\[requests=4\]"),

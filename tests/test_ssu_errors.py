@@ -19,7 +19,10 @@ BAD_VALUES = [
     ({"state": zeros(3, 0, 8, 16)}, "state has heads 0"),
     ({"state": zeros(3, 4, 16, 8).mT}, "state has strides .* expected stride 1 on its last axis"),
     ({"state": zeros(4, 8, 16).expand(3, -1, -1, -1)}, "state has shape .* may not broadcast"),
-    ({"state": zeros(2000).as_strided((3, 4, 8, 16), (500, 128, 16, 1))}, "state .* overlap itself"),
+    (
+        {"state": zeros(2000).as_strided((3, 4, 8, 16), (500, 128, 16, 1))},
+        "state .* overlap itself",
+    ),
     ({"x": zeros(3, 2, 4, 9, dtype=BF16)}, r"x has shape \[3, 2, 4, 9\]; .* head_dim=8\]"),
     ({"x": zeros(3, 32, dtype=BF16)}, r"x has shape \[3, 32\]; expected \[batch, heads"),
     ({"x": zeros(3, 17, 4, 8, dtype=BF16)}, "x has tokens per sequence 17; expected 0 to 16"),

@@ -76,7 +76,10 @@ def test_a_graph_replays_with_new_indices_and_lengths(backend):
 
     def traffic(lengths, table, accepted):
         call = make_ragged(lengths, 6 - sum(lengths), slots=7, state_batch_indices=ints(table))
-        return call | {"dst_state_batch_indices": ints(table), "num_accepted_tokens": ints(accepted)}
+        return call | {
+            "dst_state_batch_indices": ints(table),
+            "num_accepted_tokens": ints(accepted),
+        }
 
     live = copied(traffic([3, 3], [[0, 1, 2], [3, 4, 5]], [1, 1]), "cuda")
     graph = captured(lambda: backend.run(op, live))

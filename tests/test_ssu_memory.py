@@ -88,7 +88,9 @@ def test_every_stride_doubled(backend):
 def test_strides_of_axes_of_size_one_mean_nothing(backend):
     call = make_call((1, 1), 1, 8, 64, 1, gated=True, state_batch_indices=ints([0]))
     for name, tensor in tensors(call).items():
-        strides = [s if n > 1 else 12345 for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
+        strides = [
+            s if n > 1 else 12345 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+        ]
         call[name] = tensor.as_strided(tensor.shape, strides)
     check(backend, call)
 
@@ -120,7 +122,9 @@ def test_last_slot_of_a_pool_past_2_to_the_31_elements(backend):
     pool = torch.empty(slots, *call["state"].shape[1:], dtype=BF16, device=backend.device)
     pool[:3] = pool[-3:] = call["state"]
     last = ints([slots - 1]).to(backend.device)
-    out = backend.run(op, copied(call, backend.device) | {"state": pool, "state_batch_indices": last})
+    out = backend.run(
+        op, copied(call, backend.device) | {"state": pool, "state_batch_indices": last}
+    )
 
     (*_, y), (*_, state) = expected_writes(call)
     assert_rounds_to(out, y)

@@ -60,7 +60,9 @@ def test_the_plan_follows_the_described_device(target):
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_89"])
 @pytest.mark.parametrize("algorithm", ["vertical", "horizontal"])
 def test_pipelines_need_bulk_copies(target, algorithm):
-    with pytest.raises(ValueError, match=f"'{algorithm}' cannot serve this call on {target}.*sm_90"):
+    with pytest.raises(
+        ValueError, match=f"'{algorithm}' cannot serve this call on {target}.*sm_90"
+    ):
         explain(make_call(), target, algorithm=algorithm)
 
 

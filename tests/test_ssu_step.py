@@ -23,7 +23,9 @@ def test_sizes_on_and_off_the_tile_grid(backend, head_dim, dstate, state):
 @pytest.mark.parametrize("wide_weights", [True, False])
 @pytest.mark.parametrize(("state", "inputs"), list(itertools.product(FLOATS, FLOATS)), ids=str)
 def test_dtypes(backend, state, inputs, wide_weights):
-    call = make_call(state=state, inputs=inputs, weights=F32 if wide_weights else inputs, gated=True)
+    call = make_call(
+        state=state, inputs=inputs, weights=F32 if wide_weights else inputs, gated=True
+    )
     if wide_weights:
         call["dt"] = tied(call["dt"][..., 0].float(), 64)
     check(backend, call)
@@ -74,7 +76,9 @@ def test_softplus_keeps_its_digits_at_every_size(backend):
     call["B"].fill_(1)
     if live := check(backend, call):
         exact = torch.logaddexp(dt.double(), torch.zeros(1))
-        torch.testing.assert_close(live["state"][0, 0, :, 0].cpu().double(), exact, rtol=2e-6, atol=0)
+        torch.testing.assert_close(
+            live["state"][0, 0, :, 0].cpu().double(), exact, rtol=2e-6, atol=0
+        )
 
 
 def test_gates_of_100_stay_finite(backend):
@@ -100,7 +104,9 @@ def test_one_weight_per_channel_among_tied_ones(backend, name):
 
 
 @pytest.mark.parametrize("lead", [(3,), (2, 3)], ids=str)
-@pytest.mark.parametrize(("dim", "dstate", "state"), [(1536, 16, F32), (100, 5, F16), (9, 256, BF16)])
+@pytest.mark.parametrize(
+    ("dim", "dstate", "state"), [(1536, 16, F32), (100, 5, F16), (9, 256, BF16)]
+)
 def test_mamba1_without_a_head_axis(backend, lead, dim, dstate, state):
     call = make_call(lead, 1, dim, dstate, 1, state=state, mamba1=True, gated=True)
     check(backend, without_head_axis(call))
@@ -142,7 +148,9 @@ def test_states_round_to_nearest_even(backend, state):
     values = torch.arange(2**15, dtype=torch.int16).view(state).float()
     values = values[values.isfinite() & ((values >= 2**-100) | (values == 0))]
     middles = (values[:-1].double() + values[1:]).div(2).float()
-    exact = torch.cat([values, middles, middles.nextafter(values[1:]), middles.nextafter(values[:-1])])
+    exact = torch.cat(
+        [values, middles, middles.nextafter(values[1:]), middles.nextafter(values[:-1])]
+    )
     exact = torch.cat([exact, -exact, torch.tensor([65519.9, 65520, 3.4e38])])
     exact = torch.nn.functional.pad(exact, (0, -len(exact) % 256)).view(-1, 1, 256)
 

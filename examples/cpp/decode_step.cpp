@@ -15,7 +15,8 @@ int main() try {
 
   using Sizes = std::initializer_list<std::int64_t>;
   const auto view = [](std::vector<float>& values, Sizes shape, Sizes strides = {}) {
-    return plait::Tensor(values.data(), plait::DType::float32, plait::Device::cpu(), shape, strides);
+    return plait::Tensor(values.data(), plait::DType::float32, plait::Device::cpu(), shape,
+                         strides);
   };
   const plait::SelectiveStateUpdateArgs args{
       .state = view(state, {batch, heads, head_dim, dstate}),

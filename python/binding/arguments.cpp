@@ -31,7 +31,8 @@ PyObject* type_of(PyObject* value) { return reinterpret_cast<PyObject*>(Py_TYPE(
   PyErr_Fetch(&kind, &error, &traceback);
   const std::array owners{Object(kind), Object(error), Object(traceback)};
   const std::string reason = text_of(error);
-  fail<TypeError>(name, " cannot be exported through DLPack: ", reason.substr(0, reason.find('\n')));
+  fail<TypeError>(name,
+                  " cannot be exported through DLPack: ", reason.substr(0, reason.find('\n')));
 }
 
 // Null for a type without one. The GIL guards the list, which keeps its types alive.
@@ -71,7 +72,8 @@ DType dtype_of(const char* name, const dlpack::Tensor& from) {
   }
   const char* kind = from.type_code == dlpack::unsigned_integer ? "uint" : "of bit width ";
   fail<TypeError>(name, " has dtype ", from.type_code == dlpack::complex ? "complex" : kind,
-                  int{from.type_bits}, "; expected a common float, a signed integer, uint8 or bool");
+                  int{from.type_bits},
+                  "; expected a common float, a signed integer, uint8 or bool");
 }
 
 Device device_of(const char* name, const dlpack::Tensor& from) {
@@ -164,7 +166,8 @@ void Arguments::read(const char* name, std::string_view& text) {
 
 void Arguments::read(const char* name, std::pair<double, double>& pair) {
   PyObject* value = next();
-  const Object items(PyTuple_Check(value) || PyList_Check(value) ? PySequence_Tuple(value) : nullptr);
+  const Object items(PyTuple_Check(value) || PyList_Check(value) ? PySequence_Tuple(value)
+                                                                 : nullptr);
   if (!items || PyArg_ParseTuple(items.get(), "dd", &pair.first, &pair.second) == 0) {
     wrong_type(name, value, "two numbers, (low, high)");
   }
@@ -172,7 +175,8 @@ void Arguments::read(const char* name, std::pair<double, double>& pair) {
 
 Stream Arguments::stream() const {
   void* stream = nullptr;
-  if (gpu_framework_ != nullptr && gpu_framework_->current_stream(dlpack::cuda, gpu_, &stream) != 0) {
+  if (gpu_framework_ != nullptr &&
+      gpu_framework_->current_stream(dlpack::cuda, gpu_, &stream) != 0) {
     throw PythonError{};
   }
   return static_cast<Stream>(stream);

@@ -45,8 +45,15 @@ bool add_function(const char* name, FastCall function) {
 }  // namespace plait::binding
 
 PyMODINIT_FUNC PyInit__binding() {  // NOLINT(bugprone-reserved-identifier): Python sets the name.
-  static PyModuleDef definition{PyModuleDef_HEAD_INIT, "plait._binding", nullptr, -1, nullptr,
-                                nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef definition{PyModuleDef_HEAD_INIT,
+                                "plait._binding",
+                                nullptr,
+                                -1,
+                                nullptr,
+                                nullptr,
+                                nullptr,
+                                nullptr,
+                                nullptr};
   plait::binding::functions().push_back({});
   definition.m_methods = plait::binding::functions().data();
   return PyModule_Create(&definition);

@@ -33,8 +33,8 @@ Object call(const typename Op::Args& args, const Arguments& from) {
     } else if (request.action == Action::explain) {
       request.plan = operation::explain<Op>(args, request.target, request.tuning);
     } else {
-      const auto found =
-          operation::kernels<Op>(args, request.target, request.action != Action::compile, request.tuning);
+      const auto found = operation::kernels<Op>(args, request.target,
+                                                request.action != Action::compile, request.tuning);
       request.kernels = request.action == Action::list ? found.names() : found.store();
     }
   });
@@ -52,10 +52,10 @@ bool add_function(const char* name, FastCall function);
 }  // namespace plait::binding
 
 // Opens the definition of an exported function, whose body reads from `in`.
-#define PLAIT_EXPORT(name)                                                            \
-  static Object name##_body(Arguments& in);                                           \
-  [[maybe_unused]] static const bool name##_added =                                   \
-      add_function(#name, [](PyObject*, PyObject* const* values, Py_ssize_t count) {  \
-        return guard(name##_body, values, count);                                     \
-      });                                                                             \
+#define PLAIT_EXPORT(name)                                                           \
+  static Object name##_body(Arguments& in);                                          \
+  [[maybe_unused]] static const bool name##_added =                                  \
+      add_function(#name, [](PyObject*, PyObject* const* values, Py_ssize_t count) { \
+        return guard(name##_body, values, count);                                    \
+      });                                                                            \
   static Object name##_body([[maybe_unused]] Arguments& in)

@@ -34,7 +34,8 @@ Launch Floor::plan(const Problem& problem, const Target& target, const Tuning& t
   static constexpr KernelTemplate floor{"bench/floor.cuh", "bench", "floor"};
   if (target.arch == 0) return cpu_launch("floor", tune);
   const Params& p = problem.params;
-  const Config config{.chunks = tune("chunks", 1), .streaming = tune("streaming", 0) != 0,
+  const Config config{.chunks = tune("chunks", 1),
+                      .streaming = tune("streaming", 0) != 0,
                       .in_place = p.from.data == p.to.data && p.rows == 1 && p.copies == 1};
   const i64 block_bytes = 16L * config.chunks * Config::threads();
   return {.algorithm = "floor",

@@ -86,7 +86,8 @@ void require_contiguous_rows(const char* name, const Tensor& tensor) {
 
 void require_companion(const char* name, bool given, const char* companion, bool companion_given) {
   if (given && !companion_given) {
-    fail<ValueError>(name, " was given without ", companion, "; pass both, or leave ", name, " out");
+    fail<ValueError>(name, " was given without ", companion, "; pass both, or leave ", name,
+                     " out");
   }
 }
 
@@ -140,7 +141,8 @@ void Checker::add(const char* name, const Tensor& tensor, bool written, const Te
   if (distinct_bytes == 0) {
     entry.begin = entry.end = 0;
   } else if (address == 0 || (address & (bytes - 1)) != 0) {
-    fail<ValueError>(name, " has address ", tensor.data, "; expected a non-null multiple of ", bytes);
+    fail<ValueError>(name, " has address ", tensor.data, "; expected a non-null multiple of ",
+                     bytes);
   } else if (written && !elements_are_distinct(tensor)) {
     fail<ValueError>(name, " has shape ", shape_text(tensor), " and strides ",
                      list_text(tensor.strides, tensor.rank),

@@ -21,9 +21,9 @@ Tensor::Tensor(void* data, DType dtype, Device device, std::initializer_list<std
 }
 
 std::string to_string(DType dtype) {
-  static constexpr std::array names{"none",     "bool",    "uint8",         "int8",        "int16",
-                                    "int32",    "int64",   "float8_e4m3fn", "float8_e5m2", "float16",
-                                    "bfloat16", "float32", "float64"};
+  static constexpr std::array names{
+      "none",          "bool",        "uint8",   "int8",     "int16",   "int32",  "int64",
+      "float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float32", "float64"};
   static_assert(names.size() == static_cast<std::size_t>(DType::float64) + 1);
   return names.at(static_cast<std::size_t>(dtype));
 }

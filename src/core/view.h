@@ -26,13 +26,25 @@ struct Indices {
   View<2> view;
   int bytes;  ///< 4 or 8; flags may also have 1.
 
-  PLAIT_INLINE i64 operator()(i64 row, int column = 0) const {
-    // Two unconditional loads: a branch on the width would hold back the loads that follow.
+  /// An entry's first and last four bytes. Two unconditional loads, because a branch on the width
+  /// would hold back the loads that follow.
+  struct Raw {
+    u32 low;
+    int high;
+  };
+
+  [[nodiscard]] PLAIT_INLINE Raw read(i64 row, int column = 0) const {
     const char* address = view.at(row, column);
-    const u32 low = *reinterpret_cast<const u32*>(address);
-    const int high = *reinterpret_cast<const int*>(address + bytes - 4);
-    return static_cast<i64>(static_cast<u64>(bytes == 8 ? high : high >> 31) << 32 | low);
+    return {*reinterpret_cast<const u32*>(address),
+            *reinterpret_cast<const int*>(address + bytes - 4)};
   }
+
+  [[nodiscard]] PLAIT_INLINE i64 value(Raw raw) const {
+    return static_cast<i64>(static_cast<u64>(bytes == 8 ? raw.high : raw.high >> 31) << 32 |
+                            raw.low);
+  }
+
+  PLAIT_INLINE i64 operator()(i64 row, int column = 0) const { return value(read(row, column)); }
 
   PLAIT_INLINE bool flag(i64 row) const {
     return bytes == 1 ? *view.at(row) != 0 : (*this)(row) != 0;

@@ -8,7 +8,9 @@
 namespace plait::cpu {
 namespace {
 
-float quiet(float value) { return value == value ? value : std::numeric_limits<float>::quiet_NaN(); }
+float quiet(float value) {
+  return value == value ? value : std::numeric_limits<float>::quiet_NaN();
+}
 
 float widen_bfloat16(u16 bits) { return std::bit_cast<float>(u32{bits} << 16); }
 
@@ -55,7 +57,8 @@ float widen_float16(u16 bits) {
   const u32 sign = (bits & 0x8000U) << 16;
   const u32 magnitude = bits & 0x7fffU;
   if (magnitude < 0x400) {  // Subnormal: a count of 2^-24.
-    return std::bit_cast<float>(sign | std::bit_cast<u32>(static_cast<float>(magnitude) * 0x1p-24F));
+    return std::bit_cast<float>(sign |
+                                std::bit_cast<u32>(static_cast<float>(magnitude) * 0x1p-24F));
   }
   const u32 rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
   return std::bit_cast<float>(sign | ((magnitude << 13) + (rebias << 23)));

@@ -1,4 +1,5 @@
-// Conversions between fp32 and the stored float types, on the CPU. Narrowing rounds to nearest even.
+// Conversions between fp32 and the stored float types, on the CPU. Narrowing rounds to nearest
+// even.
 #pragma once
 
 #include "core/base.h"

@@ -88,8 +88,8 @@ PLAIT_INLINE void store_strip(char* to, const Strip& strip) {
     using Signed = short __attribute__((vector_size(32)));
     const auto merge = [&](const Words& low, const Words& high) __attribute__((always_inline)) {
 #if defined(__AVX2__)
-      return reinterpret_cast<Halves>(_mm256_blend_epi16(
-          reinterpret_cast<__m256i>(low), reinterpret_cast<__m256i>(high), 0xaa));
+      return reinterpret_cast<Halves>(_mm256_blend_epi16(reinterpret_cast<__m256i>(low),
+                                                         reinterpret_cast<__m256i>(high), 0xaa));
 #else
       return reinterpret_cast<Halves>((low & 0xffffU) | (high & 0xffff0000U));
 #endif

@@ -2,9 +2,29 @@
 // written and never move above a wait for the previous kernel.
 #pragma once
 
+#include "core/view.h"
 #include "device/numbers.cuh"
 
 namespace plait {
+
+/// `value`, computed no later and used no sooner than this point. It costs no instruction. The
+/// compiler otherwise moves a load's first use up beside the load, and address arithmetic down
+/// beside its use; either way a thread waits for one load before it issues the next.
+template <class T>
+PLAIT_INLINE T here(T value) {
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+  return value;
+}
+
+PLAIT_INLINE Indices::Raw here(Indices::Raw raw) { return {here(raw.low), here(raw.high)}; }
+
+/// Keeps the loads above from being put off until their first use, which the assembler does to save
+/// registers. It does not wait for them. The whole warp must call it.
+PLAIT_INLINE void issue_loads_now() { __syncwarp(); }
 
 /// An element's raw bits. An absent tensor reads as zero.
 template <DType dtype>
@@ -32,21 +52,17 @@ struct Pending {
 
   PLAIT_INLINE void fetch() { bits = load_bits<dtype>(address); }
 
-  /// Widens it here and no sooner. Left to itself, the compiler moves the conversion up beside the
-  /// load, where it stalls the loads that follow.
   [[nodiscard]] PLAIT_INLINE float value() const {
-    u32 word = bits;
-    if constexpr (dtype != DType::none) asm volatile("" : "+r"(word));
-    return widen<dtype>(word);
+    return dtype == DType::none ? 0 : widen<dtype>(here(bits));
   }
 };
 
 template <DType dtype>
 PLAIT_INLINE void store_bits(char* address, u32 bits) {
   if constexpr (size_of(dtype) == 4) {
-    asm volatile("st.global.L1::no_allocate.b32 [%0], %1;" ::"l"(address), "r"(bits));
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(bits));
   } else {
-    asm volatile("st.global.L1::no_allocate.u16 [%0], %1;" ::"l"(address), "r"(bits));
+    asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(bits));
   }
 }
 
@@ -65,9 +81,13 @@ PLAIT_INLINE Chunk load_chunk(const char* address, int bytes = 16) {
     if (offset >= bytes) continue;
     u32* word = chunk.word + offset / 4;
     if constexpr (alignment == 16 && streaming) {
-      asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(address));
+      asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                   : "l"(address));
     } else if constexpr (alignment == 16) {
-      asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3]) : "l"(address));
+      asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                   : "l"(address));
     } else if constexpr (alignment == 8) {
       asm volatile("ld.global.v2.b32 {%0, %1}, [%2];"
                    : "=r"(word[0]), "=r"(word[1])
@@ -89,9 +109,11 @@ PLAIT_INLINE void store_chunk(char* address, const Chunk& chunk, int bytes = 16)
     if (offset >= bytes) continue;
     const u32* word = chunk.word + offset / 4;
     if constexpr (alignment == 16 && streaming) {
-      asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]));
+      asm volatile("st.global.L1::no_allocate.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+                   "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]));
     } else if constexpr (alignment == 16) {
-      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]));
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(word[0]),
+                   "r"(word[1]), "r"(word[2]), "r"(word[3]));
     } else if constexpr (alignment == 8) {
       asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address + offset), "r"(word[0]),
                    "r"(word[1]));

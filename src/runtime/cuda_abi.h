@@ -46,37 +46,37 @@ struct LaunchConfig {
 }  // namespace plait::cuda
 
 // X(symbol, parameter types...). Every entry point returns a Status.
-#define PLAIT_DRIVER_API(X)                                                                    \
-  X(cuInit, unsigned)                                                                          \
-  X(cuDriverGetVersion, int*)                                                                  \
-  X(cuGetErrorString, int, const char**)                                                       \
-  X(cuDeviceGetCount, int*)                                                                    \
-  X(cuDeviceGet, int*, int)                                                                    \
-  X(cuDeviceGetName, char*, int, int)                                                          \
-  X(cuDeviceGetAttribute, int*, int, int)                                                      \
-  X(cuDevicePrimaryCtxRetain, cuda::Context*, int)                                             \
-  X(cuCtxGetDevice, int*)                                                                      \
-  X(cuCtxPushCurrent_v2, cuda::Context)                                                        \
-  X(cuCtxPopCurrent_v2, cuda::Context*)                                                        \
-  X(cuThreadExchangeStreamCaptureMode, int*)                                                   \
-  X(cuLibraryLoadData, cuda::Library*, const void*, int*, void**, unsigned, int*, void**,      \
-    unsigned)                                                                                  \
-  X(cuLibraryGetKernel, cuda::Kernel*, cuda::Library, const char*)                             \
-  X(cuKernelGetFunction, cuda::Function*, cuda::Kernel)                                        \
-  X(cuKernelSetAttribute, int, int, cuda::Kernel, int)                                         \
+#define PLAIT_DRIVER_API(X)                                                               \
+  X(cuInit, unsigned)                                                                     \
+  X(cuDriverGetVersion, int*)                                                             \
+  X(cuGetErrorString, int, const char**)                                                  \
+  X(cuDeviceGetCount, int*)                                                               \
+  X(cuDeviceGet, int*, int)                                                               \
+  X(cuDeviceGetName, char*, int, int)                                                     \
+  X(cuDeviceGetAttribute, int*, int, int)                                                 \
+  X(cuDevicePrimaryCtxRetain, cuda::Context*, int)                                        \
+  X(cuCtxGetDevice, int*)                                                                 \
+  X(cuCtxPushCurrent_v2, cuda::Context)                                                   \
+  X(cuCtxPopCurrent_v2, cuda::Context*)                                                   \
+  X(cuThreadExchangeStreamCaptureMode, int*)                                              \
+  X(cuLibraryLoadData, cuda::Library*, const void*, int*, void**, unsigned, int*, void**, \
+    unsigned)                                                                             \
+  X(cuLibraryGetKernel, cuda::Kernel*, cuda::Library, const char*)                        \
+  X(cuKernelGetFunction, cuda::Function*, cuda::Kernel)                                   \
+  X(cuKernelSetAttribute, int, int, cuda::Kernel, int)                                    \
   X(cuLaunchKernelEx, const cuda::LaunchConfig*, cuda::Function, void**, void**)
 
-#define PLAIT_NVRTC_API(X)                                                                     \
-  X(nvrtcVersion, int*, int*)                                                                  \
-  X(nvrtcGetNumSupportedArchs, int*)                                                           \
-  X(nvrtcGetSupportedArchs, int*)                                                              \
-  X(nvrtcCreateProgram, cuda::Program*, const char*, const char*, int, const char* const*,     \
-    const char* const*)                                                                        \
-  X(nvrtcDestroyProgram, cuda::Program*)                                                       \
-  X(nvrtcCompileProgram, cuda::Program, int, const char* const*)                               \
-  X(nvrtcGetProgramLogSize, cuda::Program, std::size_t*)                                       \
-  X(nvrtcGetProgramLog, cuda::Program, char*)                                                  \
-  X(nvrtcGetCUBINSize, cuda::Program, std::size_t*)                                            \
+#define PLAIT_NVRTC_API(X)                                                                 \
+  X(nvrtcVersion, int*, int*)                                                              \
+  X(nvrtcGetNumSupportedArchs, int*)                                                       \
+  X(nvrtcGetSupportedArchs, int*)                                                          \
+  X(nvrtcCreateProgram, cuda::Program*, const char*, const char*, int, const char* const*, \
+    const char* const*)                                                                    \
+  X(nvrtcDestroyProgram, cuda::Program*)                                                   \
+  X(nvrtcCompileProgram, cuda::Program, int, const char* const*)                           \
+  X(nvrtcGetProgramLogSize, cuda::Program, std::size_t*)                                   \
+  X(nvrtcGetProgramLog, cuda::Program, char*)                                              \
+  X(nvrtcGetCUBINSize, cuda::Program, std::size_t*)                                        \
   X(nvrtcGetCUBIN, cuda::Program, char*)
 
 #define PLAIT_DECLARE_ENTRY_POINT(symbol, ...) cuda::Status (*symbol)(__VA_ARGS__) = nullptr;

@@ -34,8 +34,9 @@ std::optional<std::string> decode(const std::string& key, const std::string& byt
 }  // namespace
 
 std::optional<fs::path> DiskCache::default_folder() {
-  for (const auto& [variable, below] :
-       {std::pair{"PLAIT_CACHE_DIR", ""}, {"XDG_CACHE_HOME", "/plait"}, {"HOME", "/.cache/plait"}}) {
+  for (const auto& [variable, below] : {std::pair{"PLAIT_CACHE_DIR", ""},
+                                        {"XDG_CACHE_HOME", "/plait"},
+                                        {"HOME", "/.cache/plait"}}) {
     const char* value = std::getenv(variable);
     if (value != nullptr && *value != 0) return concat(value, below);
   }

@@ -18,12 +18,12 @@ std::string Kernel::name() const {
 }
 
 std::string Kernel::program() const {
-  return concat("#include \"", source_->header, "\"\n",                                 //
-                "namespace plait::", source_->scope, " {\n",                            //
-                "constexpr Config config", format_(values_), ";\n",                     //
-                "extern \"C\" __global__ void\n",                                       //
-                "__launch_bounds__(config.threads(), config.blocks_per_sm())\n",        //
-                symbol(), "(const __grid_constant__ Params params) {\n",                //
+  return concat("#include \"", source_->header, "\"\n",                           //
+                "namespace plait::", source_->scope, " {\n",                      //
+                "constexpr Config config", format_(values_), ";\n",               //
+                "extern \"C\" __global__ void\n",                                 //
+                "__launch_bounds__(config.threads(), config.blocks_per_sm())\n",  //
+                symbol(), "(const __grid_constant__ Params params) {\n",          //
                 "  ", source_->function, "<config>(params);\n}\n}\n");
 }
 

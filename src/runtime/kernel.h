@@ -42,7 +42,7 @@ class Kernel {
   [[nodiscard]] std::string program() const;
 
  private:
-  using Values = std::array<int, 36>;
+  using Values = std::array<int, 32>;
 
   struct AnyField {
     template <class T>
@@ -72,7 +72,8 @@ class Kernel {
     const auto append = [&]<class Field>(Field) {
       std::string name;
       std::getline(names >> std::ws, name, ',');
-      text += concat(text.empty() ? "." : ", .", name, " = ", literal(static_cast<Field>(*value++)));
+      text +=
+          concat(text.empty() ? "." : ", .", name, " = ", literal(static_cast<Field>(*value++)));
     };
     Config{}.visit([&](auto... field) { (append(field), ...); });
     return concat('{', text, '}');

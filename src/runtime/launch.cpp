@@ -29,9 +29,9 @@ void launch(const Launch& plan, const void* params, Device device, Stream stream
       .attribute_count = plan.dependent ? 1U : 0U};
   void* argument = const_cast<void*>(params);
   // The driver takes a context-free kernel handle wherever it takes a function.
-  driver.check(
-      driver.cuLaunchKernelEx(&config, reinterpret_cast<cuda::Function>(kernel), &argument, nullptr),
-      "launching a kernel");
+  driver.check(driver.cuLaunchKernelEx(&config, reinterpret_cast<cuda::Function>(kernel), &argument,
+                                       nullptr),
+               "launching a kernel");
 }
 
 Plan describe(const Launch& plan, const Target& target) {

@@ -36,7 +36,8 @@ Target Target::of(Device device) {
 std::string Target::name() const { return arch == 0 ? "cpu" : concat("sm_", arch); }
 
 std::string to_string(const Plan& plan) {
-  std::string text = concat(plan.algorithm, " on ", plan.target.name(), "\n  kernel: ", plan.kernel);
+  std::string text =
+      concat(plan.algorithm, " on ", plan.target.name(), "\n  kernel: ", plan.kernel);
   if (plan.target.arch != 0) {
     text += concat("\n  launch: ", plan.grid[0], " x ", plan.grid[1], " x ", plan.grid[2],
                    " blocks of ", plan.threads, " threads, ", plan.shared_bytes,

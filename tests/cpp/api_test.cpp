@@ -60,8 +60,9 @@ TEST_F(Api, RefusesViewsThatNoFrameworkWouldMake) {
   EXPECT_EQ(refusal([](auto& a) { a.out = {}; }), "out has dtype none; expected float32");
   EXPECT_EQ(refusal([](auto& a) { a.B.data = nullptr; }),
             "B has address 0; expected a non-null multiple of 4");
-  EXPECT_TRUE(refusal([](auto& a) { a.C.data = static_cast<char*>(a.C.data) + 1; })
-                  .starts_with("C has address 0x"));
+  EXPECT_TRUE(refusal([](auto& a) {
+                a.C.data = static_cast<char*>(a.C.data) + 1;
+              }).starts_with("C has address 0x"));
   EXPECT_EQ(refusal([](auto& a) { a.x.rank = 99; }), "x has rank 99; expected 0 to 6");
   EXPECT_EQ(refusal([](auto& a) { a.state.shape[0] = -1; }),
             "state has shape [-1, 1, 2]; no size may be < 0");
@@ -75,7 +76,9 @@ TEST_F(Api, PlansForADescribedDevice) {
   const Plan plan = explain(args(Device::cuda()), Target{90, 16, 1 << 16});
   EXPECT_EQ(plan.algorithm, "simple");
   EXPECT_EQ(plan.target.name(), "sm_90");
-  EXPECT_EQ(message_of<RuntimeError>([&] { explain(args(), Target{75, 40, 1 << 16}); }),
+  EXPECT_EQ(message_of<RuntimeError>([&] {
+              explain(args(), Target{75, 40, 1 << 16});
+            }),
             "the GPU is sm_75; plait needs sm_80 or later");
   EXPECT_THROW(explain(args(), Target{.arch = 90}), ValueError);
 }

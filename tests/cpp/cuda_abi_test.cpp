@@ -34,10 +34,8 @@ std::string signature_of(Result (* /*function*/)(Parameters...)) {
             signature_of(static_cast<decltype(&::symbol)>(nullptr)))           \
       << #symbol;
 
-TEST(CudaAbi, EntryPoints) {
-  PLAIT_DRIVER_API(EXPECT_SAME_SIGNATURE)
-  PLAIT_NVRTC_API(EXPECT_SAME_SIGNATURE)
-}
+TEST(CudaAbi,
+     EntryPoints){PLAIT_DRIVER_API(EXPECT_SAME_SIGNATURE) PLAIT_NVRTC_API(EXPECT_SAME_SIGNATURE)}
 
 TEST(CudaAbi, Constants) {
   EXPECT_EQ(cuda::attribute_sm_count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);

@@ -30,9 +30,9 @@ Shape read_shape(const Args& a) {
   require_size("state", "heads", s.heads.size, 1, max_channels / s.head_dim.size);
 
   if (a.cu_seqlens) {
-    require_rank("x", a.x, inner + 1, inner + 1,
-                 headed ? "[tokens, heads, head_dim] with cu_seqlens"
-                        : "[tokens, dim] with cu_seqlens");
+    require_rank(
+        "x", a.x, inner + 1, inner + 1,
+        headed ? "[tokens, heads, head_dim] with cu_seqlens" : "[tokens, dim] with cu_seqlens");
     require_rank("cu_seqlens", *a.cu_seqlens, 1, 1, "[batch + 1]");
     require_size("cu_seqlens", "length", a.cu_seqlens->shape[0], 1, max_grid_items + 1);
     s.sequences = {"batch", a.cu_seqlens->shape[0] - 1, false};
@@ -230,7 +230,7 @@ Problem Op::check(const Args& a) {
   const int row = c.row_bytes();
   c.alignment = std::min({row & -row, row_alignment(p.state), row_alignment(p.snapshots)});
   c.dense = c.head_dim == 1 ||
-                       (p.state.stride[2] == row && (!c.snapshots || p.snapshots.stride[3] == row));
+            (p.state.stride[2] == row && (!c.snapshots || p.snapshots.stride[3] == row));
   return problem;
 }
 

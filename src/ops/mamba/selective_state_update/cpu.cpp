@@ -44,7 +44,7 @@ class Worker {
     sequence_ = sequence;
     group_ = -1;
     const bool exists = sequence < p_.batch;
-    slot_ = exists ? source_slot(c_, p_, sequence) : no_slot;
+    slot_ = exists ? source_slot(c_, p_, sequence, read_source(c_, p_, sequence)) : no_slot;
     tokens_ = exists ? tokens_of(c_, p_, sequence) : Tokens{};
     work_.count = tokens_.count;
     for (int t = 0; slot_ != no_slot && t < greater(tokens_.count, 1); ++t) {
@@ -64,7 +64,8 @@ class Worker {
   void pass_through() const {
     const CpuRows::Rows to = rows_of(routes_[0].slot, p_.state.stride + 1);
     for (int row = 0; to.first != nullptr && row < work_.rows; ++row) {
-      std::memmove(to.first + row * to.stride, work_.source.first + row * to.stride, c_.row_bytes());
+      std::memmove(to.first + row * to.stride, work_.source.first + row * to.stride,
+                   c_.row_bytes());
     }
   }
 
@@ -87,7 +88,8 @@ class Worker {
   void stage_group(int group) {
     group_ = group;
     for (int t = 0; t < tokens_.count; ++t) {
-      for (const auto& [view, to] : {std::pair{&p_.B, work_.tokens[t].B}, {&p_.C, work_.tokens[t].C}}) {
+      for (const auto& [view, to] :
+           {std::pair{&p_.B, work_.tokens[t].B}, {&p_.C, work_.tokens[t].C}}) {
         stage_vector(c_.input, view->at(sequence_, tokens_.first + t, group), view->stride[3], to,
                      std::identity{});
       }
@@ -135,12 +137,14 @@ class Worker {
   void write_output(int t) {
     const i64 position = tokens_.first + t;
     const int rows = work_.rows;
-    const RowValues x = read(c_.D == DType::none ? c_.D : c_.input, p_.x, rows, sequence_, position);
+    const RowValues x =
+        read(c_.D == DType::none ? c_.D : c_.input, p_.x, rows, sequence_, position);
     const RowValues D = read(c_.D, p_.D, rows);
     RowValues gate = read(c_.z, p_.z, rows, sequence_, position);
     for (int row = 0; row < rows; ++row) gate[row] = c_.z == DType::none ? 1 : silu(gate[row]);
     float* y = work_.tokens[t].sums;
-    for (int row = 0; row < rows; ++row) y[row] = mamba::Readout{D[row] * x[row], gate[row]}(y[row]);
+    for (int row = 0; row < rows; ++row)
+      y[row] = mamba::Readout{D[row] * x[row], gate[row]}(y[row]);
     write(position, y);
   }
 

@@ -58,7 +58,8 @@ void walk_row(CpuRows& work, int row) {
   for (int n = 0; n < whole; n += Strip::size) {
     history[0][n / Strip::size] = cpu::load_strip<dtype>(from + n * bytes);
   }
-  if (rest > 0) history[0][whole / Strip::size] = cpu::load_strip<dtype>(from + whole * bytes, rest);
+  if (rest > 0)
+    history[0][whole / Strip::size] = cpu::load_strip<dtype>(from + whole * bytes, rest);
 
   for (int t = 0; t < work.count; ++t) {
     CpuRows::Token& token = work.tokens[t];

@@ -30,17 +30,15 @@ struct Config {
   // From the plan.
   int tokens;  ///< The most that a sequence may have.
   int lanes, rows, warps, tiles;
-  int stages;   ///< Tiles in a warp's ring of bulk copies; 0 for direct loads.
-  bool skewed;  ///< Each team starts at another chunk of its row, to spare shared memory's banks.
+  int stages;    ///< Tiles in a warp's ring of bulk copies; 0 for direct loads.
+  bool skewed;   ///< Each team starts at another chunk of its row, to spare shared memory's banks.
   int resident;  ///< Blocks that must fit on a multiprocessor, which caps their registers.
-  bool streaming;  ///< The state goes past L1.
   bool state_first;    ///< The state is requested before the operands, and not after.
   bool release_first;  ///< The next kernel may start before this one's wait, and not after.
-  int out_hint, keep;
 
   PLAIT_FIELDS(state, input, dt, A, D, z, dt_bias, head_dim, dstate, heads_per_group, tied, indexed,
-               redirected, ragged, accepted, snapshots, tree, early, dense, alignment, tokens, lanes, rows,
-               warps, tiles, stages, skewed, resident, streaming, state_first, release_first, out_hint, keep)
+               redirected, ragged, accepted, snapshots, tree, early, dense, alignment, tokens,
+               lanes, rows, warps, tiles, stages, skewed, resident, state_first, release_first)
 
   [[nodiscard]] constexpr int threads() const { return 32 * warps; }
   [[nodiscard]] constexpr int blocks_per_sm() const { return resident; }
@@ -55,7 +53,9 @@ struct Config {
   [[nodiscard]] constexpr int group_tiles() const { return head_tiles() * heads_per_group; }
   [[nodiscard]] constexpr int block_tiles() const { return warps * tiles; }
   [[nodiscard]] constexpr int block_rows() const { return block_tiles() * tile_rows(); }
-  [[nodiscard]] constexpr int group_blocks() const { return ceil_div(group_tiles(), block_tiles()); }
+  [[nodiscard]] constexpr int group_blocks() const {
+    return ceil_div(group_tiles(), block_tiles());
+  }
 
   /// An upper bound that each kernel asserts of its struct.
   [[nodiscard]] constexpr int shared_bytes() const {

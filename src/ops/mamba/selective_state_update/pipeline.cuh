@@ -39,16 +39,19 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
     bulk_load(buffers[turn % c.stages], from, bytes, filled[turn % c.stages]);
   };
 
-  const auto request = [&](char* address) {
-    slot = address;
+  const auto aim = [&] {
     if (lane_id() != 0) return;
     for (Barrier& barrier : filled) barrier.init(1);
     fence_for_copy_engine();
+  };
+  const auto request = [&](i64 offset) {
+    slot = p.state.data + offset;
+    if (lane_id() != 0) return;
 #pragma unroll
     for (int turn = 0; turn < c.stages; ++turn) fill(turn);
   };
 
-  run_block(p, block, memory.operands, request, [&](const Tokens& tokens) {
+  run_block(p, block, memory.operands, aim, request, [&](const Tokens& tokens) {
 #pragma unroll 1
     for (int turn = 0; turn < c.tiles; ++turn) {
       const Place place = block.place(first_row(turn));

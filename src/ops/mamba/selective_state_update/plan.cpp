@@ -70,14 +70,18 @@ Load load_of(const Problem& problem, const Target& target) {
 int tile_simple(Config& c, Load load, const Tuning& tune) {
   // The lanes set the order of a row's sum. They never depend on the batch, and so no bit does.
   c.lanes = tune("lanes", lanes_across_row(c, c.row_bytes() < 1024 ? 16 : 32));
-  int chunks = load == Load::one_wave ? 8 : 4;
-  if (load <= Load::small) chunks = 2;
-  if (c.tokens > 1 || !c.tied) chunks = size_of(c.state);  // 16 elements stay in fp32.
+  // Beyond one wave, thin blocks keep the traffic in order, which memory serves fastest.
+  int chunks = load == Load::moderate ? 4 : 2;
+  if (load == Load::one_wave) chunks = 8;
+  const bool stays_in_fp32 = c.tokens > 1 || !c.tied;
+  if (stays_in_fp32) chunks = size_of(c.state);  // 16 elements
+  const bool streams = load == Load::large && !stays_in_fp32;
   c.rows = tune("rows", rows_per_team(c, chunks));
-  c.warps = tune("warps", 4);
+  c.warps = tune("warps", streams ? 8 : 4);
   c.tiles = 1;
   const bool lean = c.tied && !c.tree && c.alignment == 16 && c.chunks_per_lane() <= 4;
-  return lean ? 64 : 128;
+  if (!lean) return 128;
+  return streams && c.chunks_per_lane() <= 2 && !c.early ? 48 : 64;
 }
 
 int tile_pipeline(Config& c, Algorithm algorithm, Load load, const Tuning& tune) {
@@ -89,7 +93,7 @@ int tile_pipeline(Config& c, Algorithm algorithm, Load load, const Tuning& tune)
   c.warps = tune("warps", horizontal ? 2 : 4);
   c.tiles = tune("tiles", load == Load::one_wave && c.tokens == 1 ? 2 : 1);
   c.stages = tune("stages", lesser(c.tiles, 2));
-  return 128;
+  return horizontal || c.tokens > 1 ? 128 : 64;
 }
 
 }  // namespace
@@ -114,13 +118,10 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
                                                        : tile_pipeline(c, algorithm, load, tune);
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
   c.resident = clamped(65536 / (tune("registers", registers) * c.threads()), 1, 16);
-  c.streaming = tune("streaming", 1) != 0;
-  // Packed operands would have to wait for their offsets.
-  const bool state_first = c.ragged || c.tokens > 1 || load > Load::small;
+  // A tile that fills the registers leaves none for the operands' addresses once it is requested.
+  const bool state_first = c.stages > 0 || c.rows < 8;
   c.state_first = !c.early && tune("state_first", state_first ? 1 : 0) != 0;
   c.release_first = tune("release_first", c.early && load > Load::tiny ? 1 : 0) != 0;
-  c.out_hint = tune("out_hint", 1);
-  c.keep = tune("keep", 0);
 
   return {.algorithm = name_of(algorithm),
           .kernel = {templates[static_cast<int>(algorithm)], c},
@@ -135,7 +136,8 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   const Config& c = problem.config;
   if (!c.tied) {
     notes.emplace_back(
-        "A varies along dstate (Mamba-1), which costs an exp per state element; for Mamba-2, expand "
+        "A varies along dstate (Mamba-1), which costs an exp per state element; for Mamba-2, "
+        "expand "
         "A with stride 0");
   }
   if (target.arch != 0 && c.alignment < 16) {

@@ -2,16 +2,21 @@
 // the CPU use these; in a kernel `c` is a constant, and the branches on it fold away.
 //
 // Everything read here comes from the device and cannot be refused, so it is clamped or skipped.
+// Reading an index is apart from using it, so that a kernel can issue other loads in between.
 #pragma once
 
 #include "ops/mamba/selective_state_update/params.h"
 
 namespace plait::ssu {
 
-PLAIT_INLINE i64 source_slot(const Config& c, const Params& p, int sequence) {
-  if (!c.indexed) return sequence;
+PLAIT_INLINE Indices::Raw read_source(const Config& c, const Params& p, int sequence) {
+  if (!c.indexed) return {};
   const i64 column = c.accepted ? clamped<i64>(p.accepted(sequence), 1, p.source_columns) - 1 : 0;
-  return live_slot(p.source(sequence, static_cast<int>(column)), p.slots, p.pad_slot_id);
+  return p.source.read(sequence, static_cast<int>(column));
+}
+
+PLAIT_INLINE i64 source_slot(const Config& c, const Params& p, int sequence, Indices::Raw source) {
+  return c.indexed ? live_slot(p.source.value(source), p.slots, p.pad_slot_id) : sequence;
 }
 
 struct Tokens {
@@ -43,19 +48,20 @@ PLAIT_INLINE void for_unowned_tokens(const Params& p, int sequence, Zero zero) {
   for (i64 token = end + sequence; token < p.packed_tokens; token += step) zero(token);
 }
 
-/// What the index tensors say of one token, before any of it is checked. Reading is apart from
-/// resolving so that a kernel can have these loads in flight beside the source slot's.
 struct TokenIndices {
-  i64 destination, snapshot_row, parent;
+  Indices::Raw destination, snapshot_row, parent;
 };
 
 PLAIT_INLINE TokenIndices read_token_indices(const Config& c, const Params& p, int sequence,
                                              int token) {
+  TokenIndices indices{};
   const int column = c.tokens == 1 ? 0 : lesser(token, p.destination_columns - 1);
-  const bool rows_given = c.snapshots && p.snapshot_rows.view.data != nullptr;
-  return {c.redirected ? p.destination(sequence, column) : 0,
-          rows_given ? p.snapshot_rows(sequence) : 0,
-          c.tree && token > 0 ? p.parents(sequence, token) : -1};
+  if (c.redirected) indices.destination = p.destination.read(sequence, column);
+  if (c.snapshots && p.snapshot_rows.view.data != nullptr) {
+    indices.snapshot_row = p.snapshot_rows.read(sequence);
+  }
+  if (c.tree && token > 0) indices.parent = p.parents.read(sequence, token);
+  return indices;
 }
 
 struct Route {
@@ -69,11 +75,16 @@ PLAIT_INLINE Route route_of(const Config& c, const Params& p, const TokenIndices
                             i64 source, int token, int count) {
   const bool every_token = c.redirected && p.destination_columns > 1;
   const bool stored = every_token ? token < count : token == greater(count, 1) - 1;
-  const i64 slot = c.redirected ? live_slot(indices.destination, p.slots, p.pad_slot_id) : source;
+  const i64 slot = c.redirected
+                       ? live_slot(p.destination.value(indices.destination), p.slots, p.pad_slot_id)
+                       : source;
   Route route{p.update_state && stored && slot != no_slot ? p.state.at(slot) : nullptr, nullptr,
-              c.tree ? static_cast<int>(clamped<i64>(indices.parent, -1, token - 1)) : token - 1};
+              c.tree
+                  ? static_cast<int>(clamped<i64>(p.parents.value(indices.parent), -1, token - 1))
+                  : token - 1};
   if (c.snapshots && token < count) {
-    const i64 row = p.snapshot_rows.view.data != nullptr ? indices.snapshot_row : source;
+    const i64 row =
+        p.snapshot_rows.view.data != nullptr ? p.snapshot_rows.value(indices.snapshot_row) : source;
     if (row >= 0 && row < p.snapshot_capacity) route.snapshot = p.snapshots.at(row, token);
   }
   return route;

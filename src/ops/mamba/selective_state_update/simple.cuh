@@ -20,11 +20,13 @@ PLAIT_INLINE void simple(const Params& p) {
   const Place place = block.place(first_row);
   Tile<c> tile;
 
-  const auto request = [&](char* slot) {
-    tile.load(rows_at<c>(slot, p.state.stride + 1, place), place);
-  };
+  const Rows in_slot_0 = rows_at<c>(p.state.data, p.state.stride + 1, place);
+  const char* share = in_slot_0.first + Tile<c>::share(in_slot_0.stride);
+
+  const auto aim = [&] { share = here(share); };
+  const auto request = [&](i64 slot) { tile.load(share + slot, in_slot_0.stride, place); };
   const auto store = [&](const Tile<c>& result, const Rows& to) { result.store(to, place); };
-  run_block(p, block, operands, request, [&](const Tokens& tokens) {
+  run_block(p, block, operands, aim, request, [&](const Tokens& tokens) {
     walk_tokens(p, block, operands, tokens, first_row, tile, store);
   });
 }

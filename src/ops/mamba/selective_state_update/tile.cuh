@@ -26,13 +26,18 @@ struct Tile {
 
   static PLAIT_INLINE int team() { return lane_id() / c.lanes; }
   static PLAIT_INLINE int row(int r) { return r * c.teams() + team(); }
-  static PLAIT_INLINE int chunk(int k) {
-    const u32 turn = c.skewed ? static_cast<u32>(k + team()) % c.chunks_per_lane() : k;
-    return static_cast<int>(turn) * c.lanes + lane_id() % c.lanes;
+  static PLAIT_INLINE int turn(int k) {
+    return c.skewed ? static_cast<int>(static_cast<u32>(k + team()) % c.chunks_per_lane()) : k;
+  }
+  static PLAIT_INLINE int chunk(int k) { return turn(k) * c.lanes + lane_id() % c.lanes; }
+
+  /// The bytes from the tile's start to this lane's share of it.
+  static PLAIT_INLINE i64 share(i64 row_stride) {
+    return team() * row_stride + lane_id() % c.lanes * 16L;
   }
 
-  /// Calls `visit(r, k, byte offset, bytes)` for each of this lane's chunks. `bytes` is the part of
-  /// it that lies inside the head, and may be 0 or less.
+  /// Calls `visit(r, k, offset, bytes)` for each of this lane's chunks. `offset` counts from its
+  /// share. `bytes` is the part of the chunk that lies inside the head, and may be 0 or less.
   template <class Visit>
   static PLAIT_INLINE void for_chunks(const Place& place, i64 row_stride, Visit visit) {
     constexpr bool whole_rows = c.padded_dstate() == c.dstate;
@@ -41,39 +46,35 @@ struct Tile {
       const bool live = place.rows == c.tile_rows() || row(r) < place.rows;
 #pragma unroll
       for (int k = 0; k < c.chunks_per_lane(); ++k) {
-        const int start = chunk(k) * 16;
-        const int bytes = whole_rows ? 16 : c.row_bytes() - start;
-        visit(r, k, row(r) * row_stride + start, live ? bytes : 0);
+        const int bytes = whole_rows ? 16 : c.row_bytes() - chunk(k) * 16;
+        visit(r, k, row_stride * r * c.teams() + 16L * turn(k) * c.lanes, live ? bytes : 0);
       }
     }
   }
 
-  PLAIT_INLINE void load(const Rows& from, const Place& place) {
-    for_chunks(place, from.stride, [&](int r, int k, i64 offset, int bytes) {
-      if constexpr (c.keep > 0) { u64 pol; u32* w = bits[r][k].word;
-        if (c.keep == 1) asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(pol));
-        if (c.keep == 2) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(pol));
-        if (c.keep == 3) asm("createpolicy.fractional.L2::evict_unchanged.b64 %0, 1.0;" : "=l"(pol));
-        asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from.first + offset), "l"(pol)); return; }
-      bits[r][k] = load_chunk<c.alignment, c.streaming>(from.first + offset, bytes);
+  PLAIT_INLINE void load(const char* my_share, i64 row_stride, const Place& place) {
+    for_chunks(place, row_stride, [&](int r, int k, i64 offset, int bytes) {
+      bits[r][k] = load_chunk<c.alignment, true>(my_share + offset, bytes);
     });
   }
 
   PLAIT_INLINE void store(const Rows& to, const Place& place) const {
     for_chunks(place, to.stride, [&](int r, int k, i64 offset, int bytes) {
-      store_chunk<c.alignment, c.streaming>(to.first + offset, bits[r][k], bytes);
+      store_chunk<c.alignment, true>(to.first + share(to.stride) + offset, bits[r][k], bytes);
     });
   }
 
   PLAIT_INLINE void load_shared(const char* buffer, const Place& place) {
     for_chunks(place, c.row_bytes(), [&](int r, int k, i64 offset, int bytes) {
-      bits[r][k] = bytes > 0 ? *reinterpret_cast<const Chunk*>(buffer + offset) : Chunk{};
+      bits[r][k] = bytes > 0
+                       ? *reinterpret_cast<const Chunk*>(buffer + share(c.row_bytes()) + offset)
+                       : Chunk{};
     });
   }
 
   PLAIT_INLINE void store_shared(char* buffer, const Place& place) const {
     for_chunks(place, c.row_bytes(), [&](int r, int k, i64 offset, int bytes) {
-      if (bytes > 0) *reinterpret_cast<Chunk*>(buffer + offset) = bits[r][k];
+      if (bytes > 0) *reinterpret_cast<Chunk*>(buffer + share(c.row_bytes()) + offset) = bits[r][k];
     });
   }
 };
@@ -85,11 +86,11 @@ class RunningState {
   PLAIT_INLINE RunningState(const Params& p, const Place& place, const Tile<c>& tile) {
     if (c.tokens > 1) restart(tile);
     if constexpr (!c.tied) {
-      Tile<c>::for_chunks(place, 0, [&](int r, int k, i64 offset, int bytes) {
+      Tile<c>::for_chunks(place, 0, [&](int r, int k, i64 /*offset*/, int bytes) {
         const int channel = place.channel + Tile<c>::row(r);
 #pragma unroll
         for (int i = 0; i < width; ++i) {
-          const char* address = p.A.at(place.head, channel, offset / size_of(c.state) + i);
+          const char* address = p.A.at(place.head, channel, Tile<c>::chunk(k) * width + i);
           A_[r][k][i] = i * size_of(c.state) < bytes ? widen<c.A>(load_bits<c.A>(address)) : 0;
         }
       });
@@ -177,7 +178,6 @@ PLAIT_INLINE void walk_tokens(const Params& p, const Block<c>& block, const Oper
     team_sums<c.lanes>(sums, [&](int r, float sum) {
       const int row = Tile<c>::row(r);
       if (place.rows != c.tile_rows() && row >= place.rows) return;
-      if (c.out_hint == 0) { *reinterpret_cast<u16*>(operands.outputs[token][first_row + row]) = narrow<c.input>(operands.rows[token][first_row + row].readout(sum)); return; }
       store_float<c.input>(operands.outputs[token][first_row + row],
                            operands.rows[token][first_row + row].readout(sum));
     });

@@ -11,7 +11,9 @@ namespace plait::ssu {
 
 template <Config c>
 PLAIT_INLINE void vertical(const Params& p) {
-  run_pipeline<c>(p, [](const Tile<c>& tile, const Place& place, char* /*buffer*/, const Rows& to) { tile.store(to, place); });
+  run_pipeline<c>(p, [](const Tile<c>& tile, const Place& place, char* /*buffer*/, const Rows& to) {
+    tile.store(to, place);
+  });
 }
 
 }  // namespace plait::ssu

@@ -13,8 +13,8 @@ struct Config {
   [[nodiscard]] static constexpr int blocks_per_sm() { return 1; }
 };
 
-/// A pool whose slot is `units` pieces of `unit` bytes, the widest that its strides allow. Axis 0 is
-/// a contiguous run of them; further axes exist only if the slot has gaps.
+/// A pool whose slot is `units` pieces of `unit` bytes, the widest that its strides allow. Axis 0
+/// is a contiguous run of them; further axes exist only if the slot has gaps.
 struct Pool {
   static constexpr int max_axes = 6;
 

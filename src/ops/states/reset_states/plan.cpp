@@ -10,7 +10,8 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& /*tu
   constexpr Config config{.warps = 8};
   // A lone new request must fill the GPU. But most requests may have a state, and their blocks only
   // cost time, so a large batch gets fewer blocks each.
-  const i64 useful = ceil_div<i64>(greater(p.pools[0].units, p.pools[1].units), 4L * config.threads());
+  const i64 useful =
+      ceil_div<i64>(greater(p.pools[0].units, p.pools[1].units), 4L * config.threads());
   const i64 most = greater(32 * target.sm_count / greater(p.requests, 1), 16);
   return {.algorithm = "simple",
           .kernel = {simple, config},
