@@ -1,4 +1,4 @@
-"""Times the host's side of a GPU call: the first with a cold and a warm disk cache, and the rest."""
+"""Times the host's side of GPU calls: the first, with a cold and a warm cache, and the rest."""
 
 import os
 import statistics

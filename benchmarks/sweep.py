@@ -1,6 +1,6 @@
 """Times tile parameters against the floor, to choose the planner's.
 
-    python benchmarks/sweep.py 'nemotron-3-nano bf16,fp32 16,64 1 algorithm=simple rows=2,4 warps=4,8'
+    python benchmarks/sweep.py 'nemotron-3-nano bf16,fp32 16,64 1 pdl=early rows=2,4 warps=4,8'
 
 Each sweep is: models, state dtypes, batches and tokens, then options of the call or parameters of
 the plan (the names that plan.cpp passes to `tune`). Lists are crossed.

@@ -1,5 +1,7 @@
 """Calls of selective_state_update, and a float64 model of what each should write."""
 
+import itertools
+
 import torch
 
 import plait
@@ -95,7 +97,7 @@ def _token_positions(call):
             final_only = name == "dst_state_batch_indices" and table.shape[1] == 1
             limits.append(16 if final_only else table.shape[1])
     bounds = offsets.clamp(0, len(x)).tolist()
-    spans = zip(bounds, bounds[1:], strict=False)
+    spans = itertools.pairwise(bounds)
     return [[(t,) for t in range(first, end)][: min(limits)] for first, end in spans]
 
 

@@ -34,10 +34,11 @@ def expected(call):
     result = copied(call)
     requests = zip(call["state_indices"].tolist(), call["has_initial_states"].tolist(), strict=True)
     for slot, has_state in requests:
+        if has_state or slot == call.get("pad_slot_id", -1):
+            continue
         for pool in (result["ssm_states"], result["conv_states"]):
             if pool is not None and 0 <= slot < len(pool):
-                if not has_state and slot != call.get("pad_slot_id", -1):
-                    pool[slot] = 0
+                pool[slot] = 0
     return result
 
 

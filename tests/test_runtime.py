@@ -157,7 +157,7 @@ def test_a_precompiled_cache_serves_any_traffic_with_no_compiler(cache):
         for lead in [(1,), (40,), (200,), (2, 3), (3, 16)]:
             call = make_call(lead, **shape)
             check(Backend("cuda"), call)
-            check(Backend("cuda"), call | {"state": shifted(call["state"]), "B": shifted(call["B"])})
+            check(Backend("cuda"), call | {name: shifted(call[name]) for name in ("state", "B")})
         try:
             check(Backend("cuda"), make_call(dstate=64, **shape))
         except RuntimeError as error:

@@ -11,8 +11,8 @@ namespace plait::bench {
 
 template <Config c>
 PLAIT_INLINE void floor(const Params& p) {
-  const i64 first = (i64{grid_across()} * c.chunks * c.threads() + thread_id()) * 16;
-  constexpr i64 step = 16L * c.threads();
+  const i64 first = (i64{grid_across()} * c.chunks * Config::threads() + thread_id()) * 16;
+  constexpr i64 step = 16L * Config::threads();
   char* from = (c.in_place ? p.from.data : p.from.at(grid_item())) + first;
   Chunk chunks[c.chunks];
 #pragma unroll

@@ -69,7 +69,7 @@ struct KernelList {
     return text;
   }
 
-  std::vector<std::string> store() const {  // NOLINT(modernize-use-nodiscard)
+  std::vector<std::string> store() const {
     store_kernels(kernels, target.arch);
     return names();
   }

@@ -9,7 +9,7 @@ from plait.bench.timing import microseconds
 
 
 def floor_microseconds(sources: torch.Tensor, destinations: torch.Tensor) -> float:
-    """For `[layers, rows, elements]` read once and written to `[layers, rows, copies, elements]`."""
+    """Reads `[layers, rows, elements]` once, and writes `[layers, rows, copies, elements]`."""
     pairs = list(zip(sources.view(torch.uint8), destinations.view(torch.uint8), strict=True))
     times = []
     for chunks, streaming in (
