@@ -3,7 +3,8 @@
     python benchmarks/sweep.py 'nemotron-3-nano bf16,fp32 16,64 1 pdl=early rows=2,4 warps=4,8'
 
 Each sweep is: models, state dtypes, batches and tokens, then options of the call or parameters of
-the plan (the names that plan.cpp passes to `tune`). Lists are crossed.
+the plan (the names that plan.cpp passes to `tune`). Lists are crossed. More than 16 tokens, or the
+batch "ragged", means prefill.
 """
 
 import argparse
@@ -18,8 +19,9 @@ from typing import Any
 import torch
 
 from plait._native import instead_of_running, tuned
-from plait.bench.decode import Call, Row, Workload
+from plait.bench import decode, prefill
 from plait.bench.timing import microseconds
+from plait.bench.workload import Call, Row, Workload
 
 Setting = dict[str, str]
 
@@ -28,8 +30,8 @@ Setting = dict[str, str]
 def applied(workload: Workload, setting: Setting) -> Iterator[Call]:
     parameters = dict(setting)
     options: dict[str, Any] = {"algorithm": parameters.pop("algorithm", "auto")}
-    pdl = parameters.pop("pdl", "off")
-    options |= {"enable_pdl": pdl != "off", "early_state_load": pdl == "early"}
+    if pdl := parameters.pop("pdl", None):
+        options |= {"enable_pdl": pdl != "off", "early_state_load": pdl == "early"}
     with tuned(**{name: int(value) for name, value in parameters.items()}):
         yield workload.plait(**options)
 
@@ -40,7 +42,7 @@ def compile_setting(workload: Workload, setting: Setting) -> None:
 
 
 def sweep_row(row: Row, settings: list[Setting], show: int) -> dict[str, Any]:
-    workload = Workload(row, torch.device("cuda"))
+    workload = row.workload(torch.device("cuda"))
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(lambda setting: compile_setting(workload, setting), settings))
     floor = workload.floor()
@@ -52,10 +54,18 @@ def sweep_row(row: Row, settings: list[Setting], show: int) -> dict[str, Any]:
                 times[name] = microseconds(call, workload.layers, workload.device)
             else:
                 print(f"WRONG by {error:.2g}: {name}")
-    print(f"{row.series}, batch {row.batch}: floor {floor:.2f} us")
+    print(f"{row.series}, {row.point}: floor {floor:.2f} us")
     for name in sorted(times, key=times.__getitem__)[:show]:
         print(f"  {times[name]:8.2f} {floor / times[name]:6.1%} {name}", flush=True)
-    return {"row": vars(row), "floor": floor, "times": times}
+    return {"row": row.fields, "floor": floor, "times": times}
+
+
+def row_of(model: str, state: str, batch: str, tokens: str) -> Row:
+    if batch == "ragged":
+        return prefill.Row(model, state, prefill.RAGGED)
+    if int(tokens) > 16:
+        return prefill.Row(model, state, (int(tokens),) * int(batch))
+    return decode.Row(model, state, int(batch), int(tokens))
 
 
 def main() -> None:
@@ -74,7 +84,7 @@ def main() -> None:
         crossed = itertools.product(*(values.split(",") for values in lists.values()))
         settings = [dict(zip(lists, values, strict=True)) for values in crossed]
         for model, state, batch, tokens in itertools.product(*(w.split(",") for w in words[:4])):
-            rows.setdefault(Row(model, state, int(batch), int(tokens)), []).extend(settings)
+            rows.setdefault(row_of(model, state, batch, tokens), []).extend(settings)
 
     results = []
     for row, settings in rows.items():

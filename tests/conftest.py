@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from harness import HAS_GPU, Backend
+from harness import HAS_GPU
 
 settings.register_profile(
     "plait",
@@ -41,16 +41,12 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(
-    params=[
-        Backend("cpu"),
-        Backend("cpu", tuning={"avx2": 0}),
-        *(
-            pytest.param(Backend("cuda", algorithm), marks=pytest.mark.gpu)
-            for algorithm in ("simple", "vertical", "horizontal")
-        ),
-    ],
-    ids=str,
-)
-def backend(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """`backend` runs a test on each of its module's BACKENDS, unless the test names its own."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "backend" in metafunc.fixturenames and not any(m.args[0] == "backend" for m in marks):
+        backends = [
+            pytest.param(backend, marks=[pytest.mark.gpu] if backend.device == "cuda" else [])
+            for backend in metafunc.module.BACKENDS
+        ]
+        metafunc.parametrize("backend", backends, ids=str)

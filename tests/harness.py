@@ -13,7 +13,6 @@ import torch
 from plait._native import tuned
 
 HAS_GPU = torch.cuda.is_available()
-HAS_BULK_COPIES = HAS_GPU and torch.cuda.get_device_capability() >= (9, 0)
 TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
 F32, BF16, F16 = FLOATS = torch.float32, torch.bfloat16, torch.float16
 
@@ -31,13 +30,23 @@ class Backend:
     def pipelined(self):
         return self.algorithm in ("vertical", "horizontal")
 
+    @property
+    def available(self):
+        capability = torch.cuda.get_device_capability() if HAS_GPU else (0, 0)
+        if self.algorithm == "wgmma":
+            return capability == (9, 0)
+        return capability >= (9, 0) or not self.pipelined
+
     def skip_unless_available(self):
-        if self.pipelined and not HAS_BULK_COPIES:
-            pytest.skip("needs sm_90")
+        if not self.available:
+            pytest.skip(f"this GPU does not run {self.algorithm}")
 
     def run(self, op, call):
         with tuned(**self.tuning):
             return op(**call, algorithm=self.algorithm)
+
+
+CPU_BACKENDS = [Backend("cpu"), Backend("cpu", tuning={"avx2": 0})]
 
 
 def tensors(call):
@@ -82,11 +91,11 @@ def assert_rounds_to(result, reference, name="result"):
     )
 
 
-def assert_only_writes(before, after, writes):
+def assert_only_writes(before, after, writes, compare=assert_rounds_to):
     """`writes` lists (argument, index, float64 value). No other byte of any storage changed."""
     after = copied(after)
     for name, index, value in writes:
-        assert_rounds_to(after[name][index], value, f"{name}[{index}]")
+        compare(after[name][index], value, f"{name}[{index}]")
     for name, index, _ in writes:
         after[name][index] = before[name][index]
     assert_same_bytes(before, after)

@@ -8,7 +8,7 @@ import plait
 from harness import (
     BF16,
     F32,
-    HAS_BULK_COPIES,
+    Backend,
     assert_only_writes,
     assert_refused,
     copied,
@@ -17,6 +17,7 @@ from harness import (
 from plait.bench.reference import mamba_step
 
 op = plait.selective_state_update
+GPU_BACKENDS = [Backend("cuda", name) for name in ("simple", "vertical", "horizontal")]
 
 
 def tied(values, *sizes):
@@ -171,7 +172,7 @@ def pipelines_serve(call):
 def check(backend, call):
     """Runs the call. It must write exactly what the model says, or be refused as documented."""
     live = copied(call, backend.device)
-    if backend.pipelined and not (HAS_BULK_COPIES and pipelines_serve(call)):
+    if backend.pipelined and not (backend.available and pipelines_serve(call)):
         message = f"algorithm '{backend.algorithm}' cannot serve .* 'auto' and 'simple' can"
         assert_refused(op, live | {"algorithm": backend.algorithm}, ValueError, message)
         return None

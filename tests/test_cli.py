@@ -7,7 +7,7 @@ import pytest
 import plait
 from harness import HAS_GPU, run_python
 from plait._cli import main
-from plait.bench import decode, peers, timing
+from plait.bench import decode, timing, workload
 
 SMALL = ["bench", "--model", "granite-4-350m", "--state", "bf16", "--batch", "1", "2"]
 
@@ -15,7 +15,7 @@ SMALL = ["bench", "--model", "granite-4-350m", "--state", "bf16", "--batch", "1"
 @pytest.fixture(autouse=True)
 def _quick_and_without_peers(monkeypatch):
     monkeypatch.setattr(timing, "_WORKING_SET_BYTES", 1)
-    monkeypatch.setattr(peers, "_module", ImportError)
+    monkeypatch.setattr(workload, "_module", ImportError)
 
 
 def test_info(capsys):
@@ -45,6 +45,15 @@ def test_bench_prints_a_table_and_writes_json_and_a_plot(device, tmp_path, capsy
         assert row["gb_per_s"] == pytest.approx(moved / row["us"]["plait"] / 1e3)
         assert 0 < row["error"]["plait"] < 2**-8
     assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_prefill(device, capsys):
+    small = ["--model", "granite-4-small-tp8", "--batch", "2", "--length", "70"]
+    assert main(["bench", "--op", "prefill", *small, "--device", device, "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert row["prompts"] == "2 x 70" and 0 < row["error"]["plait"] < 5e-3
+    assert main(["bench", *small]) == 1
+    assert "--length does not apply to --op decode" in capsys.readouterr().err
 
 
 def test_bench_json_alone_is_all_of_standard_output(capsys):

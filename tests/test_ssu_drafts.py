@@ -5,8 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import BF16, F32, FLOATS, copied, ints, shifted
-from ssu import check, make_call, make_ragged, op, tied, with_snapshots
+from harness import BF16, CPU_BACKENDS, F32, FLOATS, copied, ints, shifted
+from ssu import GPU_BACKENDS, check, make_call, make_ragged, op, tied, with_snapshots
+
+BACKENDS = CPU_BACKENDS + GPU_BACKENDS
 
 
 @pytest.mark.parametrize("state", [F32, BF16], ids=str)

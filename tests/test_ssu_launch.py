@@ -7,6 +7,7 @@ import torch
 
 from harness import (
     BF16,
+    CPU_BACKENDS,
     F32,
     Backend,
     assert_only_writes,
@@ -16,11 +17,11 @@ from harness import (
     ints,
     tensors,
 )
-from ssu import check, expected_writes, make_call, make_ragged, op, with_snapshots
+from ssu import GPU_BACKENDS, check, expected_writes, make_call, make_ragged, op, with_snapshots
 
-on_each_gpu_algorithm = pytest.mark.parametrize(
-    "backend", [Backend("cuda", name) for name in ("simple", "vertical", "horizontal")], ids=str
-)
+BACKENDS = CPU_BACKENDS + GPU_BACKENDS
+
+on_each_gpu_algorithm = pytest.mark.parametrize("backend", GPU_BACKENDS, ids=str)
 
 
 def test_calls_from_new_threads(device):

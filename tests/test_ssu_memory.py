@@ -3,9 +3,31 @@
 import pytest
 import torch
 
-from harness import BF16, F16, F32, assert_rounds_to, copied, ints, restrided, shifted, tensors
+from harness import (
+    BF16,
+    CPU_BACKENDS,
+    F16,
+    F32,
+    assert_rounds_to,
+    copied,
+    ints,
+    restrided,
+    shifted,
+    tensors,
+)
 from plait.bench.reference import mamba_step
-from ssu import check, expected_writes, make_call, make_ragged, op, tied, with_snapshots
+from ssu import (
+    GPU_BACKENDS,
+    check,
+    expected_writes,
+    make_call,
+    make_ragged,
+    op,
+    tied,
+    with_snapshots,
+)
+
+BACKENDS = CPU_BACKENDS + GPU_BACKENDS
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)

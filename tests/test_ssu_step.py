@@ -5,10 +5,12 @@ import itertools
 import pytest
 import torch
 
-from harness import BF16, F16, F32, FLOATS, Backend, assert_rounds_to, copied, ints
+from harness import BF16, CPU_BACKENDS, F16, F32, FLOATS, Backend, assert_rounds_to, copied, ints
 from plait.bench.reference import mamba_step, relative_error
 from plait.bench.shapes import MAMBA2
-from ssu import check, expected_writes, make_call, op, tied, without_head_axis
+from ssu import GPU_BACKENDS, check, expected_writes, make_call, op, tied, without_head_axis
+
+BACKENDS = CPU_BACKENDS + GPU_BACKENDS
 
 SIZES = [(dim, 128) for dim in (1, 7, 32, 48, 64, 72, 80, 96, 128, 640, 1023, 1024)]
 SIZES += [(40, dstate) for dstate in (1, 2, 3, 8, 16, 24, 50, 64, 96, 100, 136, 255, 256)]

@@ -1,4 +1,4 @@
-// The Mamba family. docs/selective_state_update.md gives the maths, shapes and limits.
+// The Mamba family. Each operation's page in docs/ gives the maths, shapes and limits.
 #pragma once
 
 #include <cstdint>
@@ -52,6 +52,41 @@ Plan explain(const SelectiveStateUpdateArgs& args, const std::optional<Target>& 
 /// Fills the disk cache with every kernel this call can need at any batch size, number of tokens
 /// and alignment, and returns their names.
 std::vector<std::string> precompile(const SelectiveStateUpdateArgs& args,
+                                    const std::optional<Target>& target = {});
+
+/// With indices, the state tensors are pools; without, sequence i has row i of each.
+struct SsdPrefillArgs {
+  Tensor x;                         ///< [tokens, heads, head_dim]
+  Tensor dt;                        ///< [tokens, heads]
+  Tensor A;                         ///< [heads]
+  Tensor B;                         ///< [tokens, groups, dstate]
+  Tensor C;                         ///< [tokens, groups, dstate]
+  std::optional<Tensor> D{};        ///< [heads] or [heads, head_dim]
+  std::optional<Tensor> z{};        ///< like x
+  std::optional<Tensor> dt_bias{};  ///< [heads]
+  bool dt_softplus = false;
+  std::optional<std::pair<double, double>> dt_limit{};
+  std::optional<Tensor> query_start_loc{};          ///< [sequences + 1]
+  std::optional<Tensor> initial_states{};           ///< [slots, heads, head_dim, dstate]
+  std::optional<Tensor> has_initial_state{};        ///< [sequences]
+  std::optional<Tensor> final_states{};             ///< like initial_states, and may be it
+  std::optional<Tensor> state_batch_indices{};      ///< [sequences]
+  std::optional<Tensor> dst_state_batch_indices{};  ///< [sequences]
+  std::int64_t pad_slot_id = -1;
+  std::optional<Tensor> checkpoint_offsets{};  ///< [sequences] or [sequences, checkpoints]
+  std::optional<Tensor> checkpoint_indices{};  ///< like checkpoint_offsets
+  std::optional<Tensor> checkpoint_states{};   ///< a pool; by default final_states
+  Tensor out;                                  ///< like x, and may be x
+  std::optional<Tensor> workspace{};           ///< uint8 [at least the plan's workspace_bytes]
+  std::string_view algorithm = "auto";
+};
+
+/// The Mamba-2 recurrence over packed sequences. Asynchronous on a GPU.
+void ssd_prefill(const SsdPrefillArgs& args, Stream stream = nullptr);
+
+/// As for the decode step. `args.workspace` may be absent.
+Plan explain(const SsdPrefillArgs& args, const std::optional<Target>& target = {});
+std::vector<std::string> precompile(const SsdPrefillArgs& args,
                                     const std::optional<Target>& target = {});
 
 }  // namespace plait

@@ -22,10 +22,19 @@ struct Request {
 
 Request& current_request();
 
+/// Returns None; or, without running, the bytes of a workspace that the call needs and lacks.
 template <Operation Op>
 Object call(const typename Op::Args& args, const Arguments& from) {
   using Action = Request::Action;
   Request& request = current_request();
+  if constexpr (requires { args.workspace; }) {
+    if (request.action == Action::run && !args.workspace) {
+      const auto problem = Op::check(args);
+      const Target target = operation::resolve({}, problem.device);
+      const i64 needed = Op::plan(problem, target, request.tuning).workspace_bytes;
+      if (needed > 0) return own(PyLong_FromLong(needed));
+    }
+  }
   Stream stream = from.stream();
   without_gil([&] {
     if (request.action == Action::run) {

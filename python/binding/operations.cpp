@@ -3,6 +3,7 @@
 
 #include "bench/floor.h"
 #include "ops/mamba/selective_state_update/operation.h"
+#include "ops/mamba/ssd_prefill/operation.h"
 #include "ops/states/reset_states/operation.h"
 
 #define READ(field) in.read(#field, args.field)
@@ -38,6 +39,34 @@ PLAIT_EXPORT(selective_state_update) {
   READ(enable_pdl);
   READ(early_state_load);
   return call<ssu::Op>(args, in);
+}
+
+PLAIT_EXPORT(ssd_prefill) {
+  SsdPrefillArgs args;
+  READ(x);
+  READ(dt);
+  READ(A);
+  READ(B);
+  READ(C);
+  READ(D);
+  READ(z);
+  READ(dt_bias);
+  READ(dt_softplus);
+  READ(dt_limit);
+  READ(query_start_loc);
+  READ(initial_states);
+  READ(has_initial_state);
+  READ_WRITABLE(final_states);
+  READ(state_batch_indices);
+  READ(dst_state_batch_indices);
+  READ(pad_slot_id);
+  READ(checkpoint_offsets);
+  READ(checkpoint_indices);
+  READ_WRITABLE(checkpoint_states);
+  READ_WRITABLE(out);
+  READ_WRITABLE(workspace);
+  READ(algorithm);
+  return call<ssd::Op>(args, in);
 }
 
 PLAIT_EXPORT(reset_states) {

@@ -1,9 +1,17 @@
 """GPU and CPU kernels that serve hybrid language models."""
 
 from plait import compat
-from plait._mamba import selective_state_update
+from plait._mamba import selective_state_update, ssd_prefill
 from plait._plan import Plan, explain, precompile
 from plait._states import reset_states
 
-__all__ = ["Plan", "compat", "explain", "precompile", "reset_states", "selective_state_update"]
+__all__ = [
+    "Plan",
+    "compat",
+    "explain",
+    "precompile",
+    "reset_states",
+    "selective_state_update",
+    "ssd_prefill",
+]
 __version__ = "0.1.0"

@@ -41,6 +41,9 @@ def _info(_: argparse.Namespace) -> None:
 
 
 def _bench(options: argparse.Namespace) -> None:
+    foreign = "length" if options.op == "decode" else "tokens"
+    if getattr(options, foreign):
+        raise ValueError(f"--{foreign} does not apply to --op {options.op}")
     for module in ("torch", "matplotlib") if options.plot else ("torch",):
         if importlib.util.find_spec(module) is None:
             raise RuntimeError(f"bench needs {module}, which the extra plait[bench] installs")
@@ -80,15 +83,17 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="show the devices, the compiler and the kernel cache")
     info.set_defaults(run=_info)
 
-    bench = commands.add_parser("bench", help="check and time the Mamba decode step")
+    bench = commands.add_parser("bench", help="check and time an operation")
     bench.set_defaults(run=_bench)
     add = bench.add_argument
+    add("--op", choices=("decode", "prefill"), default="decode", help="by default decode")
     add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
     add("--model", nargs="+", choices=MAMBA2, metavar="NAME", help=", ".join(MAMBA2))
-    add("--state", nargs="+", choices=DTYPES, default=["bf16", "fp32"], help="state dtypes")
+    add("--state", nargs="+", choices=DTYPES, help="state dtypes")
     add("--batch", nargs="+", type=_count(4096), metavar="N", help="batch sizes")
     add("--tokens", nargs="+", type=_count(16), metavar="T", help="above 1, drafts with snapshots")
-    add("--no-peers", action="store_true", help="leave out FlashInfer, vLLM and mamba_ssm")
+    add("--length", nargs="+", type=_count(1 << 20), metavar="N", help="prefill's prompt lengths")
+    add("--no-peers", action="store_true", help="leave out other libraries")
     add(
         "--json",
         nargs="?",

@@ -1,6 +1,6 @@
 """The Mamba family."""
 
-from plait._native import Tensor, empty_like, library
+from plait._native import Tensor, empty_like, library, new_workspace
 
 
 def selective_state_update(
@@ -88,4 +88,80 @@ def selective_state_update(
         num_accepted_tokens, intermediate_states_buffer, intermediate_state_indices, cache_steps,
         retrieve_parent_token, algorithm, enable_pdl, early_state_load,
     )  # fmt: skip
+    return out
+
+
+def ssd_prefill(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] | None = None,
+    query_start_loc: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_states: Tensor | None = None,
+    state_batch_indices: Tensor | None = None,
+    dst_state_batch_indices: Tensor | None = None,
+    pad_slot_id: int = -1,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    checkpoint_states: Tensor | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    algorithm: str = "auto",
+) -> Tensor:
+    """The recurrence of `selective_state_update` over packed sequences. Returns the output.
+
+    To work on a slot pool in place, pass it as both ``initial_states`` and ``final_states``, with
+    ``state_batch_indices``.
+
+    Args:
+        x: ``[tokens, heads, head_dim]``.
+        dt: ``[tokens, heads]``.
+        A: ``[heads]``.
+        B: ``[tokens, groups, dstate]``.
+        C: Shaped like ``B``.
+        D: ``[heads]`` or ``[heads, head_dim]``.
+        z: Shaped like ``x``.
+        dt_bias: ``[heads]``.
+        dt_softplus: Whether to apply the softplus.
+        dt_limit: The ``(low, high)`` of the clamp.
+        query_start_loc: ``[sequences + 1]`` offsets. By default all tokens are one sequence.
+        initial_states: ``[sequences or slots, heads, head_dim, dstate]``. By default zero.
+        has_initial_state: ``[sequences]`` flags. A sequence without one starts from zero, and its
+            slot is not read.
+        final_states: Shaped like ``initial_states``, and may be it. Written in place.
+        state_batch_indices: ``[sequences]`` slots of both. By default sequence i has row i.
+        dst_state_batch_indices: ``[sequences]`` slots of ``final_states``, if they differ.
+        pad_slot_id: A sequence with this slot, or one outside the pool, changes no state and
+            outputs zeros. Such a destination or checkpoint slot is skipped.
+        checkpoint_offsets: ``[sequences]`` or ``[sequences, checkpoints]``. The state after that
+            many of the sequence's tokens is kept; 0 means none.
+        checkpoint_indices: Shaped like ``checkpoint_offsets``; the slot for each.
+        checkpoint_states: The pool of those slots. By default ``final_states``.
+        out: Shaped like ``x``, and may be ``x``. Allocated if absent.
+        workspace: uint8, of at least the plan's ``workspace_bytes``; it may hold anything.
+            Allocated if absent and needed.
+        algorithm: "auto", "wgmma", "mma" or "sequential".
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before any buffer is touched.
+        RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
+    """
+    if out is None:
+        out = empty_like("x", x)
+    arguments = (
+        x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, query_start_loc, initial_states,
+        has_initial_state, final_states, state_batch_indices, dst_state_batch_indices, pad_slot_id,
+        checkpoint_offsets, checkpoint_indices, checkpoint_states, out,
+    )  # fmt: skip
+    if lacking := library.ssd_prefill(*arguments, workspace, algorithm):
+        library.ssd_prefill(*arguments, new_workspace(x, lacking), algorithm)
     return out

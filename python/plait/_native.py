@@ -32,6 +32,13 @@ def empty_like(name: str, tensor: Tensor) -> Tensor:
     )
 
 
+def new_workspace(beside: Tensor, size: int) -> Tensor:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(beside, torch.Tensor):
+        return torch.empty(size, dtype=torch.uint8, device=beside.device)
+    raise ValueError(f"workspace is None; expected a uint8 tensor of at least {size} bytes")
+
+
 @contextlib.contextmanager
 def tuned(**parameters: int) -> Iterator[None]:
     """Overrides the planner's tile parameters on this thread, for sweeps and tests."""

@@ -14,11 +14,15 @@ namespace plait {
 // Gates lie on a decode step's critical path, so they use the hardware's exp2 and log2 directly.
 // Each stays within 2e-6 of float64, relatively, for arguments up to 20 in size.
 
-PLAIT_INLINE float exponential(float x) {
+inline constexpr float log2_e = 1.44269504F;
+
+PLAIT_INLINE float power_of_2(float x) {
   float result = 0;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * 1.44269504F));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+PLAIT_INLINE float exponential(float x) { return power_of_2(x * log2_e); }
 
 /// For x >= 0. Near 0, where forming 1 + x would lose x's digits, it is the Taylor series.
 PLAIT_INLINE float log_one_plus(float x) {

@@ -50,7 +50,7 @@ bool elements_are_distinct(const Tensor& tensor) {
 }
 
 bool same_view(const Tensor& a, const Tensor& b) {
-  bool same = a.data == b.data && a.rank == b.rank;
+  bool same = a.data == b.data && a.dtype == b.dtype && a.rank == b.rank;
   for (int axis = 0; same && axis < a.rank; ++axis) {
     same = a.shape[axis] == b.shape[axis] &&
            (a.shape[axis] == 1 || a.strides[axis] == b.strides[axis]);
@@ -72,6 +72,12 @@ void require_size(const char* name, const char* what, i64 size, i64 low, i64 hig
   if (size < low || size > high) {
     fail<ValueError>(name, " has ", what, ' ', size, "; expected ", low, " to ", high);
   }
+}
+
+i64 packed_sequences(const char* name, const Tensor& offsets) {
+  require_rank(name, offsets, 1, 1, "[sequences + 1]");
+  require_size(name, "length", offsets.shape[0], 1, max_batch + 1);
+  return offsets.shape[0] - 1;
 }
 
 void require_contiguous_rows(const char* name, const Tensor& tensor) {
@@ -118,7 +124,7 @@ void Checker::match(const char* name, const Tensor& tensor, DTypes dtypes,
   if (next != tensor.rank) wrong_shape(name, tensor, axes);
 }
 
-void Checker::add(const char* name, const Tensor& tensor, bool written, const Tensor* alias) {
+void Checker::add(const char* name, const Tensor& tensor, bool written, Aliases aliases) {
   if (count_ > 0 && tensor.device != device()) {
     fail<ValueError>(name, " is on ", to_string(tensor.device), "; expected ", to_string(device()),
                      ", where ", entries_[0].name, " is");
@@ -153,7 +159,8 @@ void Checker::add(const char* name, const Tensor& tensor, bool written, const Te
   for (const Entry& other : std::span(entries_.data(), count_)) {
     if (entry.end <= other.begin || other.end <= entry.begin) continue;
     if (!written && !other.written) continue;
-    if (other.tensor == alias && same_view(tensor, *alias)) continue;
+    const bool may_alias = std::find(aliases.begin(), aliases.end(), other.tensor) != aliases.end();
+    if (may_alias && same_view(tensor, *other.tensor)) continue;
     if (entry.begin == other.begin || (entry.dense && other.dense)) {
       fail<ValueError>(name, " overlaps ", other.name, "; ", written ? name : other.name,
                        " is written, so it needs memory of its own");

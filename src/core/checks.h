@@ -7,8 +7,8 @@
 #include <optional>
 #include <span>
 
+#include "core/packing.h"
 #include "core/text.h"
-#include "core/view.h"
 #include "plait/error.h"
 #include "plait/tensor.h"
 
@@ -27,6 +27,16 @@ using DTypes = std::initializer_list<DType>;
 inline constexpr DTypes float_dtypes{DType::float32, DType::bfloat16, DType::float16};
 inline constexpr DTypes index_dtypes{DType::int32, DType::int64};
 inline constexpr DTypes flag_dtypes{DType::boolean, DType::uint8, DType::int32, DType::int64};
+
+/// The most sequences or requests in a call.
+inline constexpr i64 max_batch = i64{1} << 30;
+
+inline DType dtype_of(const std::optional<Tensor>& tensor) {
+  return tensor ? tensor->dtype : DType::none;
+}
+
+/// The number of sequences that a vector of offsets describes.
+i64 packed_sequences(const char* name, const Tensor& offsets);
 
 std::string shape_text(const Tensor& tensor);
 
@@ -58,6 +68,8 @@ int row_alignment(const View<Rank>& view) {
 /// the first one's device, and that nothing written overlaps itself or another tensor.
 class Checker {
  public:
+  using Aliases = std::initializer_list<const Tensor*>;
+
   template <int Rank>
   View<Rank> input(const char* name, const Tensor& tensor, DTypes dtypes,
                    const Axis (&axes)[Rank]) {
@@ -74,13 +86,13 @@ class Checker {
     return tensor ? input(name, *tensor, dtypes, axes) : View<Rank>{};
   }
 
-  /// The tensor may be the very same view as `alias`, an input added before.
+  /// The tensor may be the very same view as any of `aliases`, tensors added before.
   template <int Rank>
   View<Rank> output(const char* name, const Tensor& tensor, DTypes dtypes, const Axis (&axes)[Rank],
-                    const Tensor* alias = nullptr) {
+                    Aliases aliases = {}) {
     View<Rank> view{static_cast<char*>(tensor.data), {}};
     match(name, tensor, dtypes, axes, view.stride);
-    add(name, tensor, true, alias);
+    add(name, tensor, true, aliases);
     return view;
   }
 
@@ -92,8 +104,14 @@ class Checker {
     return {input(name, tensor, flag_dtypes, {rows, no_axis}), size_of(tensor.dtype)};
   }
 
+  Packing packing(const char* name, const Tensor& offsets, i64 tokens) {
+    const i64 sequences = packed_sequences(name, offsets);
+    return {indices(name, offsets, {"sequences + 1", sequences + 1}), tokens,
+            static_cast<int>(sequences)};
+  }
+
   /// For a tensor of any shape and dtype.
-  void add(const char* name, const Tensor& tensor, bool written, const Tensor* alias = nullptr);
+  void add(const char* name, const Tensor& tensor, bool written, Aliases aliases = {});
 
   [[nodiscard]] Device device() const { return entries_[0].tensor->device; }
 

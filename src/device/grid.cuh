@@ -19,8 +19,12 @@ PLAIT_INLINE int grid_item() { return static_cast<int>(blockIdx.z * gridDim.y + 
 /// The block's dynamic shared memory, as one struct.
 template <class T>
 PLAIT_INLINE T& shared() {
-  extern __shared__ __align__(128) char shared_memory[];
+  extern __shared__ __align__(1024) char shared_memory[];
   return *reinterpret_cast<T*>(shared_memory);
+}
+
+PLAIT_INLINE u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
 /// Returns once the kernel before this one has finished and its writes are visible. Free unless the

@@ -61,7 +61,7 @@ template <DType dtype>
 PLAIT_INLINE void store_bits(char* address, u32 bits) {
   if constexpr (size_of(dtype) == 4) {
     asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(bits));
-  } else {
+  } else if constexpr (size_of(dtype) == 2) {
     asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(bits));
   }
 }
@@ -69,6 +69,38 @@ PLAIT_INLINE void store_bits(char* address, u32 bits) {
 template <DType dtype>
 PLAIT_INLINE void store_float(char* address, float value) {
   store_bits<dtype>(address, narrow<dtype>(value));
+}
+
+template <DType dtype>
+PLAIT_INLINE float load_float(const char* address) {
+  return widen<dtype>(load_bits<dtype>(address));
+}
+
+/// Two neighbouring elements, in one access if they are `aligned` to their joint size.
+template <DType dtype, bool aligned>
+PLAIT_INLINE void load_pair(const char* address, float (&pair)[2]) {
+  if constexpr (aligned && size_of(dtype) == 4) {
+    asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(pair[0]), "=f"(pair[1]) : "l"(address));
+  } else if constexpr (aligned && size_of(dtype) == 2) {
+    const u32 word = load_bits<DType::int32>(address);
+    pair[0] = widen<dtype>(word, 0);
+    pair[1] = widen<dtype>(word, 1);
+  } else {
+    pair[0] = load_float<dtype>(address);
+    pair[1] = load_float<dtype>(address + size_of(dtype));
+  }
+}
+
+template <DType dtype, bool aligned>
+PLAIT_INLINE void store_pair(char* address, const float (&pair)[2]) {
+  if constexpr (aligned && size_of(dtype) == 4) {
+    asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(pair[0]), "f"(pair[1]));
+  } else if constexpr (aligned && size_of(dtype) == 2) {
+    store_bits<DType::int32>(address, narrow<dtype>(pair[0], pair[1]));
+  } else {
+    store_float<dtype>(address, pair[0]);
+    store_float<dtype>(address + size_of(dtype), pair[1]);
+  }
 }
 
 /// The first `bytes` of a chunk, in accesses of `alignment` bytes; the rest is zero.

@@ -38,7 +38,7 @@ struct alignas(16) Chunk {
 };
 
 template <DType dtype>
-inline constexpr int chunk_elements = 16 / size_of(dtype);
+inline constexpr int chunk_elements = 16 / greater(size_of(dtype), 1);
 
 template <DType dtype>
 PLAIT_INLINE void widen(const Chunk& chunk, float (&values)[chunk_elements<dtype>]) {

@@ -38,4 +38,14 @@ PLAIT_INLINE void team_sums(const float (&values)[count], Consume consume) {
   }
 }
 
+/// The sum of `value` over lanes 0 to this one.
+PLAIT_INLINE float running_sum(float value) {
+#pragma unroll
+  for (int distance = 1; distance < warp_size; distance *= 2) {
+    const float before = __shfl_up_sync(whole_warp, value, distance);
+    if (lane_id() >= distance) value += before;
+  }
+  return value;
+}
+
 }  // namespace plait

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "plait/tensor.h"
 
@@ -28,6 +29,9 @@ inline constexpr int attribute_shared_bytes = 97;
 inline constexpr int function_dynamic_shared_bytes = 8;
 inline constexpr int launch_programmatic_serialization = 6;
 inline constexpr int capture_mode_relaxed = 2;
+inline constexpr int tensor_map_uint16 = 1;
+inline constexpr int tensor_map_swizzle_128 = 3;
+inline constexpr int tensor_map_l2_promotion_128 = 2;
 
 struct LaunchAttribute {
   int id;
@@ -64,6 +68,8 @@ struct LaunchConfig {
   X(cuLibraryGetKernel, cuda::Kernel*, cuda::Library, const char*)                        \
   X(cuKernelGetFunction, cuda::Function*, cuda::Kernel)                                   \
   X(cuKernelSetAttribute, int, int, cuda::Kernel, int)                                    \
+  X(cuTensorMapEncodeTiled, void*, int, unsigned, void*, const std::uint64_t*,            \
+    const std::uint64_t*, const unsigned*, const unsigned*, int, int, int, int)           \
   X(cuLaunchKernelEx, const cuda::LaunchConfig*, cuda::Function, void**, void**)
 
 #define PLAIT_NVRTC_API(X)                                                                 \

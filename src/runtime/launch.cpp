@@ -42,6 +42,7 @@ Plan describe(const Launch& plan, const Target& target) {
           .grid = plan.grid,
           .threads = plan.threads,
           .shared_bytes = plan.shared_bytes,
+          .workspace_bytes = plan.workspace_bytes,
           .dependent_launch = plan.dependent,
           .notes = {}};
 }

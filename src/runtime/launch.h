@@ -19,6 +19,9 @@ struct Launch {
   int shared_bytes = 0;
   bool dependent = false;
   bool avx2 = false;
+  i64 workspace_bytes = 0;
+
+  std::vector<Kernel> kernels() const { return {kernel}; }
 };
 
 Launch cpu_launch(const char* algorithm, const Tuning& tune);
@@ -29,9 +32,6 @@ constexpr std::array<i64, 3> grid_of(i64 across, i64 items) {
   const i64 layers = greater<i64>(1, ceil_div<i64>(items, 65535));
   return {across, ceil_div(items, layers), layers};
 }
-
-/// The most items that `grid_of` is asked for.
-inline constexpr i64 max_grid_items = i64{1} << 30;
 
 /// Enqueues the kernel with one by-value parameter. An empty grid enqueues nothing.
 void launch(const Launch& plan, const void* params, Device device, Stream stream);

@@ -16,14 +16,15 @@
 namespace plait {
 
 /// An operation's folder defines one such struct. Its Problem has `device`, and `params`, which is
-/// the kernel's parameter.
+/// the kernel's parameter. An operation that does more than launch one kernel with that has a plan
+/// type derived from Launch, with `kernels()`, and `Op::run_on_gpu(problem, plan, stream)`.
 template <class Op>
 concept Operation = requires(const typename Op::Args& args, const typename Op::Problem& problem,
                              const Target& target, const Tuning& tuning, const Launch& plan) {
   // The only place that validates.
   { Op::check(args) } -> std::same_as<typename Op::Problem>;
   // Pure. Throws if a forced algorithm cannot serve the problem.
-  { Op::plan(problem, target, tuning) } -> std::same_as<Launch>;
+  { Op::plan(problem, target, tuning) } -> std::derived_from<Launch>;
   // What keeps the problem off the fastest path.
   { Op::notes(problem, target) } -> std::same_as<std::vector<std::string>>;
   // One problem for each class of batch, length and alignment that the planner tells apart.
@@ -43,9 +44,13 @@ template <Operation Op>
 void run(const typename Op::Args& args, Stream stream, const Tuning& tuning = {}) {
   const typename Op::Problem problem = Op::check(args);
   const Target target = resolve({}, problem.device);
-  const Launch plan = Op::plan(problem, target, tuning);
+  const auto plan = Op::plan(problem, target, tuning);
   if (target.arch == 0) return Op::run_on_cpu(problem, plan);
-  launch(plan, &problem.params, problem.device, stream);
+  if constexpr (requires { Op::run_on_gpu(problem, plan, stream); }) {
+    Op::run_on_gpu(problem, plan, stream);
+  } else {
+    launch(plan, &problem.params, problem.device, stream);
+  }
 }
 
 template <Operation Op>
@@ -75,7 +80,7 @@ struct KernelList {
   }
 };
 
-/// The call's own kernel first, then with `all_traffic` every other that calls like it can need.
+/// The call's own kernels first, then with `all_traffic` every other that calls like it can need.
 template <Operation Op>
 KernelList kernels(const typename Op::Args& args, const std::optional<Target>& wanted,
                    bool all_traffic = true, const Tuning& tuning = {}) {
@@ -84,11 +89,14 @@ KernelList kernels(const typename Op::Args& args, const std::optional<Target>& w
   if (target.arch == 0) {
     fail<ValueError>("target is cpu, which has no kernels to compile; expected a GPU or 'sm_XX'");
   }
-  std::vector<Kernel> found{Op::plan(problem, target, tuning).kernel};
-  if (!all_traffic) return {found, target};
-  for (const auto& variant : Op::traffic(problem, target)) {
-    const Kernel kernel = Op::plan(variant, target, tuning).kernel;
-    if (std::find(found.begin(), found.end(), kernel) == found.end()) found.push_back(kernel);
+  std::vector<typename Op::Problem> variants;
+  if (all_traffic) variants = Op::traffic(problem, target);
+  variants.insert(variants.begin(), problem);
+  std::vector<Kernel> found;
+  for (const auto& variant : variants) {
+    for (const Kernel& kernel : Op::plan(variant, target, tuning).kernels()) {
+      if (std::find(found.begin(), found.end(), kernel) == found.end()) found.push_back(kernel);
+    }
   }
   return {found, target};
 }

@@ -2,6 +2,9 @@
 
 #include <omp.h>
 #include <pthread.h>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 namespace plait {
 
@@ -15,6 +18,14 @@ bool cpu_has_avx2() {
   return false;
 #endif
 }
+
+#if defined(__x86_64__)
+FlushDenormals::FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+FlushDenormals::~FlushDenormals() { _mm_setcsr(saved_); }
+#else
+FlushDenormals::FlushDenormals() = default;
+FlushDenormals::~FlushDenormals() = default;
+#endif
 
 void parallel_for(i64 count, i64 grain, void (*body)(const void*, i64, i64), const void* context) {
   const i64 ranges = lesser<i64>(cpu_threads(), count / grain);

@@ -22,6 +22,19 @@ void parallel_for(i64 count, i64 grain, const Body& body) {
   parallel_for(count, grain, call, &body);
 }
 
+/// Makes this thread round subnormal results to zero until the end of the scope. Products of many
+/// decays pass through them, and some processors take a hundred times longer over each.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+  ~FlushDenormals();
+
+ private:
+  unsigned saved_ = 0;
+};
+
 /// The `grain` for items that each move `bytes`: below about 64 KiB, waking a thread costs more
 /// than it saves.
 constexpr i64 grain_for_bytes(i64 bytes) { return ceil_div<i64>(65536, greater<i64>(bytes, 1)); }

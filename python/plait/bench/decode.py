@@ -1,7 +1,9 @@
 """The workload of `selective_state_update`: its rows, its tensors and its contenders."""
 
+import argparse
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,8 +14,9 @@ from plait.bench.floor import floor_microseconds
 from plait.bench.reference import mamba_step, relative_error
 from plait.bench.shapes import DTYPES, MAMBA2, Mamba2Shape
 from plait.bench.timing import layers_for
+from plait.bench.workload import Call, NotRun, peer_function, returning
 
-Call = Callable[[int], torch.Tensor]
+_STEP = "selective_state_update"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +30,17 @@ class Row:
     def series(self) -> str:
         drafts = f", {self.tokens} drafts" if self.tokens > 1 else ""
         return f"{self.model}, {self.state} state{drafts}"
+
+    @property
+    def point(self) -> str:
+        return f"batch {self.batch}"
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("model", "state", "tokens", "batch")}
+
+    def workload(self, device: torch.device) -> "Workload":
+        return Workload(self, device)
 
 
 class Workload:
@@ -103,6 +117,11 @@ class Workload:
         for algorithm in ("simple", "vertical", "horizontal") if pipelined else ("simple",):
             yield algorithm, self.plait(algorithm=algorithm)
 
+    def peers(self) -> dict[str, Callable[[], list[Call]]]:
+        peers = {"flashinfer": _flashinfer, "vllm": _vllm, "mamba_ssm": _mamba_ssm}
+        on_gpu = self.device.type == "cuda"
+        return {name: functools.partial(peer, self) for name, peer in peers.items() if on_gpu}
+
     def floor(self) -> float:
         live = self.pools[:, 1:]
         if self.snapshots is None:
@@ -130,3 +149,53 @@ class Workload:
             kept = self.states[0][slots] if self.snapshots is None else self.snapshots[0][at]
             errors += [relative_error(out[at], y), relative_error(kept, state)]
         return float(torch.tensor(errors).max())  # Python's max would drop a NaN.
+
+
+def _flashinfer(workload: Workload) -> list[Call]:
+    step = peer_function("flashinfer.mamba", _STEP)
+    # On Hopper it has no other algorithm for drafts.
+    others = ("vertical", "horizontal") if workload.row.tokens == 1 else ()
+    return [workload.bind(step, out=workload.out, algorithm=a) for a in ("auto", "simple", *others)]
+
+
+def _vllm(workload: Workload) -> list[Call]:
+    step = peer_function("vllm.model_executor.layers.mamba.ops.mamba_ssm", _STEP)
+    if workload.snapshots is None:
+        return [returning(workload.out, workload.bind(step, out=workload.out))]
+
+    # Its own protocol moves the same bytes: it reads a table's first slot and writes every one.
+    batch, tokens = workload.row.batch, workload.row.tokens
+    pools = list(workload.snapshots.flatten(1, 2))
+    x, dt, A, B, C, D = workload.inputs
+    x, dt, B, C, out = (tensor.flatten(0, 1) for tensor in (x, dt, B, C, workload.out))
+    count = functools.partial(torch.arange, dtype=torch.int32, device=workload.device)
+    options = workload.options | {
+        "state_batch_indices": count(batch * tokens).view(batch, tokens),
+        "null_block_id": -1,
+        "cu_seqlens": count(batch + 1) * tokens,
+        "num_accepted_tokens": torch.ones_like(workload.slots),
+        "out": out,
+    }
+    return [returning(workload.out, lambda i: step(pools[i], x, dt, A, B, C, D, **options))]
+
+
+def _mamba_ssm(workload: Workload) -> list[Call]:
+    step = peer_function("mamba_ssm.ops.triton.selective_state_update", _STEP)
+    if workload.row.tokens > 1:
+        raise NotRun("takes one token only")
+    return [workload.bind(step)]
+
+
+def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
+    main_model = "nemotron-3-nano"
+    if options.model or options.tokens or not on_gpu:
+        cases = list(itertools.product(options.model or [main_model], options.tokens or [1]))
+    else:
+        cases = [(main_model, 1), ("nemotron-nano-v2", 1), (main_model, 4)]
+    batches = sorted(set(options.batch or ((1, 4, 16, 64, 256) if on_gpu else (1, 4, 16))))
+    return [
+        Row(model, state, batch, tokens)
+        for (model, tokens), state, batch in itertools.product(
+            cases, options.state or ["bf16", "fp32"], batches
+        )
+    ]

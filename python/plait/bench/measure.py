@@ -4,9 +4,8 @@ import dataclasses
 
 import torch
 
-from plait.bench.decode import Call, Row, Workload
-from plait.bench.peers import PEERS, NotRun
 from plait.bench.timing import microseconds
+from plait.bench.workload import Call, NotRun, Row, Workload
 
 
 class WrongResult(RuntimeError):
@@ -21,6 +20,7 @@ class Result:
     #: Microseconds and relative errors, by contender.
     times: dict[str, float] = dataclasses.field(default_factory=dict)
     errors: dict[str, float] = dataclasses.field(default_factory=dict)
+    peers: list[str] = dataclasses.field(default_factory=list)
     #: The reason, for each peer without a time.
     not_run: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -34,20 +34,19 @@ class Result:
 
     @property
     def best_peer(self) -> float | None:
-        return min((self.times[name] for name in PEERS if name in self.times), default=None)
+        return min((self.times[name] for name in self.peers), default=None)
 
 
 def _checked_time(workload: Workload, name: str, call: Call) -> tuple[float, float]:
     error = workload.error(call)
     if not error <= workload.tolerance:
-        row = workload.row
-        raise WrongResult(f"{name} is off by {error:.2g} on {row.series}, batch {row.batch}")
+        raise WrongResult(f"{name} is off by {error:.2g}")
     return microseconds(call, workload.layers, workload.device), error
 
 
-def _best_setting(workload: Workload, name: str) -> tuple[float, float]:
+def _best_setting(workload: Workload, name: str, calls: list[Call]) -> tuple[float, float]:
     timed, reason = [], ""
-    for call in PEERS[name](workload):
+    for call in calls:
         try:
             timed.append(_checked_time(workload, name, call))
         except Exception as error:  # A peer may refuse a shape in any way it likes.
@@ -58,13 +57,14 @@ def _best_setting(workload: Workload, name: str) -> tuple[float, float]:
 
 
 def measure(row: Row, device: torch.device, peers: bool) -> Result:
-    workload = Workload(row, device)
+    workload = row.workload(device)
     result = Result(row, workload.bytes_moved, workload.floor())
     for name, call in workload.contenders():
         result.times[name], result.errors[name] = _checked_time(workload, name, call)
-    for name in PEERS if peers and device.type == "cuda" else ():
+    for name, settings in workload.peers().items() if peers else ():
         try:
-            result.times[name], result.errors[name] = _best_setting(workload, name)
+            result.times[name], result.errors[name] = _best_setting(workload, name, settings())
+            result.peers.append(name)
         except NotRun as reason:
             result.not_run[name] = str(reason)
     return result

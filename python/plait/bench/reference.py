@@ -1,4 +1,4 @@
-"""Float64 references, in plain PyTorch. They share nothing with the kernels."""
+"""Float64 references. They share nothing with the kernels."""
 
 import torch
 
@@ -7,6 +7,23 @@ def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
     """‖result - reference‖ / ‖reference‖. NaN if the result holds one."""
     difference = float((result.double() - reference).norm())
     return difference and difference / max(float(reference.norm()), 1e-300)
+
+
+def _step_size(
+    dt: torch.Tensor, bias: torch.Tensor | None, softplus: bool, limit: tuple[float, float] | None
+) -> torch.Tensor:
+    dt = dt.double() if bias is None else dt.double() + bias.double()
+    if softplus:
+        dt = torch.logaddexp(dt, torch.zeros_like(dt))
+    return dt if limit is None else dt.clamp(*limit)
+
+
+def _readout(
+    y: torch.Tensor, x: torch.Tensor, D: torch.Tensor | None, z: torch.Tensor | None
+) -> torch.Tensor:
+    if D is not None:
+        y = y + D.double() * x
+    return y if z is None else y * z.double() * torch.sigmoid(z.double())
 
 
 def mamba_step(
@@ -23,19 +40,39 @@ def mamba_step(
     dt_limit: tuple[float, float] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """One token: the output and the new state, for `state` of `[..., heads, head_dim, dstate]`."""
-    x, dt = x.double(), dt.double()
-    if dt_bias is not None:
-        dt = dt + dt_bias.double()
-    if dt_softplus:
-        dt = torch.logaddexp(dt, torch.zeros_like(dt))
-    if dt_limit is not None:
-        dt = dt.clamp(*dt_limit)
+    x, dt = x.double(), _step_size(dt, dt_bias, dt_softplus, dt_limit)
     heads_per_group = x.shape[-2] // B.shape[-2]
     B, C = (v.double().repeat_interleave(heads_per_group, -2).unsqueeze(-2) for v in (B, C))
     state = state.double() * torch.exp(A.double() * dt[..., None]) + (dt * x)[..., None] * B
-    y = (state * C).sum(-1)
-    if D is not None:
-        y = y + D.double() * x
-    if z is not None:
-        y = y * z.double() * torch.sigmoid(z.double())
-    return y, state
+    return _readout((state * C).sum(-1), x, D, z), state
+
+
+def mamba_scan(
+    state: torch.Tensor,
+    x: torch.Tensor,
+    dt: torch.Tensor,
+    A: torch.Tensor,
+    B: torch.Tensor,
+    C: torch.Tensor,
+    D: torch.Tensor | None = None,
+    z: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One Mamba-2 sequence, token by token, from CPU tensors shaped as for `ssd_prefill`."""
+    x, dt = x.double(), _step_size(dt, dt_bias, dt_softplus, dt_limit)
+    tokens, heads, head_dim = x.shape
+    groups, dstate = B.shape[1:]
+    by_group = (groups, heads // groups, head_dim)
+    # NumPy's calls cost a fraction of PyTorch's, and there may be 128K rounds of them.
+    decays = torch.exp(A.double() * dt).view(tokens, *by_group[:2], 1, 1).numpy()
+    inputs = (dt[..., None] * x).reshape(tokens, *by_group, 1).numpy()
+    Bs, Cs = B.double()[:, :, None, None, :].numpy(), C.double()[:, :, None, :, None].numpy()
+    state, y = state.double().clone(memory_format=torch.contiguous_format), x.new_empty(x.shape)
+    running, sums = state.view(*by_group, dstate).numpy(), y.view(tokens, *by_group, 1).numpy()
+    for t in range(tokens):
+        running *= decays[t]
+        running += inputs[t] * Bs[t]
+        sums[t] = running @ Cs[t]
+    return _readout(y, x, None if D is None else D.reshape(heads, -1), z), state

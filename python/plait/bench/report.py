@@ -1,6 +1,5 @@
 """Results as a table, as JSON and as a plot."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,12 +16,8 @@ def _cells(result: Result, contenders: Sequence[str]) -> dict[str, str]:
     def time(microseconds: float | None) -> str:
         return "-" if microseconds is None else f"{microseconds:.{2 if microseconds < 100 else 1}f}"
 
-    row = result.row
-    cells = {
-        "model": row.model,
-        "state": row.state,
-        "tokens": str(row.tokens),
-        "batch": str(row.batch),
+    cells = {name: str(value) for name, value in result.row.fields.items()}
+    cells |= {
         "floor": time(result.floor),
         "plait": time(result.times["plait"]),
         "GB/s": f"{result.gigabytes_per_second:.0f}",
@@ -31,6 +26,7 @@ def _cells(result: Result, contenders: Sequence[str]) -> dict[str, str]:
     cells |= {name: time(result.times.get(name)) for name in contenders}
     if peer := result.best_peer:
         cells["vs best peer"] = f"{peer / result.times['plait']:.2f}x"
+    if peer and "plait+pdl" in result.times:
         cells["with pdl"] = f"{peer / result.times['plait+pdl']:.2f}x"
     return cells
 
@@ -48,12 +44,12 @@ def table(results: Sequence[Result]) -> str:
     return "\n".join([*lines, "", *notes]).rstrip()
 
 
-def as_json(results: Sequence[Result], device: str) -> dict[str, Any]:
+def as_json(results: Sequence[Result], operation: str, device: str) -> dict[str, Any]:
     return {
-        "operation": "selective_state_update",
+        "operation": operation,
         "device": device,
         "rows": [
-            dataclasses.asdict(result.row)
+            result.row.fields
             | {
                 "floor_us": result.floor,
                 "gb_per_s": result.gigabytes_per_second,
@@ -67,8 +63,8 @@ def as_json(results: Sequence[Result], device: str) -> dict[str, Any]:
     }
 
 
-def plot(results: Sequence[Result], device: str, path: Path) -> None:
-    """One panel for each model, dtype and token count: each contender's share of the floor."""
+def plot(results: Sequence[Result], title: str, path: Path) -> None:
+    """One panel for each series: each contender's share of the floor."""
     from matplotlib.figure import Figure
 
     names = _contenders(results)
@@ -82,15 +78,12 @@ def plot(results: Sequence[Result], device: str, path: Path) -> None:
         for colour, name in enumerate(names):
             timed = [result for result in panel if name in result.times]
             (legend[name],) = axes.plot(
-                [result.row.batch for result in timed],
+                [result.row.point for result in timed],
                 [100 * result.floor / result.times[name] for result in timed],
                 f"C{colour}o-" if name.startswith("plait") else f"C{colour}.--",
             )
-        batches = [result.row.batch for result in panel]
-        axes.set_xscale("log", base=2)
-        axes.set_xticks(batches, labels=[str(batch) for batch in batches])
-        axes.set(title=panel[0].row.series, xlabel="batch", ylabel="floor / time, %")
+        axes.set(title=panel[0].row.series, ylabel="floor / time, %")
         axes.axhline(100, color="grey", linewidth=0.8)
-    figure.suptitle(f"selective_state_update on {device} (higher is faster)")
+    figure.suptitle(f"{title} (higher is faster)")
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4 * columns)
     figure.savefig(path, dpi=110)

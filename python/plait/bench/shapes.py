@@ -1,4 +1,4 @@
-"""Real models' layer sizes, before tensor parallelism. Importing this needs no PyTorch."""
+"""Real models' layer sizes, on one GPU unless named otherwise. Importing this needs no PyTorch."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ MAMBA2 = {
     "nemotron-h-56b": Mamba2Shape(256, 64, 256, 8),
     "granite-4-350m": Mamba2Shape(48, 32, 128, 1),
     "granite-4-tiny": Mamba2Shape(48, 64, 128, 1),
+    "granite-4-small-tp8": Mamba2Shape(16, 64, 128, 1),
     "granite-4-small": Mamba2Shape(128, 64, 128, 1),
     "falcon-h1-1.5b": Mamba2Shape(48, 64, 256, 1),
     "falcon-h1-7b": Mamba2Shape(24, 128, 256, 1),

@@ -9,6 +9,8 @@
 
 namespace plait::mamba {
 
+inline constexpr int max_dstate = 256;
+
 struct StepRule {
   float low, high;  ///< Infinite with no limit.
   bool softplus;
@@ -31,6 +33,22 @@ PLAIT_INLINE T advance(T state, T decay, T input, T B) {
   return state * decay + input * B;
 #endif
 }
+
+/// A decay, as `whole + part`. Rounding one near 1 to fp32 errs the same way at every step, which
+/// adds up over a long sequence; its distance from 1 keeps all its digits.
+struct ExactDecay {
+  float whole, part;
+
+  static PLAIT_INLINE ExactDecay of(float log_decay) {
+    return log_decay > -0.5F ? ExactDecay{1, expm1f(log_decay)} : ExactDecay{0, expf(log_decay)};
+  }
+
+  /// state * decay + added
+  template <class T>
+  PLAIT_INLINE T advance(T state, T added) const {
+    return state * whole + (state * part + added);
+  }
+};
 
 /// What turns s . C into the output.
 struct Readout {

@@ -78,7 +78,7 @@ PLAIT_INLINE void run_block(const Params& p, const Block<c>& block, Operands<c>&
 #pragma unroll 1
     for (i64 t = zero_from; t < tokens.end; ++t) block.zero_output(p, t);
   }
-  if (c.ragged) for_unowned_tokens(p, block.sequence, [&](i64 t) { block.zero_output(p, t); });
+  if (c.ragged) p.packing.for_unowned(block.sequence, [&](i64 t) { block.zero_output(p, t); });
 }
 
 }  // namespace plait::ssu

@@ -1,6 +1,7 @@
 #include <limits>
 
 #include "core/checks.h"
+#include "ops/mamba/checks.h"
 #include "ops/mamba/selective_state_update/operation.h"
 
 namespace plait::ssu {
@@ -8,8 +9,8 @@ namespace {
 
 using Args = SelectiveStateUpdateArgs;
 
-constexpr i64 max_head_dim = 1024;
-constexpr i64 max_channels = i64{1} << 22;  // Heads times head_dim; keeps tile indices in 32 bits.
+using mamba::max_channels;
+using mamba::max_head_dim;
 
 // The call's axes. Those it does not have are marked absent, so one list of axes fits every layout.
 struct Shape {
@@ -33,9 +34,7 @@ Shape read_shape(const Args& a) {
     require_rank(
         "x", a.x, inner + 1, inner + 1,
         headed ? "[tokens, heads, head_dim] with cu_seqlens" : "[tokens, dim] with cu_seqlens");
-    require_rank("cu_seqlens", *a.cu_seqlens, 1, 1, "[batch + 1]");
-    require_size("cu_seqlens", "length", a.cu_seqlens->shape[0], 1, max_grid_items + 1);
-    s.sequences = {"batch", a.cu_seqlens->shape[0] - 1, false};
+    s.sequences = {"batch", packed_sequences("cu_seqlens", *a.cu_seqlens), false};
     s.tokens = {"tokens", a.x.shape[0]};
   } else {
     require_rank("x", a.x, inner + 1, inner + 2,
@@ -44,7 +43,7 @@ Shape read_shape(const Args& a) {
     const bool drafts = a.x.rank == inner + 2;
     s.sequences = {"batch", a.x.shape[0]};
     s.tokens = {"T", drafts ? a.x.shape[1] : 1, drafts};
-    require_size("x", "batch", s.sequences.size, 0, max_grid_items);
+    require_size("x", "batch", s.sequences.size, 0, max_batch);
     require_size("x", "tokens per sequence", s.tokens.size, 0, max_tokens);
   }
 
@@ -52,14 +51,9 @@ Shape read_shape(const Args& a) {
                headed ? "the leading axes of x, then [groups, dstate]"
                       : "the leading axes of x, then [dstate]");
   s.groups = {"groups", headed ? a.B.shape[a.B.rank - 2] : 1, headed};
-  if (s.groups.size < 1 || s.heads.size % s.groups.size != 0) {
-    fail<ValueError>("B has ", s.groups.size, " groups; expected a divisor of the ", s.heads.size,
-                     " heads");
-  }
+  mamba::check_groups(s.groups.size, s.heads.size);
   return s;
 }
-
-DType dtype_of(const std::optional<Tensor>& tensor) { return tensor ? tensor->dtype : DType::none; }
 
 void check_operands(const Args& a, const Shape& s, Checker& checker, Problem& problem) {
   Params& p = problem.params;
@@ -80,7 +74,7 @@ void check_operands(const Args& a, const Shape& s, Checker& checker, Problem& pr
   p.D = checker.input("D", a.D, weights, {s.heads, s.head_dim});
   p.z = checker.input("z", a.z, like_x, channels);
   p.dt_bias = checker.input("dt_bias", a.dt_bias, weights, {s.heads, s.head_dim});
-  p.out = checker.output("out", a.out, like_x, channels, &a.x);
+  p.out = checker.output("out", a.out, like_x, channels, {&a.x});
 
   // Mamba-1's one "head" is the whole model's width.
   if (s.heads.present && p.A.stride[1] == 0 && s.heads.size > 1) {
@@ -137,10 +131,8 @@ void check_slots(const Args& a, const Shape& s, Checker& checker, Params& p) {
 
 void check_drafts(const Args& a, const Shape& s, Checker& checker, Params& p) {
   const Axis batch{"batch", s.sequences.size};
-  if (a.cu_seqlens) {
-    p.offsets = checker.indices("cu_seqlens", *a.cu_seqlens, {"batch + 1", batch.size + 1});
-    p.packed_tokens = s.tokens.size;
-  }
+  p.packing = a.cu_seqlens ? checker.packing("cu_seqlens", *a.cu_seqlens, s.tokens.size)
+                           : Packing{.offsets = {}, .tokens = 0, .sequences = p.batch};
   if (a.cache_steps < 0 || a.cache_steps > max_tokens) {
     fail<ValueError>("cache_steps is ", a.cache_steps, "; expected 0 to ", max_tokens);
   }
@@ -174,15 +166,6 @@ void check_drafts(const Args& a, const Shape& s, Checker& checker, Params& p) {
   }
 }
 
-mamba::StepRule check_step_rule(const Args& a) {
-  constexpr double infinity = std::numeric_limits<double>::infinity();
-  const auto [low, high] = a.dt_limit.value_or(std::pair(-infinity, infinity));
-  if (!(low <= high)) {
-    fail<ValueError>("dt_limit is (", low, ", ", high, "); expected (low, high) with low <= high");
-  }
-  return {static_cast<float>(low), static_cast<float>(high), a.dt_softplus};
-}
-
 }  // namespace
 
 Problem Op::check(const Args& a) {
@@ -196,7 +179,7 @@ Problem Op::check(const Args& a) {
   p.pad_slot_id = a.pad_slot_id;
   p.batch = static_cast<int>(s.sequences.size);
   p.tokens = a.cu_seqlens ? max_tokens : static_cast<int>(s.tokens.size);
-  p.step = check_step_rule(a);
+  p.step = mamba::check_step_rule(a.dt_softplus, a.dt_limit);
   p.update_state = !a.disable_state_update;
   p.dependent = a.enable_pdl;
   p.source_columns = p.destination_columns = 1;

@@ -36,7 +36,7 @@ class Worker {
     const bool live = slot_ != no_slot;
     if (live) update();
     for (i64 t = tokens_.first + (live ? tokens_.count : 0); t < tokens_.end; ++t) zero_output(t);
-    if (c_.ragged) for_unowned_tokens(p_, sequence, [&](i64 t) { zero_output(t); });
+    if (c_.ragged) p_.packing.for_unowned(sequence, [&](i64 t) { zero_output(t); });
   }
 
  private:
@@ -176,14 +176,15 @@ void Op::run_on_cpu(const Problem& problem, const Launch& plan) {
   const i64 head_runs = ceil_div(c.head_dim, length);
   const i64 sequence_runs = head_runs * c.heads_per_group * problem.groups;
   const i64 grain = grain_for_bytes(i64{length} * c.row_bytes());
-  parallel_for(problem.sequences_to_visit() * sequence_runs, grain, [&](i64 begin, i64 end) {
-    Worker worker(problem, plan);
-    for (i64 run = begin; run < end; ++run) {
-      worker.run(static_cast<int>(run / sequence_runs),
-                 static_cast<int>(run % sequence_runs / head_runs),
-                 static_cast<int>(run % head_runs) * length);
-    }
-  });
+  parallel_for(problem.params.packing.sequences_to_visit() * sequence_runs, grain,
+               [&](i64 begin, i64 end) {
+                 Worker worker(problem, plan);
+                 for (i64 run = begin; run < end; ++run) {
+                   worker.run(static_cast<int>(run / sequence_runs),
+                              static_cast<int>(run % sequence_runs / head_runs),
+                              static_cast<int>(run % head_runs) * length);
+                 }
+               });
 }
 
 }  // namespace plait::ssu

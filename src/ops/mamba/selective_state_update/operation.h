@@ -16,11 +16,6 @@ struct Problem {
   Params params;
   int groups;
   Algorithm algorithm;
-
-  /// Packed rows need zeroing even if there is no sequence.
-  [[nodiscard]] i64 sequences_to_visit() const {
-    return greater(params.batch, params.packed_tokens > 0 ? 1 : 0);
-  }
 };
 
 struct Op {

@@ -1,13 +1,13 @@
 // What host and device share: a kernel's compile-time Config and its run-time Params.
 #pragma once
 
-#include "core/view.h"
+#include "core/packing.h"
 #include "ops/mamba/recurrence.h"
 
 namespace plait::ssu {
 
 inline constexpr int max_tokens = 16;
-inline constexpr int max_dstate = 256;
+using mamba::max_dstate;
 
 /// A tile is the rows of one head that a warp holds in registers. It is cut into 16-byte chunks: a
 /// team of `lanes` lanes shares a row, and each team has `rows` rows. A block owns `warps * tiles`
@@ -78,9 +78,9 @@ struct Params {
   View<3> A;
   View<2> D, dt_bias;
   View<4> z;
-  Indices destination, offsets, accepted, snapshot_rows, parents;
+  Indices destination, accepted, snapshot_rows, parents;
   int source_columns, destination_columns;
-  i64 packed_tokens;
+  Packing packing;  ///< Without cu_seqlens, it has the sequences and no tokens.
   View<5> snapshots;
   i64 snapshot_capacity;
 };

@@ -1,5 +1,6 @@
 // The figures behind each choice are in docs/performance.md. They are from an H100; other
 // architectures inherit them.
+#include "core/checks.h"
 #include "ops/mamba/selective_state_update/operation.h"
 
 namespace plait::ssu {
@@ -125,7 +126,8 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
 
   return {.algorithm = name_of(algorithm),
           .kernel = {templates[static_cast<int>(algorithm)], c},
-          .grid = grid_of(i64{c.group_blocks()} * problem.groups, problem.sequences_to_visit()),
+          .grid = grid_of(i64{c.group_blocks()} * problem.groups,
+                          problem.params.packing.sequences_to_visit()),
           .threads = c.threads(),
           .shared_bytes = c.shared_bytes(),
           .dependent = dependent};
@@ -160,7 +162,7 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& target) {
     if (forced_pipeline && pipeline_refusal(variant, target) != nullptr) continue;
     for (int tokens = 1; tokens <= max_tokens; tokens *= 2) {
       variant.params.tokens = tokens;
-      for (i64 batch = 1; batch <= max_grid_items; batch *= 2) {
+      for (i64 batch = 1; batch <= max_batch; batch *= 2) {
         variant.params.batch = static_cast<int>(batch);
         problems.push_back(variant);
       }

@@ -25,27 +25,10 @@ struct Tokens {
   i64 end;  ///< Past `first + count` if the sequence is longer than the limit.
 };
 
-PLAIT_INLINE i64 packed_offset(const Params& p, int index) {
-  return clamped<i64>(p.offsets(index), 0, p.packed_tokens);
-}
-
 PLAIT_INLINE Tokens tokens_of(const Config& c, const Params& p, int sequence) {
   if (!c.ragged) return c.tokens == 1 ? Tokens{0, 1, 1} : Tokens{0, p.tokens, p.tokens};
-  const i64 first = packed_offset(p, sequence);
-  const i64 end = greater(first, packed_offset(p, sequence + 1));
+  const auto [first, end] = p.packing.span(sequence);
   return {first, static_cast<int>(lesser<i64>(end - first, p.tokens)), end};
-}
-
-/// Calls `zero(token)` for this sequence's share of the packed rows that no sequence owns. With an
-/// empty batch, call it for sequence 0.
-template <class Zero>
-PLAIT_INLINE void for_unowned_tokens(const Params& p, int sequence, Zero zero) {
-  const int step = greater(p.batch, 1);
-  if (sequence >= step) return;
-  const i64 first = packed_offset(p, 0);
-  const i64 end = packed_offset(p, p.batch);
-  for (i64 token = sequence; token < first; token += step) zero(token);
-  for (i64 token = end + sequence; token < p.packed_tokens; token += step) zero(token);
 }
 
 struct TokenIndices {

@@ -67,7 +67,7 @@ Problem Op::check(const Args& a) {
 
   require_rank("state_indices", a.state_indices, 1, 1, "[requests]");
   const Axis requests{"requests", a.state_indices.shape[0]};
-  require_size("state_indices", "length", requests.size, 0, max_grid_items);
+  require_size("state_indices", "length", requests.size, 0, max_batch);
   p.slots = checker.indices("state_indices", a.state_indices, requests);
   p.has_initial_state = checker.flags("has_initial_states", a.has_initial_states, requests);
   p.pad_slot_id = a.pad_slot_id;

@@ -1,0 +1,75 @@
+"""What the benchmark asks of each operation."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+
+#: Runs one layer, and returns its output.
+Call = Callable[[int], Any]
+
+
+class NotRun(Exception):
+    """Says why a peer has no time in a row."""
+
+
+class Row(Protocol):
+    @property
+    def series(self) -> str:
+        """Rows of one series share a panel of the plot."""
+
+    @property
+    def point(self) -> str:
+        """The row's place in its series."""
+
+    @property
+    def fields(self) -> dict[str, Any]: ...
+
+    def workload(self, device: torch.device) -> "Workload": ...
+
+
+class Workload(Protocol):
+    device: torch.device
+    layers: int
+    bytes_moved: int
+    #: The relative error that a right result stays under.
+    tolerance: float
+
+    def plait(self, **options: Any) -> Call: ...
+
+    def contenders(self) -> Iterator[tuple[str, Call]]:
+        """plait's own, starting with "plait"."""
+
+    def peers(self) -> dict[str, Callable[[], list[Call]]]:
+        """Each gives one call for each of the peer's settings, or raises NotRun."""
+
+    def floor(self) -> float: ...
+
+    def error(self, call: Call) -> float: ...
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        return error
+
+
+def peer_function(module: str, name: str) -> Callable[..., Any]:
+    found = _module(module)
+    if isinstance(found, ImportError):
+        raise NotRun(f"not installed ({found})")
+    return getattr(found, name)  # type: ignore[no-any-return]
+
+
+def returning(value: Any, call: Call) -> Call:
+    """For a peer that writes its output and returns nothing."""
+
+    def wrapped(layer: int) -> Any:
+        call(layer)
+        return value
+
+    return wrapped

@@ -1,0 +1,43 @@
+// Sequences packed along one token axis. Compiled for host and device.
+#pragma once
+
+#include "core/view.h"
+
+namespace plait {
+
+/// The offsets live on the device and cannot be refused, so every use of them is clamped.
+struct Packing {
+  struct Span {
+    i64 first, end;
+  };
+
+  Indices offsets;  ///< [sequences + 1]; if null, there is one sequence of all the tokens.
+  i64 tokens;
+  int sequences;
+
+  PLAIT_INLINE i64 offset(int index) const {
+    if (offsets.view.data == nullptr) return index == 0 ? 0 : tokens;
+    return clamped<i64>(offsets(index), 0, tokens);
+  }
+
+  PLAIT_INLINE Span span(int sequence) const {
+    const i64 first = offset(sequence);
+    return {first, greater(first, offset(sequence + 1))};
+  }
+
+  /// Rows need zeroing even if there is no sequence, so sequence 0 is visited then too.
+  constexpr int sequences_to_visit() const { return greater(sequences, tokens > 0 ? 1 : 0); }
+
+  /// Calls `zero(token)` for this sequence's share of the rows that no sequence owns.
+  template <class Zero>
+  PLAIT_INLINE void for_unowned(int sequence, Zero zero) const {
+    const int step = greater(sequences, 1);
+    if (sequence >= step) return;
+    const i64 first = offset(0);
+    const i64 end = offset(sequences);
+    for (i64 token = sequence; token < first; token += step) zero(token);
+    for (i64 token = end + sequence; token < tokens; token += step) zero(token);
+  }
+};
+
+}  // namespace plait

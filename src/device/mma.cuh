@@ -1,0 +1,156 @@
+// Products of 64 x 64 matrices on tensor cores, by a warpgroup of four warps.
+//
+// Warp w holds rows 16w to 16w + 15 of each matrix in registers; the right operand is a panel. The
+// register layout is the same for Hopper's wgmma and for mma.sync, so one kernel body serves both.
+#pragma once
+
+#include "device/panel.cuh"
+
+namespace plait {
+
+inline constexpr int warpgroup_size = 128;
+
+/// A lane holds 16 pairs of neighbouring columns.
+struct Fragment {
+  static constexpr int pairs = 16;
+
+  static PLAIT_INLINE int first_row() { return warp_id() % 4 * 16; }
+  static PLAIT_INLINE int row(int pair) { return first_row() + lane_id() / 4 + pair % 2 * 8; }
+  static PLAIT_INLINE int column(int pair) { return pair / 2 * 8 + lane_id() % 4 * 2; }
+
+  template <class Visit>
+  static PLAIT_INLINE void for_pairs(Visit visit) {
+#pragma unroll
+    for (int pair = 0; pair < pairs; ++pair) visit(pair);
+  }
+};
+
+struct Accumulator {
+  float value[Fragment::pairs][2];
+};
+
+/// A matrix of 16-bit elements: a left operand, or a result on its way out.
+struct Packed {
+  u32 word[Fragment::pairs];
+};
+
+template <DType dtype>
+PLAIT_INLINE Packed pack(const Accumulator& from) {
+  Packed to;
+  Fragment::for_pairs(
+      [&](int i) { to.word[i] = narrow<dtype>(from.value[i][0], from.value[i][1]); });
+  return to;
+}
+
+/// Whether a matrix in a panel has its rows along the panel's rows, or along its columns.
+enum class Lie { upright, transposed };
+
+namespace detail {
+
+// The address that this lane gives to ldmatrix or stmatrix, for a 16 x 16 block whose four 8 x 8
+// parts are to come down its rows first, or across its columns first.
+template <bool down_first>
+PLAIT_INLINE u32 block_address(Panel panel, int row_block, int column_block) {
+  const int down = lane_id() / (down_first ? 8 : 16) % 2;
+  const int across = lane_id() / (down_first ? 16 : 8) % 2;
+  return panel.at(down * 8 + lane_id() % 8, column_block * 2 + across) + row_block * 16 * 128;
+}
+
+template <bool transpose>
+PLAIT_INLINE void load_block(u32* word, u32 address) {
+  if constexpr (transpose) {
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+// For the warp's rows, and columns 16 * step onwards.
+template <Lie lie>
+PLAIT_INLINE u32 own_block(Panel panel, int step) {
+  const int warp = warp_id() % 4;
+  return lie == Lie::upright ? block_address<true>(panel, warp, step)
+                             : block_address<false>(panel, step, warp);
+}
+
+}  // namespace detail
+
+template <Lie lie>
+PLAIT_INLINE Packed load_packed(Panel panel) {
+  Packed to;
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    detail::load_block<lie == Lie::transposed>(&to.word[4 * step],
+                                               detail::own_block<lie>(panel, step));
+  }
+  return to;
+}
+
+/// Tensor cores of any architecture from sm_80. Products are complete when `multiply` returns.
+template <DType dtype>
+struct SynchronousMma {
+  /// to (+)= left * right
+  template <Lie lie, bool accumulate = true>
+  static PLAIT_INLINE void multiply(Accumulator& to, const Packed& left, Panel right) {
+    if (!accumulate) to = {};
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        u32 b[4];
+        constexpr bool upright = lie == Lie::upright;
+        detail::load_block<upright>(
+            b, detail::block_address<upright>(right, upright ? k : n, upright ? n : k));
+        step(to.value[4 * n], to.value[4 * n + 1], &left.word[4 * k], b[0], b[1]);
+        step(to.value[4 * n + 2], to.value[4 * n + 3], &left.word[4 * k], b[2], b[3]);
+      }
+    }
+  }
+
+  template <Lie lie>
+  static PLAIT_INLINE void store(Panel panel, const Packed& from) {
+    Fragment::for_pairs([&](int i) {
+      u32 word = from.word[i];
+      u32 address = panel.at(Fragment::row(i), i / 2);
+      if constexpr (lie == Lie::transposed) {
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+        address = panel.at(i / 2 * 8 + lane_id() / 4, Fragment::first_row() / 8 + i % 2);
+      }
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(address + lane_id() % 4 * 4), "r"(word)
+                   : "memory");
+    });
+  }
+
+  static PLAIT_INLINE void share_writes() {}
+  static PLAIT_INLINE void begin() {}
+  static PLAIT_INLINE void commit() {}
+  template <int pending>
+  static PLAIT_INLINE void wait() {}
+  template <int from, int to>
+  static PLAIT_INLINE void change_registers() {}
+  template <class Matrix>
+  static PLAIT_INLINE void pin(Matrix& /*matrix*/) {}
+
+ private:
+  static PLAIT_INLINE void step(float* top, float* bottom, const u32* a, u32 b0, u32 b1) {
+#define PLAIT_MMA(type)                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])         \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (dtype == DType::bfloat16) {
+      PLAIT_MMA("bf16");
+    } else {
+      PLAIT_MMA("f16");
+    }
+#undef PLAIT_MMA
+  }
+};
+
+}  // namespace plait

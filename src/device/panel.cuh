@@ -1,0 +1,97 @@
+// A panel is 64 rows of 64 16-bit elements in shared memory, aligned to 1,024 bytes. Chunk c of row
+// r lies at position c ^ (r % 8): the 128-byte swizzle that tensor maps and wgmma both know.
+#pragma once
+
+#include "device/grid.cuh"
+#include "device/memory.cuh"
+
+namespace plait {
+
+struct Panel {
+  static constexpr int size = 64;
+  static constexpr int bytes = size * size * 2;
+
+  u32 address;
+
+  PLAIT_INLINE u32 at(u32 row, u32 chunk) const {
+    return address + row * 128 + (chunk ^ row % 8) * 16;
+  }
+};
+
+/// Up to a panel's worth of a tensor in global memory. `columns` is a multiple of 8.
+struct Window {
+  char* first;
+  i64 row_stride;
+  int rows, columns;
+};
+
+/// Starts copying `bytes` to shared memory, or zeros if not `live`.
+template <int bytes>
+PLAIT_INLINE void copy_async(u32 to, const char* from, bool live) {
+  if constexpr (bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(live ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
+                 "r"(live ? bytes : 0), "n"(bytes)
+                 : "memory");
+  }
+}
+
+/// Copies between panels and windows aligned to `alignment` bytes, shared among `threads` threads.
+template <int alignment, int threads>
+class PanelCopier {
+ public:
+  /// If not, a load is complete when it returns.
+  static constexpr bool asynchronous = alignment >= 4;
+
+  explicit PLAIT_INLINE PanelCopier(u32 thread) : row_(thread / 8), chunk_(thread % 8) {}
+
+  /// The rest of the panel becomes zero.
+  PLAIT_INLINE void load(Panel panel, const Window& window) const {
+    for_chunks(panel, window, [&](u32 to, const char* from, bool live) {
+      if constexpr (asynchronous) {
+#pragma unroll
+        for (int offset = 0; offset < 16; offset += alignment) {
+          copy_async<alignment>(to + offset, live ? from + offset : window.first, live);
+        }
+      } else {
+        const Chunk chunk = load_chunk<alignment>(from, live ? 16 : 0);
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(chunk.word[0]),
+                     "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3])
+                     : "memory");
+      }
+    });
+  }
+
+  PLAIT_INLINE void store(const Window& window, Panel panel) const {
+    for_chunks(panel, window, [&](u32 from, char* to, bool live) {
+      Chunk chunk;
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]),
+                     "=r"(chunk.word[3])
+                   : "r"(from)
+                   : "memory");
+      store_chunk<alignment>(to, chunk, live ? 16 : 0);
+    });
+  }
+
+ private:
+  template <class Visit>
+  PLAIT_INLINE void for_chunks(Panel panel, const Window& window, Visit visit) const {
+    constexpr int step = threads / 8;
+    static_assert(step % 8 == 0, "a thread must keep its place in the swizzle");
+    const u32 in_panel = panel.at(row_, chunk_);
+    char* in_window = window.first + row_ * window.row_stride + chunk_ * 16L;
+    const int rows = static_cast<int>(chunk_) * 8 < window.columns ? window.rows : 0;
+#pragma unroll(alignment == 16 ? 4 : 2)
+    for (int row = 0; row < Panel::size; row += step, in_window += step * window.row_stride) {
+      visit(in_panel + row * 128, in_window, row + static_cast<int>(row_) < rows);
+    }
+  }
+
+  u32 row_, chunk_;
+};
+
+}  // namespace plait

@@ -1,0 +1,103 @@
+// Hopper's asynchronous tensor cores, with the interface of mma.cuh's SynchronousMma.
+//
+// A batch of products is `begin`, `multiply`..., `commit`. Its registers are not to be touched
+// until `wait` has let it through; `pin` on both sides of that keeps the compiler from touching
+// them.
+#pragma once
+
+#include "device/bulk_copy.cuh"
+#include "device/mma.cuh"
+
+namespace plait {
+
+template <DType dtype>
+struct WarpgroupMma {
+  template <Lie lie, bool accumulate = true>
+  static PLAIT_INLINE void multiply(Accumulator& to, const Packed& left, Panel right) {
+    // 128-byte swizzle, and 1,024 bytes from each 8 rows to the next. Fields count 16 bytes.
+    constexpr u64 layout = u64{1} << 62 | u64{64} << 32 | u64{64} << 16;
+    const u64 descriptor = layout | right.address >> 4;
+    constexpr u64 per_step = lie == Lie::upright ? 16 * 128 / 16 : 32 / 16;
+    step<lie, accumulate>(to, left.word, descriptor);
+#pragma unroll
+    for (int k = 1; k < 4; ++k) step<lie, true>(to, &left.word[4 * k], descriptor + k * per_step);
+  }
+
+  template <Lie lie>
+  static PLAIT_INLINE void store(Panel panel, const Packed& from) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const u32 address = detail::own_block<lie>(panel, step);
+      const u32* word = &from.word[4 * step];
+      if constexpr (lie == Lie::transposed) {
+        asm volatile(
+            "stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+            "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
+            : "memory");
+      } else {
+        asm volatile(
+            "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+            "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
+            : "memory");
+      }
+    }
+  }
+
+  /// Between ordinary writes to a panel and its use by a product or a bulk copy.
+  static PLAIT_INLINE void share_writes() { fence_for_copy_engine(); }
+
+  static PLAIT_INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+  static PLAIT_INLINE void commit() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  }
+
+  /// Until at most `pending` of the latest batches are unfinished.
+  template <int pending>
+  static PLAIT_INLINE void wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+  }
+
+  static PLAIT_INLINE void pin(Accumulator& accumulator) {
+    Fragment::for_pairs([&](int i) {
+      asm volatile("" : "+f"(accumulator.value[i][0]), "+f"(accumulator.value[i][1]));
+    });
+  }
+
+  static PLAIT_INLINE void pin(Packed& packed) {
+    Fragment::for_pairs([&](int i) { packed.word[i] = here(packed.word[i]); });
+  }
+
+  /// A warpgroup gives up registers, or waits until it can have more.
+  template <int from, int to>
+  static PLAIT_INLINE void change_registers() {
+    if constexpr (to < from) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(to));
+    if constexpr (to > from) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(to));
+  }
+
+ private:
+  template <Lie lie, bool accumulate>
+  static PLAIT_INLINE void step(Accumulator& to, const u32* a, u64 descriptor) {
+    // clang-format off
+#define PLAIT_PAIRS(mode, i) \
+  mode(to.value[i][0]), mode(to.value[i][1]), mode(to.value[(i) + 1][0]), mode(to.value[(i) + 1][1]), \
+  mode(to.value[(i) + 2][0]), mode(to.value[(i) + 2][1]), mode(to.value[(i) + 3][0]), mode(to.value[(i) + 3][1])
+#define PLAIT_WGMMA(type, mode) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17," \
+               " %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}," \
+               " {%32, %33, %34, %35}, %36, %37, 1, 1, %38;" \
+               : PLAIT_PAIRS(mode, 0), PLAIT_PAIRS(mode, 4), PLAIT_PAIRS(mode, 8), PLAIT_PAIRS(mode, 12) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), \
+                 "n"(accumulate ? 1 : 0), "n"(lie == Lie::upright ? 1 : 0))
+    // clang-format on
+    constexpr bool brain = dtype == DType::bfloat16;
+    if constexpr (brain && accumulate) PLAIT_WGMMA("bf16", "+f");
+    if constexpr (brain && !accumulate) PLAIT_WGMMA("bf16", "=f");
+    if constexpr (!brain && accumulate) PLAIT_WGMMA("f16", "+f");
+    if constexpr (!brain && !accumulate) PLAIT_WGMMA("f16", "=f");
+#undef PLAIT_WGMMA
+#undef PLAIT_PAIRS
+  }
+};
+
+}  // namespace plait

@@ -1,0 +1,95 @@
+// The ring of chunks in shared memory that a block's warps pass round.
+//
+//   copiers and gaters --filled--> mixers --mixed--> scanners --done--> copiers and gaters
+#pragma once
+
+#include "device/barrier.cuh"
+#include "device/panel.cuh"
+#include "ops/mamba/ssd_prefill/segment.cuh"
+
+namespace plait::ssd {
+
+inline constexpr int copy_threads = 64;
+
+/// A unit's gates for one chunk. Decays are in log2. Past the chunk's end, dt is 0.
+struct Gates {
+  struct alignas(16) Mixing {
+    float sum[2];  ///< Of the log decays up to and including this token.
+    float dt[2];
+  };
+  struct alignas(16) Scaling {
+    float entry[2];  ///< The decay from the chunk's start through this token.
+    float exit[2];   ///< dt, times the decay from this token to the chunk's end.
+  };
+
+  // Each has a pair of neighbouring tokens, as a lane holds them.
+  Mixing mixing[tile / 2];
+  Scaling scaling[tile / 2];
+  float total;
+};
+
+template <Config c>
+struct RingMemory {
+  struct Slot {
+    Gates gates[c.units];
+    Barrier filled, mixed, done;
+    int token, length;  ///< The copiers' note of where the chunk's output goes.
+  };
+
+  char panels[c.stages][c.stage_panels()][Panel::bytes];
+  Slot slots[c.stages];
+
+  PLAIT_INLINE void init() {
+    if (thread_id() < c.stages) {
+      slots[thread_id()].filled.init(copy_threads + c.units);
+      slots[thread_id()].mixed.init(4);
+      slots[thread_id()].done.init(4 * c.units);
+    }
+  }
+};
+
+/// One role's place in the ring.
+template <Config c>
+class Cursor {
+ public:
+  explicit PLAIT_INLINE Cursor(RingMemory<c>& memory) : memory_(memory) {}
+
+  PLAIT_INLINE auto* operator->() const { return &memory_.slots[stage_]; }
+  PLAIT_INLINE int lap() const { return lap_; }
+
+  PLAIT_INLINE void next() {
+    if (++stage_ == c.stages) {
+      stage_ = 0;
+      ++lap_;
+    }
+  }
+
+  PLAIT_INLINE Panel B(int panel) const { return at(panel); }
+  /// The scanners leave y in x's place.
+  PLAIT_INLINE Panel x(int unit) const { return at(c.panels() + unit); }
+  PLAIT_INLINE Panel C(int panel) const { return at(c.panels() + c.units + panel); }
+  PLAIT_INLINE Panel mixing(int unit) const { return at(2 * c.panels() + c.units + unit); }
+  PLAIT_INLINE Panel z(int unit) const { return at(2 * (c.panels() + c.units) + unit); }
+
+ private:
+  PLAIT_INLINE Panel at(int panel) const {
+    return {shared_address(memory_.panels) + (stage_ * c.stage_panels() + panel) * Panel::bytes};
+  }
+
+  RingMemory<c>& memory_;
+  int stage_ = 0, lap_ = 0;
+};
+
+/// Calls `chunk(packed position, length)` for each of the segment's chunks, in the order that every
+/// role shares, and `keep` as `walk` does.
+template <Config c, class Chunk, class Keep>
+PLAIT_INLINE void for_chunks(const Params& p, const Segment& segment, Chunk chunk, Keep keep) {
+  walk<!c.summary>(p, segment.sequence, segment.begin, segment.end, tile, chunk, keep);
+}
+
+template <Config c, class Chunk>
+PLAIT_INLINE void for_chunks(const Params& p, const Segment& segment, Chunk chunk) {
+  for_chunks<c>(p, segment, chunk, [](char* /*state*/, const Pool& /*pool*/) {});
+}
+
+}  // namespace plait::ssd

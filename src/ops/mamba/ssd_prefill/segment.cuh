@@ -1,0 +1,75 @@
+// Which tokens and channels a block of the tensor-core kernels owns.
+//
+// Only the device knows the lengths, so the grid has a row for each station, then one for each
+// sequence. A long sequence's segments run on its stations' rows, which start first; its own row
+// has nothing to do. A short one runs on its own row, and its stations have nothing to do.
+#pragma once
+
+#include "device/grid.cuh"
+#include "ops/mamba/ssd_prefill/protocol.h"
+
+namespace plait::ssd {
+
+struct Segment {
+  Sequence sequence;  ///< Not live if the block has nothing to do.
+  int begin, end;
+  int first_station;  ///< The sequence's.
+  int ordinal;        ///< Among the sequence's segments, or -1 if it is not cut.
+};
+
+/// The last sequence that starts at or before `token`. The warp tries 32 at a time.
+PLAIT_INLINE int find_sequence(const Packing& packing, i64 token) {
+  int low = 0;
+  for (int count = packing.sequences; count > 1;) {
+    const int step = ceil_div(count, warp_size);
+    const bool started =
+        lane_id() * step < count && packing.offset(low + lane_id() * step) <= token;
+    const int skipped = greater(__popc(__ballot_sync(whole_warp, started)) - 1, 0) * step;
+    low += skipped;
+    count = lesser(step, count - skipped);
+  }
+  return low;
+}
+
+/// A summary has the tokens of the segment before its own; the first has none.
+template <Config c>
+PLAIT_INLINE Segment segment_of(const Params& p, int item) {
+  const bool at_station = item < p.stations;
+  const int index = at_station ? find_sequence(p.packing, i64{item} * p.span) : item - p.stations;
+  if (index >= p.packing.sequences) return {};
+  const Sequence sequence = sequence_of(p, index);
+  if (p.stations == 0) return {sequence, 0, sequence.length, 0, -1};
+
+  const u32 span = p.span;
+  const auto stations_before = [&](u32 token) { return static_cast<int>(ceil_div(token, span)); };
+  const int first_station = stations_before(sequence.first);
+  const int count = lesser(stations_before(sequence.first + sequence.length) - first_station,
+                           stations_before(sequence.length));
+  if (count < 2) return at_station ? Segment{} : Segment{sequence, 0, sequence.length, 0, -1};
+
+  const int ordinal = item - first_station;
+  if (!at_station || ordinal < 0 || ordinal >= count) return {};
+  // Spans are whole chunks, so there are at least as many chunks as segments.
+  const int chunks = ceil_div(sequence.length, tile);
+  const auto boundary = [&](int i) {
+    return lesser(chunks * greater(i, 0) / count * tile, sequence.length);
+  };
+  const int own = c.summary ? ordinal - 1 : ordinal;
+  return {sequence, boundary(own), boundary(own + 1), first_station, ordinal};
+}
+
+/// 64 channels of one head, or the fewer that it has left.
+template <Config c>
+struct Unit {
+  int index, head, channel, channels;
+
+  explicit PLAIT_INLINE Unit(int in_block)
+      : index(static_cast<int>(grid_across()) * c.units + in_block),
+        head(index / c.head_units()),
+        channel(index % c.head_units() * tile),
+        channels(c.head_dim % tile == 0 ? tile : lesser(tile, c.head_dim - channel)) {}
+
+  PLAIT_INLINE int group() const { return head / c.heads_per_group; }
+};
+
+}  // namespace plait::ssd
