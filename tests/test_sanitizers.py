@@ -29,7 +29,8 @@ CALLS = """
 
     import ssd
     from test_ssd_sequences import every_argument as every_prefill_argument
-    for call in [ssd.make_call([65]), ssd.make_call([300, 1], head_dim=72), every_prefill_argument()]:
+    calls = [ssd.make_call([65]), ssd.make_call([500, 1], head_dim=72), every_prefill_argument()]
+    for call in calls:
         for backend in ssd.GPU_BACKENDS:
             ssd.check(backend, call)
     reset.check("cuda", reset.make_call([5, 6, -1, 0], [0] * 4))

@@ -29,8 +29,9 @@ PyObject* type_of(PyObject* value) { return reinterpret_cast<PyObject*>(Py_TYPE(
   PyObject* error = nullptr;
   PyObject* traceback = nullptr;
   PyErr_Fetch(&kind, &error, &traceback);
-  const std::array owners{Object(kind), Object(error), Object(traceback)};
-  const std::string reason = text_of(error);
+  Py_XDECREF(kind);
+  Py_XDECREF(traceback);
+  const std::string reason = text_of(Object(error).get());
   fail<TypeError>(name,
                   " cannot be exported through DLPack: ", reason.substr(0, reason.find('\n')));
 }

@@ -20,7 +20,7 @@ struct Floor {
   };
 
   static Problem check(const Args& args);
-  static Launch plan(const Problem& problem, const Target& target, const Tuning& tuning);
+  static Launch plan(const Problem& problem, const Target& target, const Tuning& tune);
   static std::vector<std::string> notes(const Problem& /*problem*/, const Target& /*target*/) {
     return {};
   }

@@ -95,6 +95,8 @@ PLAIT_INLINE Packed load_packed(Panel panel) {
 /// Tensor cores of any architecture from sm_80. Products are complete when `multiply` returns.
 template <DType dtype>
 struct SynchronousMma {
+  static constexpr bool asynchronous = false;
+
   /// to (+)= left * right
   template <Lie lie, bool accumulate = true>
   static PLAIT_INLINE void multiply(Accumulator& to, const Packed& left, Panel right) {

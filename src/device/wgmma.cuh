@@ -12,6 +12,8 @@ namespace plait {
 
 template <DType dtype>
 struct WarpgroupMma {
+  static constexpr bool asynchronous = true;
+
   template <Lie lie, bool accumulate = true>
   static PLAIT_INLINE void multiply(Accumulator& to, const Packed& left, Panel right) {
     // 128-byte swizzle, and 1,024 bytes from each 8 rows to the next. Fields count 16 bytes.

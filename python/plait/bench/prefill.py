@@ -109,7 +109,7 @@ class Workload:
 
     @functools.cached_property
     def _reference(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each sequence's output and final state, in every eighth channel of the outermost heads."""
+        """Each sequence's output and final state, in every eighth channel of two heads."""
         x, dt, A, B, C = self.inputs[0]
         x, dt, B, C = (t[:, [0, -1]].cpu() for t in (x[..., ::8], dt, B, C))
         A, D, bias = (t[[0, -1]].cpu() for t in (A, self.options["D"], self.options["dt_bias"]))

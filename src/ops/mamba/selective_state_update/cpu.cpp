@@ -63,7 +63,8 @@ class Worker {
 
   void pass_through() const {
     const CpuRows::Rows to = rows_of(routes_[0].slot, p_.state.stride + 1);
-    for (int row = 0; to.first != nullptr && row < work_.rows; ++row) {
+    if (to.first == nullptr || work_.source.first == nullptr) return;
+    for (int row = 0; row < work_.rows; ++row) {
       std::memmove(to.first + row * to.stride, work_.source.first + row * to.stride,
                    c_.row_bytes());
     }

@@ -45,7 +45,7 @@ struct Config {
   [[nodiscard]] constexpr int row_bytes() const { return dstate * size_of(state); }
   [[nodiscard]] constexpr int chunks_per_lane() const { return ceil_div(row_bytes(), 16 * lanes); }
   [[nodiscard]] constexpr int padded_dstate() const {
-    return chunks_per_lane() * lanes * 16 / size_of(state);
+    return chunks_per_lane() * lanes * (state == DType::float32 ? 4 : 8);
   }
   [[nodiscard]] constexpr int teams() const { return 32 / lanes; }
   [[nodiscard]] constexpr int tile_rows() const { return teams() * rows; }

@@ -71,18 +71,16 @@ Load load_of(const Problem& problem, const Target& target) {
 int tile_simple(Config& c, Load load, const Tuning& tune) {
   // The lanes set the order of a row's sum. They never depend on the batch, and so no bit does.
   c.lanes = tune("lanes", lanes_across_row(c, c.row_bytes() < 1024 ? 16 : 32));
-  // Beyond one wave, thin blocks keep the traffic in order, which memory serves fastest.
-  int chunks = load == Load::moderate ? 4 : 2;
-  if (load == Load::one_wave) chunks = 8;
-  const bool stays_in_fp32 = c.tokens > 1 || !c.tied;
-  if (stays_in_fp32) chunks = size_of(c.state);  // 16 elements
-  const bool streams = load == Load::large && !stays_in_fp32;
+  int chunks = size_of(c.state);  // 16 elements
+  if (c.tokens == 1 && c.tied && load != Load::large) {
+    chunks = load == Load::one_wave ? 8 : 4;
+    if (load <= Load::small) chunks = 2;
+  }
   c.rows = tune("rows", rows_per_team(c, chunks));
-  c.warps = tune("warps", streams ? 8 : 4);
+  c.warps = tune("warps", c.rows == 8 ? 2 : 4);
   c.tiles = 1;
   const bool lean = c.tied && !c.tree && c.alignment == 16 && c.chunks_per_lane() <= 4;
-  if (!lean) return 128;
-  return streams && c.chunks_per_lane() <= 2 && !c.early ? 48 : 64;
+  return lean ? 64 : 128;
 }
 
 int tile_pipeline(Config& c, Algorithm algorithm, Load load, const Tuning& tune) {
@@ -120,7 +118,7 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
   c.resident = clamped(65536 / (tune("registers", registers) * c.threads()), 1, 16);
   // A tile that fills the registers leaves none for the operands' addresses once it is requested.
-  const bool state_first = c.stages > 0 || c.rows < 8;
+  const bool state_first = c.rows < 8 && (load != Load::large || c.tokens > 1 || c.ragged);
   c.state_first = !c.early && tune("state_first", state_first ? 1 : 0) != 0;
   c.release_first = tune("release_first", c.early && load > Load::tiny ? 1 : 0) != 0;
 

@@ -84,6 +84,7 @@ class Scanner {
       D_[i] = live ? load_float<c.D>(p_.D.at(unit_.head, unit_.channel + Fragment::row(i))) : 0;
     }
     start(segment);
+    round_ahead();
     for_chunks<c>(
         p_, segment,
         [&](int /*token*/, int length) {
@@ -103,6 +104,9 @@ class Scanner {
   }
 
  private:
+  // A large state leaves registers for only two of its panels in 16 bits at a time.
+  static constexpr bool rounds_ahead = Mma::asynchronous && c.panels() <= 2 && !c.summary;
+
   PLAIT_INLINE char* summary(const Segment& segment, int ordinal) const {
     return p_.summaries.at(segment.first_station + ordinal, unit_.index);
   }
@@ -129,8 +133,8 @@ class Scanner {
     for (Accumulator& panel : state_.panels) Mma::pin(panel);
   }
 
-  // Starts S = S * decay + (X^T * exit) * B.
-  PLAIT_INLINE void start_update(const Packed& x) {
+  // Decays S, and returns the left factor of what the chunk adds to it.
+  PLAIT_INLINE Packed prepare_update(const Packed& x) {
     Packed weighted;
     Fragment::for_pairs([&](int i) {
       const float* exit = gates().scaling[Fragment::column(i) / 2].exit;
@@ -140,6 +144,10 @@ class Scanner {
     state_.scale(power_of_2(gates().total));
     Mma::pin(weighted);
     pin_state();
+    return weighted;
+  }
+
+  PLAIT_INLINE void start_update(const Packed& weighted) {
     Mma::begin();
 #pragma unroll
     for (int i = 0; i < c.panels(); ++i) {
@@ -150,29 +158,40 @@ class Scanner {
 
   PLAIT_INLINE void summarise_chunk() {
     log_decay_ += gates().total;
-    start_update(load_packed<Lie::transposed>(cursor_.x(in_block_)));
+    start_update(prepare_update(load_packed<Lie::transposed>(cursor_.x(in_block_))));
     Mma::template wait<0>();
     pin_state();
   }
 
+  PLAIT_INLINE void round_state(int panel) {
+    rounded_[panel] = pack<c.input>(state_.panels[panel]);
+    Mma::pin(rounded_[panel]);
+  }
+
+  PLAIT_INLINE void round_ahead() {
+#pragma unroll
+    for (int i = 0; rounds_ahead && i < c.panels(); ++i) round_state(i);
+  }
+
+  // Each product has the arithmetic for the next one to run beside it.
   PLAIT_INLINE void scan_chunk() {
     Accumulator y;
 #pragma unroll
     for (int i = 0; i < c.panels(); ++i) {
-      Packed state = pack<c.input>(state_.panels[i]);
-      Mma::pin(state);
-      Mma::begin();
-      if (i == 0) Mma::template multiply<Lie::transposed, false>(y, state, cursor_.C(i));
-      if (i > 0) Mma::template multiply<Lie::transposed>(y, state, cursor_.C(i));
-      Mma::commit();
-      // A large state leaves registers for only two of its panels in 16 bits.
-      if (c.panels() > 2 && i > 0) Mma::template wait<1>();
+      if (!rounds_ahead) round_state(i);
+      if (!rounds_ahead || i == 0) Mma::begin();
+      if (i == 0) Mma::template multiply<Lie::transposed, false>(y, rounded_[i], cursor_.C(i));
+      if (i > 0) Mma::template multiply<Lie::transposed>(y, rounded_[i], cursor_.C(i));
+      if (!rounds_ahead || i + 1 == c.panels()) Mma::commit();
+      if (!rounds_ahead && i > 0) Mma::template wait<1>();
     }
     const Packed x = load_packed<Lie::transposed>(cursor_.x(in_block_));
-    start_update(x);
-
-    Mma::template wait<1>();
+    const Packed weighted = prepare_update(x);
+    cursor_->mixed.wait(cursor_.lap());
+    Mma::template wait<0>();
     Mma::pin(y);
+
+    start_update(weighted);
     Fragment::for_pairs([&](int i) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
@@ -181,13 +200,15 @@ class Scanner {
       }
     });
     Mma::pin(y);
-    cursor_->mixed.wait(cursor_.lap());
+
     Mma::begin();
     Mma::template multiply<Lie::transposed>(y, x, cursor_.mixing(in_block_));
     Mma::commit();
+    Mma::template wait<1>();
+    pin_state();
+    round_ahead();
     Mma::template wait<0>();
     Mma::pin(y);
-    pin_state();
 
     if constexpr (c.gated()) {
       const Packed z = load_packed<Lie::transposed>(cursor_.z(in_block_));
@@ -198,7 +219,6 @@ class Scanner {
     }
     // A warp overwrites only the channels of x that it alone has read.
     Mma::template store<Lie::transposed>(cursor_.x(in_block_), pack<c.input>(y));
-    Mma::share_writes();
   }
 
   const Params& p_;
@@ -206,6 +226,7 @@ class Scanner {
   int in_block_;
   Unit<c> unit_;
   Carry<c> state_;
+  Packed rounded_[c.panels()];
   float D_[2];
   float log_decay_ = 0;
 };

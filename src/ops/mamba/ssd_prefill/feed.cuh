@@ -87,6 +87,8 @@ class Copier {
     if (c.summary) return;
     const int token = cursor_->token;
     const int length = cursor_->length;
+    // For the scanners' writes. It is slow, so it is here, off their path.
+    if constexpr (c.bulk) fence_for_copy_engine();
 #pragma unroll
     for (int i = 0; i < c.units; ++i) {
       const auto [index, head, channel, channels] = Unit<c>(i);

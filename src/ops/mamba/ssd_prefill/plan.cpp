@@ -62,8 +62,8 @@ int span_of(i64 tokens, int across, const Target& target) {
   // A summary costs about half of what its segment does, so fewer than four segments gain nothing;
   // and each segment reads all the summaries before it, so many cost more than they gain.
   const int segments = lesser(target.sm_count / across, 16);
-  if (segments < 4 || tokens <= 1024) return 0;
-  return static_cast<int>(greater<i64>(round_up<i64>(ceil_div<i64>(tokens, segments), tile), 256));
+  if (segments < 4 || tokens < (segments < 8 ? 2048 : 512)) return 0;
+  return static_cast<int>(greater<i64>(round_up<i64>(ceil_div<i64>(tokens, segments), tile), 128));
 }
 
 Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target& target,
@@ -79,7 +79,10 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   const int units = problem.heads * c.head_units();
   const bool can_pair = hopper && c.panels() <= 2 && c.heads_per_group * c.head_units() % 2 == 0;
   const bool crowded = i64{units} * packing.sequences > target.sm_count;
-  c.units = can_pair ? tune("units", crowded ? 2 : 1) : 1;
+  const bool cut_only_in_pairs = can_pair && span_of(packing.tokens, units, target) == 0 &&
+                                 span_of(packing.tokens, units / 2, target) > 0 &&
+                                 packing.tokens >= 4096;
+  c.units = can_pair ? tune("units", crowded || cut_only_in_pairs ? 2 : 1) : 1;
   c.stages = lesser(tune("stages", 4), stages_that_fit(c, target));
 
   const int across = units / c.units;
@@ -131,10 +134,12 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*
       variant.paired = layout % 2 == 0 || (problem.config.initial == DType::none &&
                                            problem.config.kept == DType::none);
       variant.mappable = layout / 2 == 0 && alignment == 16;
-      variant.params.packing.tokens = max_batch;
-      for (const i64 sequences : {i64{1}, max_batch}) {
-        variant.params.packing.sequences = static_cast<int>(sequences);
-        problems.push_back(variant);
+      for (const i64 tokens : {i64{1}, i64{1024}, i64{2048}, max_batch}) {
+        variant.params.packing.tokens = tokens;
+        for (const i64 sequences : {i64{1}, max_batch}) {
+          variant.params.packing.sequences = static_cast<int>(sequences);
+          problems.push_back(variant);
+        }
       }
     }
   }

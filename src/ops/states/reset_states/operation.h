@@ -19,7 +19,7 @@ struct Op {
   using Problem = reset::Problem;
 
   static Problem check(const Args& args);
-  static Launch plan(const Problem& problem, const Target& target, const Tuning& tuning);
+  static Launch plan(const Problem& problem, const Target& target, const Tuning& tune);
   static std::vector<std::string> notes(const Problem& problem, const Target& target);
   static std::vector<Problem> traffic(const Problem& problem, const Target& target);
   static void run_on_cpu(const Problem& problem, const Launch& plan);

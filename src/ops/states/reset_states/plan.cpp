@@ -2,7 +2,7 @@
 
 namespace plait::reset {
 
-Launch Op::plan(const Problem& problem, const Target& target, const Tuning& /*tuning*/) {
+Launch Op::plan(const Problem& problem, const Target& target, const Tuning& /*tune*/) {
   static constexpr KernelTemplate simple{"ops/states/reset_states/simple.cuh", "reset", "simple"};
   if (target.arch == 0) return {.algorithm = "simple"};
 
