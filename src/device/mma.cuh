@@ -92,6 +92,13 @@ PLAIT_INLINE Packed load_packed(Panel panel) {
   return to;
 }
 
+template <Lie lie, class Mma>
+PLAIT_INLINE void store_packed(Panel panel, const Packed& from) {
+#pragma unroll
+  for (int block = 0; block < 4; ++block)
+    Mma::template store_block<lie>(panel, block, &from.word[4 * block]);
+}
+
 /// Tensor cores of any architecture from sm_80. Products are complete when `multiply` returns.
 template <DType dtype>
 struct SynchronousMma {
@@ -115,10 +122,17 @@ struct SynchronousMma {
     }
   }
 
+  template <Lie lie, bool accumulate = true>
+  static PLAIT_INLINE void multiply(Accumulator& to, Panel left, Panel right) {
+    multiply<lie, accumulate>(to, load_packed<Lie::upright>(left), right);
+  }
+
+  /// Stores columns `16 * block` onwards of the warp's rows: pairs `4 * block` onwards.
   template <Lie lie>
-  static PLAIT_INLINE void store(Panel panel, const Packed& from) {
-    Fragment::for_pairs([&](int i) {
-      u32 word = from.word[i];
+  static PLAIT_INLINE void store_block(Panel panel, int block, const u32* words) {
+#pragma unroll
+    for (int i = 4 * block; i < 4 * block + 4; ++i) {
+      u32 word = words[i % 4];
       u32 address = panel.at(Fragment::row(i), i / 2);
       if constexpr (lie == Lie::transposed) {
         asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
@@ -126,7 +140,7 @@ struct SynchronousMma {
       }
       asm volatile("st.shared.b32 [%0], %1;" ::"r"(address + lane_id() % 4 * 4), "r"(word)
                    : "memory");
-    });
+    }
   }
 
   static PLAIT_INLINE void share_writes() {}

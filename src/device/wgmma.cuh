@@ -14,34 +14,27 @@ template <DType dtype>
 struct WarpgroupMma {
   static constexpr bool asynchronous = true;
 
-  template <Lie lie, bool accumulate = true>
-  static PLAIT_INLINE void multiply(Accumulator& to, const Packed& left, Panel right) {
-    // 128-byte swizzle, and 1,024 bytes from each 8 rows to the next. Fields count 16 bytes.
-    constexpr u64 layout = u64{1} << 62 | u64{64} << 32 | u64{64} << 16;
-    const u64 descriptor = layout | right.address >> 4;
-    constexpr u64 per_step = lie == Lie::upright ? 16 * 128 / 16 : 32 / 16;
-    step<lie, accumulate>(to, left.word, descriptor);
+  /// `left` is a Packed, or an upright Panel.
+  template <Lie lie, bool accumulate = true, class Left>
+  static PLAIT_INLINE void multiply(Accumulator& to, const Left& left, Panel right) {
+    step<lie, accumulate>(to, left, 0, right);
 #pragma unroll
-    for (int k = 1; k < 4; ++k) step<lie, true>(to, &left.word[4 * k], descriptor + k * per_step);
+    for (int k = 1; k < 4; ++k) step<lie, true>(to, left, k, right);
   }
 
   template <Lie lie>
-  static PLAIT_INLINE void store(Panel panel, const Packed& from) {
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const u32 address = detail::own_block<lie>(panel, step);
-      const u32* word = &from.word[4 * step];
-      if constexpr (lie == Lie::transposed) {
-        asm volatile(
-            "stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-            "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
-            : "memory");
-      } else {
-        asm volatile(
-            "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-            "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
-            : "memory");
-      }
+  static PLAIT_INLINE void store_block(Panel panel, int block, const u32* word) {
+    const u32 address = detail::own_block<lie>(panel, block);
+    if constexpr (lie == Lie::transposed) {
+      asm volatile(
+          "stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+          "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
+          : "memory");
+    } else {
+      asm volatile(
+          "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+          "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
+          : "memory");
     }
   }
 
@@ -77,29 +70,50 @@ struct WarpgroupMma {
   }
 
  private:
+  // For step `k` of 16 along the sum, which runs down the panel's rows or along them.
+  static PLAIT_INLINE u64 descriptor(Panel panel, int k, bool down) {
+    // 128-byte swizzle, and 1,024 bytes from each 8 rows to the next. Fields count 16 bytes.
+    constexpr u64 layout = u64{1} << 62 | u64{64} << 32;
+    return layout | ((panel.address >> 4) + (64 << 16) + k * (down ? 16 * 128 : 32) / 16);
+  }
+
+  // clang-format off
+#define PLAIT_PAIRS(mode, i)                                                            \
+  mode(to.value[i][0]), mode(to.value[i][1]), mode(to.value[(i) + 1][0]),               \
+  mode(to.value[(i) + 1][1]), mode(to.value[(i) + 2][0]), mode(to.value[(i) + 2][1]),   \
+  mode(to.value[(i) + 3][0]), mode(to.value[(i) + 3][1])
+#define PLAIT_WGMMA(type, mode, operands, ...)                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type              \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
+               " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29," \
+               " %30, %31}, " operands ";"                                              \
+               : PLAIT_PAIRS(mode, 0), PLAIT_PAIRS(mode, 4), PLAIT_PAIRS(mode, 8),      \
+                 PLAIT_PAIRS(mode, 12)                                                  \
+               : "l"(descriptor(right, k, lie == Lie::upright)), "n"(accumulate ? 1 : 0), \
+                 "n"(lie == Lie::upright ? 1 : 0), __VA_ARGS__)
+#define PLAIT_STEP(...)                                                                 \
+  constexpr bool brain = dtype == DType::bfloat16;                                      \
+  if constexpr (brain && accumulate) PLAIT_WGMMA("bf16", "+f", __VA_ARGS__);            \
+  if constexpr (brain && !accumulate) PLAIT_WGMMA("bf16", "=f", __VA_ARGS__);           \
+  if constexpr (!brain && accumulate) PLAIT_WGMMA("f16", "+f", __VA_ARGS__);            \
+  if constexpr (!brain && !accumulate) PLAIT_WGMMA("f16", "=f", __VA_ARGS__)
+  // clang-format on
+
   template <Lie lie, bool accumulate>
-  static PLAIT_INLINE void step(Accumulator& to, const u32* a, u64 descriptor) {
-    // clang-format off
-#define PLAIT_PAIRS(mode, i) \
-  mode(to.value[i][0]), mode(to.value[i][1]), mode(to.value[(i) + 1][0]), mode(to.value[(i) + 1][1]), \
-  mode(to.value[(i) + 2][0]), mode(to.value[(i) + 2][1]), mode(to.value[(i) + 3][0]), mode(to.value[(i) + 3][1])
-#define PLAIT_WGMMA(type, mode) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
-               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17," \
-               " %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}," \
-               " {%32, %33, %34, %35}, %36, %37, 1, 1, %38;" \
-               : PLAIT_PAIRS(mode, 0), PLAIT_PAIRS(mode, 4), PLAIT_PAIRS(mode, 8), PLAIT_PAIRS(mode, 12) \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), \
-                 "n"(accumulate ? 1 : 0), "n"(lie == Lie::upright ? 1 : 0))
-    // clang-format on
-    constexpr bool brain = dtype == DType::bfloat16;
-    if constexpr (brain && accumulate) PLAIT_WGMMA("bf16", "+f");
-    if constexpr (brain && !accumulate) PLAIT_WGMMA("bf16", "=f");
-    if constexpr (!brain && accumulate) PLAIT_WGMMA("f16", "+f");
-    if constexpr (!brain && !accumulate) PLAIT_WGMMA("f16", "=f");
+  static PLAIT_INLINE void step(Accumulator& to, const Packed& left, int k, Panel right) {
+    const u32* a = left.word + 4L * k;
+    PLAIT_STEP("{%35, %36, %37, %38}, %32, %33, 1, 1, %34", "r"(a[0]), "r"(a[1]), "r"(a[2]),
+               "r"(a[3]));
+  }
+
+  template <Lie lie, bool accumulate>
+  static PLAIT_INLINE void step(Accumulator& to, Panel left, int k, Panel right) {
+    PLAIT_STEP("%35, %32, %33, 1, 1, 0, %34", "l"(descriptor(left, k, false)));
+  }
+
+#undef PLAIT_STEP
 #undef PLAIT_WGMMA
 #undef PLAIT_PAIRS
-  }
 };
 
 }  // namespace plait

@@ -17,24 +17,11 @@ class Copier {
 
   PLAIT_INLINE void run(const Segment& segment) {
     for_chunks<c>(p_, segment, [&](int token, int length) {
-      const bool in_bulk = c.bulk && length == tile;
       if (cursor_.lap() > 0) start_store();
-      if constexpr (c.bulk) {
-        if (in_bulk && leader()) cursor_->filled.arrive_expecting(loaded_panels * Panel::bytes);
-      }
-      load_group(token, length, in_bulk);
-      if (!c.summary) {
-        finish_store();
-        if (leader()) {
-          cursor_->token = token;
-          cursor_->length = length;
-        }
-      }
-      load_units(token, length, in_bulk);
-      if (!in_bulk && panels_.asynchronous) {
-        cursor_->filled.arrive_after_copies();
-      } else if (!in_bulk || !leader()) {
-        cursor_->filled.arrive();
+      if (c.bulk && length == tile) {
+        if constexpr (c.bulk) load_in_bulk(token);
+      } else {
+        load_by_threads(token, length);
       }
       cursor_.next();
     });
@@ -51,33 +38,60 @@ class Copier {
 
   static PLAIT_INLINE bool leader() { return thread_id() == 0; }
 
-  PLAIT_INLINE void load(Panel to, const TensorMap& map, const View<3>& view, int token, int length,
-                         int head, int column, int columns, bool in_bulk) {
-    if (!in_bulk)
-      return panels_.load(to, {view.at(token, head, column), view.stride[0], length, columns});
-    if constexpr (c.bulk) {
-      if (leader()) box_load(to.address, map, token, head, column, cursor_->filled);
-    }
-  }
-
-  PLAIT_INLINE void load_group(int token, int length, bool in_bulk) {
+  // Each calls `load(panel, map, view, head, first column, columns)`.
+  template <class Load>
+  PLAIT_INLINE void for_group_panels(Load load) const {
     const int group = Unit<c>(0).group();
 #pragma unroll
     for (int i = 0; i < c.panels(); ++i) {
-      const int n = i * tile;
-      load(cursor_.B(i), p_.B_map, p_.B, token, length, group, n, c.dstate - n, in_bulk);
-      if (!c.summary)
-        load(cursor_.C(i), p_.C_map, p_.C, token, length, group, n, c.dstate - n, in_bulk);
+      load(cursor_.B(i), p_.B_map, p_.B, group, i * tile, c.dstate - i * tile);
+      if (!c.summary) load(cursor_.C(i), p_.C_map, p_.C, group, i * tile, c.dstate - i * tile);
     }
   }
 
-  PLAIT_INLINE void load_units(int token, int length, bool in_bulk) {
+  template <class Load>
+  PLAIT_INLINE void for_unit_panels(Load load) const {
 #pragma unroll
     for (int i = 0; i < c.units; ++i) {
-      const auto [index, head, channel, channels] = Unit<c>(i);
-      load(cursor_.x(i), p_.x_map, p_.x, token, length, head, channel, channels, in_bulk);
-      if (c.gated())
-        load(cursor_.z(i), p_.z_map, p_.z, token, length, head, channel, channels, in_bulk);
+      const Unit<c> unit(i);
+      load(cursor_.x(i), p_.x_map, p_.x, unit.head, unit.channel, unit.channels);
+      if (c.gated()) load(cursor_.z(i), p_.z_map, p_.z, unit.head, unit.channel, unit.channels);
+    }
+  }
+
+  PLAIT_INLINE void load_in_bulk(int token) {
+    const auto load = [&](Panel to, const TensorMap& map, const View<3>& /*view*/, int head,
+                          int column, int /*columns*/) {
+      box_load(to.address, map, token, head, column, cursor_->filled);
+    };
+    if (leader()) {
+      cursor_->filled.arrive_expecting(loaded_panels * Panel::bytes);
+      for_group_panels(load);
+    }
+    take_over_x(token, tile);
+    if (leader()) for_unit_panels(load);
+    if (!leader()) cursor_->filled.arrive();
+  }
+
+  PLAIT_INLINE void load_by_threads(int token, int length) {
+    token = here(token);  // Or the addresses would be worked out for bulk chunks too.
+    const auto load = [&](Panel to, const TensorMap& /*map*/, const View<3>& view, int head,
+                          int column, int columns) {
+      panels_.load(to, {view.at(token, head, column), view.stride[0], length, columns});
+    };
+    for_group_panels(load);
+    take_over_x(token, length);
+    for_unit_panels(load);
+    panels_.asynchronous ? cursor_->filled.arrive_after_copies() : cursor_->filled.arrive();
+  }
+
+  // Waits until the last output has left x's panels, and notes where the next one goes.
+  PLAIT_INLINE void take_over_x(int token, int length) {
+    if (c.summary) return;
+    finish_store();
+    if (leader()) {
+      cursor_->token = token;
+      cursor_->length = length;
     }
   }
 
@@ -87,17 +101,25 @@ class Copier {
     if (c.summary) return;
     const int token = cursor_->token;
     const int length = cursor_->length;
-    // For the scanners' writes. It is slow, so it is here, off their path.
-    if constexpr (c.bulk) fence_for_copy_engine();
+    if (c.bulk && length == tile) {
+      if constexpr (c.bulk) store_in_bulk(token);
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < c.units; ++i) {
-      const auto [index, head, channel, channels] = Unit<c>(i);
-      if (!c.bulk || length < tile) {
-        panels_.store({p_.out.at(token, head, channel), p_.out.stride[0], length, channels},
-                      cursor_.x(i));
-      } else if constexpr (c.bulk) {
-        if (leader()) box_store(p_.out_map, token, head, channel, cursor_.x(i).address);
-      }
+      const Unit<c> unit(i);
+      char* first = p_.out.at(here(token), unit.head, unit.channel);
+      panels_.store({first, p_.out.stride[0], length, unit.channels}, cursor_.x(i));
+    }
+  }
+
+  PLAIT_INLINE void store_in_bulk(int token) const {
+    if (!leader()) return;
+    fence_for_copy_engine();  // For the scanners' writes. It is slow, so it is here, off their
+                              // path.
+#pragma unroll
+    for (int i = 0; i < c.units; ++i) {
+      box_store(p_.out_map, token, Unit<c>(i).head, Unit<c>(i).channel, cursor_.x(i).address);
     }
   }
 
@@ -144,18 +166,22 @@ PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segmen
       mixing.sum[i] = live ? greater(A * mixing.dt[i], steepest) : 0;
     }
     fetch(token + length);
-    Pending<c.dt>{p.dt.at(lesser(token + 4 * tile + 2 * lane_id(), end - 1), head)}.prefetch();
-    Pending<c.dt>{p.dt.at(lesser(token + 4 * tile + 2 * lane_id() + 1, end - 1), head)}.prefetch();
+    // Neighbouring units share dt's lines, so between them they prefetch the even and odd tokens.
+    const int ahead = token + 4 * tile + 2 * lane_id() + Unit<c>(unit).index % 2;
+    Pending<c.dt>{p.dt.at(lesser(ahead, end - 1), head)}.prefetch();
     issue_loads_now();
 
     const float second = mixing.sum[1];
     mixing.sum[1] = running_sum(mixing.sum[0] + second);
     mixing.sum[0] = mixing.sum[1] - second;
     const float total = __shfl_sync(whole_warp, mixing.sum[1], warp_size - 1);
+    const float block_sum = __shfl_sync(whole_warp, mixing.sum[1], lane_id() | 7);
     Gates::Scaling scaling;
+    Gates::ToBlockEnd to_block_end;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       scaling.entry[i] = power_of_2(mixing.sum[i]);
+      to_block_end.dt[i] = power_of_2(block_sum - mixing.sum[i]) * mixing.dt[i];
       scaling.exit[i] = power_of_2(total - mixing.sum[i]) * mixing.dt[i];
     }
 
@@ -163,7 +189,12 @@ PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segmen
     Gates& gates = cursor->gates[unit];
     gates.mixing[lane_id()] = mixing;
     gates.scaling[lane_id()] = scaling;
-    if (lane_id() == 0) gates.total = total;
+    gates.to_block_end[lane_id()] = to_block_end;
+    if (lane_id() % 8 == 7) gates.block_sums[lane_id() / 8] = block_sum;
+    if (lane_id() == warp_size - 1) {
+      gates.log_decay = total;
+      gates.decay = scaling.entry[1];
+    }
     cursor->filled.arrive_as_warp();
     cursor.next();
   });

@@ -40,7 +40,7 @@ struct Config {
   constexpr int stage_panels() const {
     return (summary ? 1 : 2) * (panels() + units) + (gated() ? units : 0);
   }
-  constexpr int stage_bytes() const { return stage_panels() * tile * tile * 2 + units * 1040 + 48; }
+  constexpr int stage_bytes() const { return stage_panels() * tile * tile * 2 + units * 1312 + 48; }
 
   /// An upper bound that each kernel asserts of its struct.
   constexpr int shared_bytes() const {

@@ -21,11 +21,16 @@ struct Gates {
     float entry[2];  ///< The decay from the chunk's start through this token.
     float exit[2];   ///< dt, times the decay from this token to the chunk's end.
   };
+  struct alignas(8) ToBlockEnd {
+    float dt[2];  ///< Times the decay from this token to the end of its block of 16.
+  };
 
   // Each has a pair of neighbouring tokens, as a lane holds them.
   Mixing mixing[tile / 2];
   Scaling scaling[tile / 2];
-  float total;
+  ToBlockEnd to_block_end[tile / 2];
+  alignas(16) float block_sums[4];  ///< `sum` at the end of each block.
+  float log_decay, decay;           ///< Over the whole chunk.
 };
 
 template <Config c>
@@ -79,6 +84,13 @@ class Cursor {
   RingMemory<c>& memory_;
   int stage_ = 0, lap_ = 0;
 };
+
+/// Waits for a chunk. Unless the copy engine brought it, it came by ordinary writes.
+template <Config c, class Mma>
+PLAIT_INLINE void receive(const Cursor<c>& cursor, int length) {
+  cursor->filled.wait(cursor.lap());
+  if (!c.bulk || length < tile) Mma::share_writes();
+}
 
 /// Calls `chunk(packed position, length)` for each of the segment's chunks, in the order that every
 /// role shares, and `keep` as `walk` does.

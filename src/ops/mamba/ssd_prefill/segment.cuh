@@ -38,7 +38,8 @@ PLAIT_INLINE Segment segment_of(const Params& p, int item) {
   const int index = at_station ? find_sequence(p.packing, i64{item} * p.span) : item - p.stations;
   if (index >= p.packing.sequences) return {};
   const Sequence sequence = sequence_of(p, index);
-  if (p.stations == 0) return {sequence, 0, sequence.length, 0, -1};
+  if (!at_station && (p.stations == 0 || sequence.length <= p.span))
+    return {sequence, 0, sequence.length, 0, -1};
 
   const u32 span = p.span;
   const auto stations_before = [&](u32 token) { return static_cast<int>(ceil_div(token, span)); };

@@ -1,0 +1,169 @@
+// The scanners: a warpgroup that carries one unit's state through the chunks, and makes its output.
+#pragma once
+
+#include "ops/mamba/ssd_prefill/carry.cuh"
+#include "ops/mamba/ssd_prefill/ring.cuh"
+
+namespace plait::ssd {
+
+template <Config c, class Mma>
+class Scanner {
+ public:
+  PLAIT_INLINE Scanner(const Params& p, RingMemory<c>& memory, int unit)
+      : p_(p), cursor_(memory), in_block_(unit), unit_(unit) {}
+
+  PLAIT_INLINE void run(const Segment& segment) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const bool live = !c.summary && Fragment::row(i) < unit_.channels;
+      D_[i] = live ? load_float<c.D>(p_.D.at(unit_.head, unit_.channel + Fragment::row(i))) : 0;
+    }
+    start(segment);
+    round_ahead();
+    for_chunks<c>(
+        p_, segment,
+        [&](int /*token*/, int length) {
+          receive<c, Mma>(cursor_, length);
+          if constexpr (c.summary) {
+            summarise_chunk();
+          } else {
+            scan_chunk();
+          }
+          cursor_->done.arrive_as_warp();
+          cursor_.next();
+        },
+        [&](char* slot, const Pool& pool) {
+          if constexpr (c.kept != DType::none) state_.store(slot, pool, unit_);
+        });
+    if (c.summary) state_.store_summary(summary(segment, segment.ordinal), log_decay_);
+  }
+
+ private:
+  // A large state leaves registers for only two of its panels in 16 bits at a time.
+  static constexpr bool rounds_ahead = Mma::asynchronous && c.panels() <= 2 && !c.summary;
+
+  PLAIT_INLINE char* summary(const Segment& segment, int ordinal) const {
+    return p_.summaries.at(segment.first_station + ordinal, unit_.index);
+  }
+
+  // A cut sequence's first summary is its initial state. Only that copy is safe to read in the
+  // second launch, whose last segment may be writing the final state to the same slot.
+  PLAIT_INLINE void start(const Segment& segment) {
+    char* initial = segment.sequence.initial;
+    if constexpr (c.initial != DType::none) {
+      if (initial != nullptr && segment.ordinal == (c.summary ? 0 : -1))
+        state_.load(initial, p_.initial, unit_);
+    }
+    if (c.summary) return;
+    wait_for_previous_kernel();  // Every write of this launch comes after a scanner's.
+#pragma unroll 1
+    for (int i = initial != nullptr ? 0 : 1; i <= segment.ordinal; ++i)
+      state_.advance(summary(segment, i));
+  }
+
+  PLAIT_INLINE const Gates& gates() const { return cursor_->gates[in_block_]; }
+
+  PLAIT_INLINE void pin_state() {
+#pragma unroll
+    for (Accumulator& panel : state_.panels) Mma::pin(panel);
+  }
+
+  // Decays S, and returns the left factor of what the chunk adds to it.
+  PLAIT_INLINE Packed prepare_update(const Packed& x) {
+    Packed weighted;
+    Fragment::for_pairs([&](int i) {
+      const float* exit = gates().scaling[Fragment::column(i) / 2].exit;
+      weighted.word[i] = narrow<c.input>(widen<c.input>(x.word[i], 0) * exit[0],
+                                         widen<c.input>(x.word[i], 1) * exit[1]);
+    });
+    state_.scale(gates().decay);
+    Mma::pin(weighted);
+    pin_state();
+    return weighted;
+  }
+
+  PLAIT_INLINE void start_update(const Packed& weighted) {
+    Mma::begin();
+#pragma unroll
+    for (int i = 0; i < c.panels(); ++i) {
+      Mma::template multiply<Lie::upright>(state_.panels[i], weighted, cursor_.B(i));
+    }
+    Mma::commit();
+  }
+
+  PLAIT_INLINE void summarise_chunk() {
+    log_decay_ += gates().log_decay;
+    start_update(prepare_update(load_packed<Lie::transposed>(cursor_.x(in_block_))));
+    Mma::template wait<0>();
+    pin_state();
+  }
+
+  PLAIT_INLINE void round_state(int panel) {
+    rounded_[panel] = pack<c.input>(state_.panels[panel]);
+    Mma::pin(rounded_[panel]);
+  }
+
+  PLAIT_INLINE void round_ahead() {
+#pragma unroll
+    for (int i = 0; rounds_ahead && i < c.panels(); ++i) round_state(i);
+  }
+
+  // Each product has the arithmetic for the next one to run beside it.
+  PLAIT_INLINE void scan_chunk() {
+    Accumulator y;
+#pragma unroll
+    for (int i = 0; i < c.panels(); ++i) {
+      if (!rounds_ahead) round_state(i);
+      if (!rounds_ahead || i == 0) Mma::begin();
+      if (i == 0) Mma::template multiply<Lie::transposed, false>(y, rounded_[i], cursor_.C(i));
+      if (i > 0) Mma::template multiply<Lie::transposed>(y, rounded_[i], cursor_.C(i));
+      if (!rounds_ahead || i + 1 == c.panels()) Mma::commit();
+      if (!rounds_ahead && i > 0) Mma::template wait<1>();
+    }
+    const Packed x = load_packed<Lie::transposed>(cursor_.x(in_block_));
+    const Packed weighted = prepare_update(x);
+    cursor_->mixed.wait(cursor_.lap());
+    Mma::template wait<0>();
+    Mma::pin(y);
+
+    start_update(weighted);
+    Fragment::for_pairs([&](int i) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        y.value[i][j] *= gates().scaling[Fragment::column(i) / 2].entry[j];
+        if (c.D != DType::none) y.value[i][j] += D_[i % 2] * widen<c.input>(x.word[i], j);
+      }
+    });
+    Mma::pin(y);
+
+    Mma::begin();
+    Mma::template multiply<Lie::transposed>(y, x, cursor_.mixing(in_block_));
+    Mma::commit();
+    Mma::template wait<1>();
+    pin_state();
+    round_ahead();
+    Mma::template wait<0>();
+    Mma::pin(y);
+
+    if constexpr (c.gated()) {
+      const Packed z = load_packed<Lie::transposed>(cursor_.z(in_block_));
+      Fragment::for_pairs([&](int i) {
+        y.value[i][0] *= silu(widen<c.input>(z.word[i], 0));
+        y.value[i][1] *= silu(widen<c.input>(z.word[i], 1));
+      });
+    }
+    // A warp overwrites only the channels of x that it alone has read.
+    store_packed<Lie::transposed, Mma>(cursor_.x(in_block_), pack<c.input>(y));
+  }
+
+  const Params& p_;
+  Cursor<c> cursor_;
+  int in_block_;
+  Unit<c> unit_;
+  Carry<c> state_;
+  Packed rounded_[c.panels()];
+  float D_[2];
+  float log_decay_ = 0;
+};
+
+}  // namespace plait::ssd
