@@ -10,6 +10,7 @@ import time
 import torch
 
 import plait
+from plait.bench import prefill
 from plait.bench.decode import Row, Workload
 
 
@@ -31,7 +32,13 @@ def measure() -> None:
     first = seconds(1)
     # Few enough calls at a time that the launch queue never fills.
     warm = statistics.median(seconds(500) for _ in range(21))
-    print(f"first call {first * 1e3:.1f} ms, later calls {warm * 1e6:.2f} us")
+    print(f"first decode {first * 1e3:.1f} ms, later ones {warm * 1e6:.2f} us, ", end="")
+
+    prefill_call = prefill.Row("nemotron-3-nano", "fp32", (8192,)).workload(x.device).plait()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    prefill_call(0)
+    print(f"first prefill {(time.perf_counter() - start) * 1e3:.1f} ms")
 
 
 def main() -> None:

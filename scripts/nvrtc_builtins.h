@@ -28,3 +28,5 @@ unsigned __ballot_sync(unsigned, bool);
 int __popc(unsigned);
 float expf(float);
 float expm1f(float);
+unsigned __shfl_sync(unsigned, unsigned, int);
+void* __cvta_shared_to_generic(unsigned long);

@@ -60,7 +60,7 @@ class Barrier {
 /// `__syncthreads` for a fixed set of `threads`, which has the number `id` (1 to 15) to itself.
 template <int id, int threads>
 PLAIT_INLINE void sync_threads() {
-  asm volatile("bar.sync %0, %1;" ::"n"(id), "n"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"n"(id), "n"(threads) : "memory");
 }
 
 }  // namespace plait

@@ -27,6 +27,14 @@ PLAIT_INLINE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
+/// `shared<T>()` with its address held in a register, for long loops. The assembler otherwise
+/// derives it anew in each turn from a special register, which is slow to read.
+template <class T>
+PLAIT_INLINE T& shared_in_register() {
+  const u32 address = __shfl_sync(whole_warp, shared_address(&shared<T>()), 0);
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 /// Returns once the kernel before this one has finished and its writes are visible. Free unless the
 /// launch was dependent.
 PLAIT_INLINE void wait_for_previous_kernel() {

@@ -187,7 +187,8 @@ def _vllm(workload: Workload) -> list[Call]:
 
 
 def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
-    prompts: list[tuple[int, ...]] = [(512,), (1024,) * 8, (8192,), (32768,), RAGGED]
+    # The peers tune themselves on the first row, so it is a typical one.
+    prompts: list[tuple[int, ...]] = [(1024,) * 8, (512,), (8192,), (32768,), RAGGED]
     if options.batch or options.length or not on_gpu:
         sizes = itertools.product(options.batch or [1], options.length or [512, 2048])
         prompts = [(length,) * batch for batch, length in sizes]

@@ -77,7 +77,7 @@ int tile_simple(Config& c, Load load, const Tuning& tune) {
     if (load <= Load::small) chunks = 2;
   }
   c.rows = tune("rows", rows_per_team(c, chunks));
-  c.warps = tune("warps", c.rows == 8 ? 2 : 4);
+  c.warps = tune("warps", c.rows == 8 ? 2 : (load == Load::large && c.tokens == 1 ? 8 : 4));
   c.tiles = 1;
   const bool lean = c.tied && !c.tree && c.alignment == 16 && c.chunks_per_lane() <= 4;
   return lean ? 64 : 128;
@@ -118,7 +118,7 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
   c.resident = clamped(65536 / (tune("registers", registers) * c.threads()), 1, 16);
   // A tile that fills the registers leaves none for the operands' addresses once it is requested.
-  const bool state_first = c.rows < 8 && (load != Load::large || c.tokens > 1 || c.ragged);
+  const bool state_first = c.rows < 8;
   c.state_first = !c.early && tune("state_first", state_first ? 1 : 0) != 0;
   c.release_first = tune("release_first", c.early && load > Load::tiny ? 1 : 0) != 0;
 

@@ -39,7 +39,7 @@ PLAIT_INLINE void become() {
 template <Config c, class Mma>
 PLAIT_INLINE void run_chunked(const Params& p) {
   static_assert(sizeof(RingMemory<c>) <= c.shared_bytes() && c.units <= 2);
-  auto& memory = shared<RingMemory<c>>();
+  auto& memory = shared_in_register<RingMemory<c>>();
   memory.init();
   Mma::share_writes();
   if (c.summary) release_next_kernel();
