@@ -41,10 +41,12 @@ def compile_setting(workload: Workload, setting: Setting) -> None:
         call(0)
 
 
-def sweep_row(row: Row, settings: list[Setting], show: int) -> dict[str, Any]:
+def sweep_row(row: Row, settings: list[Setting], show: int, ordered: bool) -> dict[str, Any]:
     workload = row.workload(torch.device("cuda"))
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(lambda setting: compile_setting(workload, setting), settings))
+    if ordered and isinstance(workload, decode.Workload):
+        workload.slots.copy_(workload.slots.sort().values)
     floor = workload.floor()
     times = {}
     for setting in settings:
@@ -74,6 +76,7 @@ def main() -> None:
     )
     parser.add_argument("sweeps", nargs="+")
     parser.add_argument("--show", type=int, default=5, help="how many of the best to print")
+    parser.add_argument("--ordered", action="store_true", help="do not shuffle decode's slots")
     parser.add_argument("--json", type=Path, help="a file for every time")
     arguments = parser.parse_args()
 
@@ -88,7 +91,7 @@ def main() -> None:
 
     results = []
     for row, settings in rows.items():
-        results.append(sweep_row(row, settings, arguments.show))
+        results.append(sweep_row(row, settings, arguments.show, arguments.ordered))
         if arguments.json:
             arguments.json.write_text(json.dumps(results))
 

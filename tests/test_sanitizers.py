@@ -5,8 +5,9 @@ import shutil
 import pytest
 
 from harness import run_python
+from ssd import GPU_BACKENDS
 
-CALLS = """
+DECODE = """
     import test_reset_states as reset
     from harness import BF16, Backend, ints, shifted
     from ssu import check, make_call, make_ragged, with_snapshots
@@ -26,15 +27,19 @@ CALLS = """
         check(Backend("cuda", "simple"), call)
         for algorithm in ("vertical", "horizontal"):
             check(Backend("cuda", algorithm, {"tiles": 3, "stages": 2}), call)
-
-    import ssd
-    from test_ssd_sequences import every_argument as every_prefill_argument
-    calls = [ssd.make_call([65]), ssd.make_call([500, 1], head_dim=72), every_prefill_argument()]
-    for call in calls:
-        for backend in ssd.GPU_BACKENDS:
-            ssd.check(backend, call)
     reset.check("cuda", reset.make_call([5, 6, -1, 0], [0] * 4))
 """
+
+PREFILL = """
+    from ssd import GPU_BACKENDS, check, make_call
+    from test_ssd_sequences import every_argument
+
+    for call in [make_call([65]), make_call([500, 1], head_dim=72), every_argument()]:
+        check(GPU_BACKENDS[{}], call)
+"""
+PROGRAMS = {"decode": DECODE} | {
+    f"prefill-{backend}": PREFILL.format(i) for i, backend in enumerate(GPU_BACKENDS)
+}
 
 
 @pytest.mark.gpu
@@ -43,7 +48,10 @@ CALLS = """
     ("tool", "verdict"),
     [("memcheck", "ERROR SUMMARY: 0 errors"), ("racecheck", "(0 errors, 0 warnings)")],
 )
-def test_clean_under(tool, verdict):
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_clean_under(tool, verdict, program):
     # A thread's first call asks for the current device, and is rightly told that it has none.
     sanitizer = ["compute-sanitizer", f"--tool={tool}", "--report-api-errors=no"]
-    assert verdict in run_python(CALLS, under=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    assert verdict in run_python(
+        PROGRAMS[program], under=sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    )

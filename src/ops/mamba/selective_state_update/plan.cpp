@@ -77,7 +77,9 @@ int tile_simple(Config& c, Load load, const Tuning& tune) {
     if (load <= Load::small) chunks = 2;
   }
   c.rows = tune("rows", rows_per_team(c, chunks));
-  c.warps = tune("warps", c.rows == 8 ? 2 : (load == Load::large && c.tokens == 1 ? 8 : 4));
+  int warps = load == Load::large && c.tokens == 1 ? 8 : 4;
+  if (c.rows == 8) warps = 2;
+  c.warps = tune("warps", warps);
   c.tiles = 1;
   const bool lean = c.tied && !c.tree && c.alignment == 16 && c.chunks_per_lane() <= 4;
   return lean ? 64 : 128;
