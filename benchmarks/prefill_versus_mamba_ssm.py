@@ -41,9 +41,10 @@ def print_errors() -> None:
         if huge:
             dt[3::100] = huge
             x[3::100] /= huge  # Or this token's own input would hide the errors of the rest.
-        sample: list[Any] = [t.cpu() for t in (x[:, :1, ::4], dt[:, :1], A[:1], B, C)]
-        bias = workload.options["dt_bias"][:1].cpu()
-        y, state = mamba_scan(torch.zeros(1, 16, 128), *[*sample, None, None, bias, True])
+        tensors = {"x": x[:, :1, ::4], "dt": dt[:, :1], "A": A[:1], "B": B, "C": C}
+        tensors["dt_bias"] = workload.options["dt_bias"][:1]
+        sample: dict[str, Any] = {name: tensor.cpu() for name, tensor in tensors.items()}
+        y, state = mamba_scan(torch.zeros(1, 16, 128), **sample, dt_softplus=True)
         print(f"  {case:30}", end="")
         for name, call in contenders(workload).items():
             out, final = call(0)

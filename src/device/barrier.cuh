@@ -17,12 +17,6 @@ class Barrier {
                  : "memory");
   }
 
-  /// One arrival for the whole warp.
-  PLAIT_INLINE void arrive_as_warp() {
-    __syncwarp();
-    if (lane_id() == 0) arrive();
-  }
-
   /// Arrives once this thread's `copy_async` calls have landed.
   PLAIT_INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");

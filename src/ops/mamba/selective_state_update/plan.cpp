@@ -61,7 +61,7 @@ Load load_of(const Problem& problem, const Target& target) {
   const i64 rows = i64{problem.groups} * c.heads_per_group * c.head_dim;
   const i64 batch = lesser<i64>(ceil_pow2<i64>(problem.params.batch), 1 << 24);
   const i64 kib_per_sm = batch * rows * c.row_bytes() / target.sm_count / 1024;
-  if (kib_per_sm < 16) return Load::tiny;
+  if (kib_per_sm < 8) return Load::tiny;
   if (kib_per_sm < 32) return Load::small;
   if (kib_per_sm < 64) return Load::moderate;
   return kib_per_sm < 128 ? Load::one_wave : Load::large;
@@ -70,16 +70,22 @@ Load load_of(const Problem& problem, const Target& target) {
 // Returns the registers that a thread may have.
 int tile_simple(Config& c, Load load, const Tuning& tune) {
   // The lanes set the order of a row's sum. They never depend on the batch, and so no bit does.
-  c.lanes = tune("lanes", lanes_across_row(c, c.row_bytes() < 1024 ? 16 : 32));
+  c.lanes = tune("lanes", lanes_across_row(c, c.dstate < 256 ? 16 : 32));
+  const bool plain_step = c.tokens == 1 && c.tied;
   int chunks = size_of(c.state);  // 16 elements
-  if (c.tokens == 1 && c.tied && load != Load::large) {
-    chunks = load == Load::one_wave ? 8 : 4;
-    if (load <= Load::small) chunks = 2;
+  if (plain_step && load == Load::moderate) chunks = 4;
+  if (plain_step && load == Load::one_wave) chunks = 8;
+  int warps = 4;
+  if (plain_step && load == Load::large && chunks < 4) {
+    // Thin threads stream best, until finding a tile's head takes them a division as well.
+    if (ceil_pow2(c.head_dim) == c.head_dim) {
+      warps = 8;
+    } else {
+      chunks = 4;
+    }
   }
   c.rows = tune("rows", rows_per_team(c, chunks));
-  int warps = load == Load::large && c.tokens == 1 ? 8 : 4;
-  if (c.rows == 8) warps = 2;
-  c.warps = tune("warps", warps);
+  c.warps = tune("warps", c.rows == 8 ? 2 : warps);
   c.tiles = 1;
   const bool lean = c.tied && !c.tree && c.alignment == 16 && c.chunks_per_lane() <= 4;
   return lean ? 64 : 128;

@@ -23,20 +23,30 @@ class Copier {
       } else {
         load_by_threads(token, length);
       }
-      cursor_.next();
+      advance({token, length});
     });
 
-    sync_threads<1, copy_threads>();
-    for (int left = c.stages; left > 0; --left, cursor_.next()) {
+    for (int left = c.stages; left > 0; --left, advance({})) {
       if (cursor_.lap() > 0) start_store();
     }
     finish_store();
   }
 
  private:
+  struct Run {
+    int token, length;
+  };
+
   static constexpr int loaded_panels = c.stage_panels() - (c.summary ? 0 : c.units);
 
   static PLAIT_INLINE bool leader() { return thread_id() == 0; }
+
+  PLAIT_INLINE void advance(Run newest) {
+    cursor_.next();
+#pragma unroll
+    for (int i = 0; i + 1 < c.stages; ++i) in_ring_[i] = in_ring_[i + 1];
+    in_ring_[c.stages - 1] = newest;
+  }
 
   // Each calls `load(panel, map, view, head, first column, columns)`.
   template <class Load>
@@ -68,7 +78,7 @@ class Copier {
       cursor_->filled.arrive_expecting(loaded_panels * Panel::bytes);
       for_group_panels(load);
     }
-    take_over_x(token, tile);
+    finish_store();
     if (leader()) for_unit_panels(load);
     if (!leader()) cursor_->filled.arrive();
   }
@@ -80,27 +90,17 @@ class Copier {
       panels_.load(to, {view.at(token, head, column), view.stride[0], length, columns});
     };
     for_group_panels(load);
-    take_over_x(token, length);
+    finish_store();
     for_unit_panels(load);
     panels_.asynchronous ? cursor_->filled.arrive_after_copies() : cursor_->filled.arrive();
-  }
-
-  // Waits until the last output has left x's panels, and notes where the next one goes.
-  PLAIT_INLINE void take_over_x(int token, int length) {
-    if (c.summary) return;
-    finish_store();
-    if (leader()) {
-      cursor_->token = token;
-      cursor_->length = length;
-    }
   }
 
   // Waits for the chunk that had this stage a lap ago, and sends its output off.
   PLAIT_INLINE void start_store() {
     cursor_->done.wait(cursor_.lap() - 1);
     if (c.summary) return;
-    const int token = cursor_->token;
-    const int length = cursor_->length;
+    const int token = in_ring_[0].token;
+    const int length = in_ring_[0].length;
     if (c.bulk && length == tile) {
       if constexpr (c.bulk) store_in_bulk(token);
       return;
@@ -123,7 +123,9 @@ class Copier {
     }
   }
 
+  // Waits until the output has left x's panels.
   PLAIT_INLINE void finish_store() {
+    if (c.summary) return;
     if constexpr (c.bulk) {
       if (leader()) drain_bulk_stores();
     }
@@ -132,6 +134,7 @@ class Copier {
 
   const Params& p_;
   Cursor<c> cursor_;
+  Run in_ring_[c.stages] = {};  // Oldest first.
   PanelCopier<c.alignment, copy_threads> panels_{threadIdx.x};
 };
 
@@ -195,7 +198,7 @@ PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segmen
       gates.log_decay = total;
       gates.decay = scaling.entry[1];
     }
-    cursor->filled.arrive_as_warp();
+    cursor->filled.arrive();
     cursor.next();
   });
 }

@@ -88,7 +88,7 @@ PLAIT_INLINE void run_mixer(const Params& p, RingMemory<c>& memory, const Segmen
     Mma::commit();
     mix_chunk<c, Mma>(cursor, scores);
     Mma::share_writes();
-    cursor->mixed.arrive_as_warp();
+    cursor->mixed.arrive();
     cursor.next();
   });
 }

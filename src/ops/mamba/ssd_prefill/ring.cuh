@@ -4,7 +4,7 @@
 #pragma once
 
 #include "device/barrier.cuh"
-#include "device/panel.cuh"
+#include "device/mma.cuh"
 #include "ops/mamba/ssd_prefill/segment.cuh"
 
 namespace plait::ssd {
@@ -38,17 +38,17 @@ struct RingMemory {
   struct Slot {
     Gates gates[c.units];
     Barrier filled, mixed, done;
-    int token, length;  ///< The copiers' note of where the chunk's output goes.
   };
 
   char panels[c.stages][c.stage_panels()][Panel::bytes];
   Slot slots[c.stages];
 
+  /// Every thread arrives for itself, since an arrival publishes only that thread's own accesses.
   PLAIT_INLINE void init() {
     if (thread_id() < c.stages) {
-      slots[thread_id()].filled.init(copy_threads + c.units);
-      slots[thread_id()].mixed.init(4);
-      slots[thread_id()].done.init(4 * c.units);
+      slots[thread_id()].filled.init(copy_threads + warp_size * c.units);
+      slots[thread_id()].mixed.init(warpgroup_size);
+      slots[thread_id()].done.init(warpgroup_size * c.units);
     }
   }
 };

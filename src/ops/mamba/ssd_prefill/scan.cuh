@@ -29,7 +29,7 @@ class Scanner {
           } else {
             scan_chunk();
           }
-          cursor_->done.arrive_as_warp();
+          cursor_->done.arrive();
           cursor_.next();
         },
         [&](char* slot, const Pool& pool) {
@@ -153,6 +153,7 @@ class Scanner {
       });
     }
     // A warp overwrites only the channels of x that it alone has read.
+    __syncwarp();
     store_packed<Lie::transposed, Mma>(cursor_.x(in_block_), pack<c.input>(y));
   }
 
