@@ -88,6 +88,16 @@ def test_real_models_are_on_the_fast_path(model):
     assert plan.notes == () and ".alignment = 16" in plan.kernel
 
 
+def test_auto_chooses_by_architecture_state_dtype_and_batch():
+    def chosen(target="sm_90", state=BF16, batch=1, shift=0):
+        call = make_call((1, 1), 128, 80, groups=8, state=state)
+        call["state"] = shifted(call["state"], shift)
+        return explain(at_size(call, batch, 1), target).algorithm
+
+    assert chosen() == "vertical"
+    assert {chosen("sm_80"), chosen(state=F32), chosen(batch=64), chosen(shift=1)} == {"simple"}
+
+
 def test_slower_paths_are_named():
     call = make_call(mamba1=True)
     notes = explain(call | {"state": shifted(call["state"])}, "sm_90").notes

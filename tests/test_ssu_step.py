@@ -212,8 +212,9 @@ def test_any_tiling_is_right(backend, lead):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("state", [F32, BF16], ids=str)
-def test_a_sequence_has_the_same_bits_in_any_batch(state):
-    batch = copied(make_call((300,), 16, state=state), "cuda")
+@pytest.mark.parametrize(("size", "head_dim"), [(300, 64), (40, 64), (8, 80), (32, 80)])
+def test_a_sequence_has_the_same_bits_in_any_batch(state, size, head_dim):
+    batch = copied(make_call((size,), 16, head_dim, state=state), "cuda")
     alone = copied(batch, "cuda")
     alone |= {name: alone[name][:1] for name in ("state", "x", "dt", "B", "C", "out")}
     assert torch.equal(op(**alone)[0], op(**batch)[0])

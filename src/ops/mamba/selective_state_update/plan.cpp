@@ -37,6 +37,10 @@ int lanes_across_row(const Config& c, int most) {
   return even >= 4 ? even : lesser(ceil_pow2(chunks), most);
 }
 
+// The lanes set the order of a row's sum. Every tiling that `auto` picks has these, whatever the
+// batch, so a sequence's bits do not depend on its batch.
+int usual_lanes(const Config& c) { return lanes_across_row(c, c.dstate < 256 ? 16 : 32); }
+
 // About `chunks` chunks for each lane, in a tile that divides the head if a near size does.
 int rows_per_team(const Config& c, int chunks) {
   const int wanted = clamped(chunks / c.chunks_per_lane(), 1, greater(16 / c.teams(), 1));
@@ -67,18 +71,31 @@ Load load_of(const Problem& problem, const Target& target) {
   return kib_per_sm < 128 ? Load::one_wave : Load::large;
 }
 
+// Otherwise finding a tile's head takes each thread a division.
+bool addresses_are_cheap(const Config& c) { return ceil_pow2(c.head_dim) == c.head_dim; }
+
+// Direct loads win or tie everywhere, except where one latency-bound wave of a 16-bit state waits
+// on its threads' address arithmetic. A bulk copy needs almost none.
+Algorithm fastest(const Problem& problem, const Target& target) {
+  const Config& c = problem.config;
+  if (pipeline_refusal(problem, target) != nullptr) return Algorithm::simple;
+  const Load load = load_of(problem, target);
+  const bool waits = c.state != DType::float32 && !addresses_are_cheap(c) && !c.early &&
+                     problem.params.tokens == 1 && (load == Load::small || load == Load::one_wave);
+  return waits ? Algorithm::vertical : Algorithm::simple;
+}
+
 // Returns the registers that a thread may have.
 int tile_simple(Config& c, Load load, const Tuning& tune) {
-  // The lanes set the order of a row's sum. They never depend on the batch, and so no bit does.
-  c.lanes = tune("lanes", lanes_across_row(c, c.dstate < 256 ? 16 : 32));
+  c.lanes = tune("lanes", usual_lanes(c));
   const bool plain_step = c.tokens == 1 && c.tied;
   int chunks = size_of(c.state);  // 16 elements
   if (plain_step && load == Load::moderate) chunks = 4;
   if (plain_step && load == Load::one_wave) chunks = 8;
   int warps = 4;
   if (plain_step && load == Load::large && chunks < 4) {
-    // Thin threads stream best, until finding a tile's head takes them a division as well.
-    if (ceil_pow2(c.head_dim) == c.head_dim) {
+    // Thin threads stream best, if their addresses are cheap.
+    if (addresses_are_cheap(c)) {
       warps = 8;
     } else {
       chunks = 4;
@@ -95,7 +112,8 @@ int tile_pipeline(Config& c, Algorithm algorithm, Load load, const Tuning& tune)
   const bool horizontal = algorithm == Algorithm::horizontal;
   c.skewed = horizontal;
   const int walkers = greater(ceil_pow2(c.row_bytes()) / (load <= Load::small ? 64 : 128), 2);
-  c.lanes = tune("lanes", horizontal ? walkers : lanes_across_row(c, 32));
+  const int across = c.state == DType::float32 ? lanes_across_row(c, 32) : usual_lanes(c);
+  c.lanes = tune("lanes", horizontal ? walkers : across);
   c.rows = tune("rows", horizontal ? 1 : rows_per_team(c, 4));
   c.warps = tune("warps", horizontal ? 2 : 4);
   c.tiles = tune("tiles", load == Load::one_wave && c.tokens == 1 ? 2 : 1);
@@ -107,7 +125,7 @@ int tile_pipeline(Config& c, Algorithm algorithm, Load load, const Tuning& tune)
 
 Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
   const Algorithm algorithm =
-      problem.algorithm == Algorithm::automatic ? Algorithm::simple : problem.algorithm;
+      problem.algorithm == Algorithm::automatic ? fastest(problem, target) : problem.algorithm;
   if (algorithm != Algorithm::simple) {
     if (const char* reason = pipeline_refusal(problem, target)) {
       fail<ValueError>("algorithm '", name_of(algorithm), "' cannot serve this call on ",
@@ -128,7 +146,9 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   // A tile that fills the registers leaves none for the operands' addresses once it is requested.
   const bool state_first = c.rows < 8;
   c.state_first = !c.early && tune("state_first", state_first ? 1 : 0) != 0;
-  c.release_first = tune("release_first", c.early && load > Load::tiny ? 1 : 0) != 0;
+  // Released too soon, many small kernels pile up on a few multiprocessors.
+  const bool release_first = c.early && load > (c.tokens == 1 ? Load::tiny : Load::small);
+  c.release_first = tune("release_first", release_first ? 1 : 0) != 0;
 
   return {.algorithm = name_of(algorithm),
           .kernel = {templates[static_cast<int>(algorithm)], c},
