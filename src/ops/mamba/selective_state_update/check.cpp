@@ -77,7 +77,7 @@ void check_operands(const Args& a, const Shape& s, Checker& checker, Problem& pr
   p.out = checker.output("out", a.out, like_x, channels, {&a.x});
 
   // Mamba-1's one "head" is the whole model's width.
-  if (s.heads.present && p.A.stride[1] == 0 && s.heads.size > 1) {
+  if (s.heads.present && p.A.stride[1] == 0) {
     require_size("state", "head_dim", s.head_dim.size, 1, max_head_dim);
   }
 }

@@ -138,16 +138,16 @@ void describe_layout(Problem& problem) {
   const Config& c = problem.config;
   problem.alignment = 16;
   problem.mappable = true;
-  const auto include = [&](const char* name, const View<3>& view, const std::array<i64, 3>& shape) {
-    if (shape[2] > 1 && view.stride[2] != size_of(c.input) && shape[0] > 0) problem.strided = name;
+  const auto include = [&](const View<3>& view, const std::array<i64, 3>& shape) {
+    if (shape[2] > 1 && view.stride[2] != size_of(c.input) && shape[0] > 0) problem.strided = true;
     problem.alignment = lesser(problem.alignment, row_alignment(view));
     problem.mappable = problem.mappable && fits_tensor_map(view, shape);
   };
-  include("x", p.x, problem.channel_shape());
-  include("B", p.B, problem.vector_shape());
-  include("C", p.C, problem.vector_shape());
-  include("out", p.out, problem.channel_shape());
-  if (c.z != DType::none) include("z", p.z, problem.channel_shape());
+  include(p.x, problem.channel_shape());
+  include(p.B, problem.vector_shape());
+  include(p.C, problem.vector_shape());
+  include(p.out, problem.channel_shape());
+  if (c.z != DType::none) include(p.z, problem.channel_shape());
   problem.paired =
       row_alignment(p.initial.view) >= 2 * size_of(c.initial) &&
       lesser(row_alignment(p.final.view), row_alignment(p.checkpoint.view)) >= 2 * size_of(c.kept);

@@ -115,7 +115,7 @@ class Worker {
   void (*scan_chunk_)(CpuChunk&);
   int head_ = 0, channel_ = 0, channels_ = 0;
   Channels D_{};
-  CpuChunk chunk_;
+  CpuChunk chunk_{};
 };
 
 }  // namespace

@@ -15,10 +15,10 @@ struct Problem {
   Device device;
   Config config;  ///< With the call's fields set, and the plan's still zero.
   int heads, groups;
-  const char* strided;  ///< The name of a tensor whose last axis is not contiguous, if any.
-  int alignment;        ///< Of the rows of x, B, C, z and out.
-  bool mappable;        ///< All of those fit tensor maps.
-  bool paired;          ///< States' rows are aligned to two elements.
+  bool strided;   ///< One of x, B, C, z and out has a last axis that is not contiguous.
+  int alignment;  ///< Of the rows of x, B, C, z and out.
+  bool mappable;  ///< All of those fit tensor maps.
+  bool paired;    ///< States' rows are aligned to two elements.
   char* workspace;
   i64 workspace_bytes;
   Algorithm algorithm;
