@@ -1,5 +1,5 @@
-// The CPU back end. A thread takes (unit, sequence) pairs, stages each chunk's operands in fp32,
-// and hands them to the matrix products in cpu_chunk_simd.cpp.
+// The CPU back end. A thread takes a few units of one group through a sequence together. It stages
+// each chunk's operands in fp32, and hands them to the matrix products in cpu_chunk_simd.cpp.
 #include <algorithm>
 #include <cstring>
 
@@ -14,52 +14,80 @@ namespace {
 
 using Channels = std::array<float, tile>;
 
+// Units that share one staging of B and C, and their product. Their states stay in a core's cache.
+constexpr int max_bundle = 4;
+
 class Worker {
  public:
   Worker(const Problem& problem, const Launch& plan)
-      : c_(problem.config), p_(problem.params), scan_chunk_(PLAIT_PICK_ISA(plan, scan_chunk)) {}
+      : c_(problem.config),
+        p_(problem.params),
+        score_chunk_(PLAIT_PICK_ISA(plan, score_chunk)),
+        scan_chunk_(PLAIT_PICK_ISA(plan, scan_chunk)) {
+    chunk_.dstate = round_up(c_.dstate, 4);
+  }
 
-  void run(int index, int head, int channel) {
-    head_ = head;
-    channel_ = channel;
-    channels_ = lesser(tile, c_.head_dim - channel);
-    for_dead_rows(p_, index, [&](i64 token) { write(token, Channels{}); });
+  void run(int index, int first_unit, int units) {
+    const auto for_units = [&](auto visit) {
+      for (int i = 0; i < units; ++i) {
+        enter_unit(first_unit + i);
+        visit(states_[i]);
+      }
+    };
+    for_dead_rows(p_, index, [&](i64 token) {
+      for_units([&](CpuState& /*state*/) { write(token, Channels{}); });
+    });
     if (index >= p_.packing.sequences) return;
     const Sequence sequence = sequence_of(p_, index);
     if (!sequence.live) return;
 
-    chunk_.dstate = round_up(c_.dstate, 4);
-    chunk_.channels = round_up(channels_, 16);
-    std::memset(chunk_.state, 0, sizeof chunk_.state[0] * chunk_.dstate);
-    if (sequence.initial != nullptr) load_state(sequence.initial);
-    walk(
-        p_, sequence, 0, sequence.length, CpuChunk::size,
-        [&](int first, int length) {
-          stage(first, length);
-          scan_chunk_(chunk_);
-          for (int t = 0; t < length; ++t) finish(first + t, chunk_.y[t]);
-        },
-        [&](char* slot, const Pool& pool) { store_state(slot, pool); });
+    for_units([&](CpuState& state) { load_state(sequence.initial, state); });
+    const auto run_chunk = [&](int first, int length) {
+      stage_group(first, length);
+      score_chunk_(chunk_);
+      for_units([&](CpuState& state) {
+        stage_unit(first, length);
+        scan_chunk_(chunk_, unit_, state);
+        for (int t = 0; t < length; ++t) finish(first + t, t);
+      });
+    };
+    walk(p_, sequence, 0, sequence.length, CpuChunk::size, run_chunk,
+         [&](char* slot, const Pool& pool) {
+           for_units([&](CpuState& state) { store_state(slot, pool, state); });
+         });
   }
 
  private:
-  // The chunk holds the state transposed, so a run of its channels is a column of the stored one.
-  char* column(char* slot, const Pool& pool, int n) const {
+  void enter_unit(int unit) {
+    head_ = unit / c_.head_units();
+    channel_ = unit % c_.head_units() * tile;
+    channels_ = lesser(tile, c_.head_dim - channel_);
+    unit_.channels = round_up(channels_, 16);
+  }
+
+  // Calls `visit(stored, count, strip's values)` for each run of up to 16 channels at each dstate.
+  template <class Visit>
+  void for_runs(char* slot, const Pool& pool, CpuState& state, Visit visit) const {
     const i64* stride = pool.view.stride;
-    return slot + head_ * stride[1] + channel_ * stride[2] + n * stride[3];
-  }
-
-  void load_state(char* slot) {
-    for (int n = 0; n < c_.dstate; ++n) {
-      cpu::widen(c_.initial, column(slot, p_.initial, n), p_.initial.view.stride[2], channels_,
-                 chunk_.state[n]);
+    for (int i = 0; i < channels_; i += 16) {
+      char* first = slot + head_ * stride[1] + (channel_ + i) * stride[2];
+      for (int n = 0; n < c_.dstate; ++n)
+        visit(first + n * stride[3], lesser(16, channels_ - i), state[i / 16][n]);
     }
   }
 
-  void store_state(char* slot, const Pool& pool) const {
-    for (int n = 0; n < c_.dstate; ++n) {
-      cpu::narrow(c_.kept, chunk_.state[n], channels_, column(slot, pool, n), pool.view.stride[2]);
-    }
+  void load_state(char* slot, CpuState& state) const {
+    for (auto& strip : state) std::memset(strip, 0, sizeof strip[0] * chunk_.dstate);
+    if (slot == nullptr) return;
+    for_runs(slot, p_.initial, state, [&](const char* from, int count, float* to) {
+      cpu::widen(c_.initial, from, p_.initial.view.stride[2], count, to);
+    });
+  }
+
+  void store_state(char* slot, const Pool& pool, CpuState& state) const {
+    for_runs(slot, pool, state, [&](char* to, int count, const float* from) {
+      cpu::narrow(c_.kept, from, count, to, pool.view.stride[2]);
+    });
   }
 
   static float scalar(DType dtype, const char* address) {
@@ -68,40 +96,55 @@ class Worker {
     return value;
   }
 
-  Channels read(DType dtype, const View<3>& view, i64 token) const {
-    Channels values{};
-    cpu::widen(dtype, view.at(token, head_, channel_), view.stride[2], channels_, values.data());
-    return values;
+  void stage_group(int first, int length) {
+    const int group = head_ / c_.heads_per_group;
+    chunk_.tokens = round_up(length, 4);
+    for (int t = 0; t < chunk_.tokens; ++t) {
+      const DType input = t < length ? c_.input : DType::none;
+      cpu::widen(input, p_.B.at(first + t, group), p_.B.stride[2], c_.dstate, chunk_.B[t]);
+      cpu::widen(input, p_.C.at(first + t, group), p_.C.stride[2], c_.dstate, chunk_.C[t]);
+    }
   }
 
-  void stage(int first, int length) {
+  void stage_unit(int first, int length) {
     const float A = scalar(c_.A, p_.A.at(head_));
     const float dt_bias = scalar(c_.dt_bias, p_.dt_bias.at(head_));
-    const int group = head_ / c_.heads_per_group;
     cpu::widen(c_.D, p_.D.at(head_, channel_), p_.D.stride[1], channels_, D_.data());
-    chunk_.tokens = round_up(length, 4);
+    // Tokens lie far apart, where no hardware prefetcher follows. Asking for all at once overlaps
+    // their misses.
+    for (int t = 0; t < length; ++t) {
+      for (const View<3>* view : {&p_.x, &p_.out}) {
+        __builtin_prefetch(view->at(first + t, head_, channel_));
+        __builtin_prefetch(view->at(first + t, head_, channel_ + channels_ - 1));
+      }
+    }
+    std::array<float, CpuChunk::size> steps{};
+    cpu::widen(c_.dt, p_.dt.at(first, head_), p_.dt.stride[0], length, steps.data());
     double log_decay = 0;
     for (int t = 0; t < chunk_.tokens; ++t) {
       const bool live = t < length;
-      const DType input = live ? c_.input : DType::none;
-      const float dt = live ? p_.step(scalar(c_.dt, p_.dt.at(first + t, head_)), dt_bias) : 0;
-      chunk_.decays[t] = live ? mamba::decay_of(A, dt) : 1;
+      const float dt = live ? p_.step(steps[t], dt_bias) : 0;
+      unit_.decays[t] = live ? mamba::decay_of(A, dt) : 1;
       log_decay += live ? double{A} * dt : 0;
-      const Channels x = read(input, p_.x, first + t);
-      for (int i = 0; i < tile; ++i) chunk_.x[t][i] = dt * x[i];
-      for (const auto& [view, to] : {std::pair{&p_.B, chunk_.B[t]}, {&p_.C, chunk_.C[t]}}) {
-        cpu::widen(input, view->at(first + t, group), view->stride[2], c_.dstate, to);
-        std::fill(to + c_.dstate, to + chunk_.dstate, 0.0F);
-      }
+      Channels& x = x_[t];
+      cpu::widen(live ? c_.input : DType::none, p_.x.at(first + t, head_, channel_), p_.x.stride[2],
+                 channels_, x.data());
+      std::fill(x.begin() + channels_, x.end(), 0.0F);
+      for (int i = 0; i < tile; ++i) unit_.x[t][i] = dt * x[i];
     }
-    chunk_.total_decay = mamba::ExactDecay::of(static_cast<float>(log_decay));
+    unit_.total_decay = mamba::ExactDecay::of(static_cast<float>(log_decay));
   }
 
-  void finish(i64 token, const float* sums) const {
-    const Channels x = read(c_.D == DType::none ? c_.D : c_.input, p_.x, token);
-    Channels y = read(c_.z, p_.z, token);
-    for (int i = 0; i < channels_; ++i) y[i] = c_.z == DType::none ? 1 : silu(y[i]);
-    for (int i = 0; i < channels_; ++i) y[i] = mamba::Readout{D_[i] * x[i], y[i]}(sums[i]);
+  void finish(i64 token, int t) const {
+    Channels y;
+    y.fill(1);
+    if (c_.z != DType::none) {
+      cpu::widen(c_.z, p_.z.at(token, head_, channel_), p_.z.stride[2], channels_, y.data());
+      std::transform(y.begin(), y.begin() + channels_, y.begin(), [](float z) { return silu(z); });
+    }
+    const bool skips = c_.D != DType::none;
+    for (int i = 0; i < tile; ++i)
+      y[i] = mamba::Readout{skips ? D_[i] * x_[t][i] : 0, y[i]}(unit_.y[t][i]);
     write(token, y);
   }
 
@@ -110,26 +153,34 @@ class Worker {
                 p_.out.stride[2]);
   }
 
+  alignas(64) CpuState states_[max_bundle] = {};
+  CpuChunk chunk_{};
+  CpuUnit unit_{};
+  std::array<Channels, CpuChunk::size> x_{};
+  Channels D_{};
   const Config& c_;
   const Params& p_;
-  void (*scan_chunk_)(CpuChunk&);
+  void (*score_chunk_)(CpuChunk&);
+  void (*scan_chunk_)(const CpuChunk&, CpuUnit&, CpuState&);
   int head_ = 0, channel_ = 0, channels_ = 0;
-  Channels D_{};
-  CpuChunk chunk_{};
 };
 
 }  // namespace
 
 void Op::run_on_cpu(const Problem& problem, const Launch& plan) {
-  const int head_units = problem.config.head_units();
+  const int group_units = problem.config.heads_per_group * problem.config.head_units();
   const i64 sequences = problem.params.packing.sequences_to_visit();
+  const int bundle = clamped(group_units * problem.groups / cpu_threads(), 1, max_bundle);
+  const int group_bundles = ceil_div(group_units, bundle);
   // Sequences vary fastest, so that each thread gets its share of a long one's units.
-  parallel_for(sequences * problem.heads * head_units, 1, [&](i64 begin, i64 end) {
+  parallel_for(sequences * problem.groups * group_bundles, 1, [&](i64 begin, i64 end) {
     const FlushDenormals flush;
     Worker worker(problem, plan);
     for (i64 item = begin; item < end; ++item) {
-      const auto unit = static_cast<int>(item / sequences);
-      worker.run(static_cast<int>(item % sequences), unit / head_units, unit % head_units * tile);
+      const auto group = static_cast<int>(item / sequences / group_bundles);
+      const int first = static_cast<int>(item / sequences % group_bundles) * bundle;
+      worker.run(static_cast<int>(item % sequences), group * group_units + first,
+                 lesser(bundle, group_units - first));
     }
   });
 }

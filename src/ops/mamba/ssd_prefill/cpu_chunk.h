@@ -5,25 +5,38 @@
 
 namespace plait::ssd {
 
-/// Channels are the vector axis. Sizes are padded with zeros: tokens and dstate to multiples of 4,
-/// and channels to a multiple of 16.
+// Sizes are padded with zeros: tokens and dstate to multiples of 4, and channels to one of 16.
+
+/// What the units of a group share.
 struct alignas(64) CpuChunk {
   static constexpr int size = 32;
 
-  float state[mamba::max_dstate][tile];
-  float x[size][tile];  ///< dt * x on entry; overwritten.
-  float y[size][tile];  ///< Receives s . C.
-  float B[size][mamba::max_dstate], C[size][mamba::max_dstate];
-  float decays[size];
+  float B[size][mamba::max_dstate + 16],
+      C[size][mamba::max_dstate + 16];  ///< Padded against cache conflicts.
+  float B_transposed[mamba::max_dstate][size], scores[size][size];  ///< Made by `score_chunk`.
+  int tokens, dstate;
+};
+
+/// Channels are the vector axis, so the state is transposed. It is cut into strips of 16 channels,
+/// since rows a whole unit apart would share a quarter of the nearest cache.
+using CpuState = float[tile / 16][mamba::max_dstate][16];
+
+/// One unit's part of a chunk.
+struct alignas(64) CpuUnit {
+  float x[CpuChunk::size][tile];  ///< dt * x on entry; overwritten.
+  float y[CpuChunk::size][tile];  ///< Receives s . C.
+  float decays[CpuChunk::size];
   mamba::ExactDecay total_decay;
-  int tokens, dstate, channels;
+  int channels;
 };
 
 namespace portable {
-void scan_chunk(CpuChunk& chunk);
-}
+void score_chunk(CpuChunk& chunk);
+void scan_chunk(const CpuChunk& chunk, CpuUnit& unit, CpuState& state);
+}  // namespace portable
 namespace avx2 {
-void scan_chunk(CpuChunk& chunk);
-}
+void score_chunk(CpuChunk& chunk);
+void scan_chunk(const CpuChunk& chunk, CpuUnit& unit, CpuState& state);
+}  // namespace avx2
 
 }  // namespace plait::ssd

@@ -31,57 +31,60 @@ PLAIT_INLINE void multiply(int row, int column, int depth, Left left, const floa
 
 }  // namespace
 
-void scan_chunk(CpuChunk& chunk) {
+void score_chunk(CpuChunk& chunk) {
+  for (int k = 0; k < round_up(chunk.tokens, 16); ++k) {
+    for (int n = 0; n < chunk.dstate; ++n)
+      chunk.B_transposed[n][k] = k < chunk.tokens ? chunk.B[k][n] : 0;
+  }
+  const auto C = [&](int q, int n) { return chunk.C[q][n]; };
+  const auto keep = [&](int q, int k, const Floats& sum) { cpu::store(&chunk.scores[q][k], sum); };
+  for (int q = 0; q < chunk.tokens; q += 4) {
+    for (int k = 0; k <= q; k += 16) multiply(q, k, chunk.dstate, C, chunk.B_transposed, keep);
+  }
+}
+
+void scan_chunk(const CpuChunk& chunk, CpuUnit& unit, CpuState& state) {
   constexpr int size = CpuChunk::size;
   const int tokens = chunk.tokens;
-  const auto C = [&](int q, int n) { return chunk.C[q][n]; };
 
   // Decays are running products, never differences of sums, so a huge step costs the rest nothing.
   alignas(64) float mixing[size][size];
   float entry[size];
   float since[size] = {};  // From each token to the current one; zero for those still to come.
   for (int q = 0; q < tokens; ++q) {
-    entry[q] = (q > 0 ? entry[q - 1] : 1) * chunk.decays[q];
-    for (float& decay : since) decay *= chunk.decays[q];
+    entry[q] = (q > 0 ? entry[q - 1] : 1) * unit.decays[q];
+    for (float& decay : since) decay *= unit.decays[q];
     since[q] = 1;
-    __builtin_memcpy(mixing[q], since, sizeof since);
+    for (int k = 0; k < size; ++k) mixing[q][k] = since[k] * chunk.scores[q][k];
   }
 
-  alignas(64) float B_transposed[mamba::max_dstate][size];
-  for (int k = 0; k < round_up(tokens, 16); ++k) {
-    for (int n = 0; n < chunk.dstate; ++n) B_transposed[n][k] = k < tokens ? chunk.B[k][n] : 0;
-  }
-  for (int q = 0; q < tokens; q += 4) {
-    for (int k = 0; k <= q; k += 16) {
-      multiply(q, k, chunk.dstate, C, B_transposed, [&](int row, int column, const Floats& scores) {
-        cpu::store(&mixing[row][column], cpu::load<Floats>(&mixing[row][column]) * scores);
-      });
-    }
-  }
+  const auto C = [&](int q, int n) { return chunk.C[q][n]; };
+  const auto M = [&](int q, int k) { return mixing[q][k]; };
+  const auto B_transposed = [&](int n, int k) { return chunk.B_transposed[n][k]; };
+  const auto add_to_y = [&](int q, int i, const Floats& sum) {
+    cpu::store(&unit.y[q][i], cpu::load<Floats>(&unit.y[q][i]) + sum);
+  };
+  const mamba::ExactDecay decay = unit.total_decay;
 
-  for (int channel = 0; channel < chunk.channels; channel += 16) {
+  for (int channel = 0; channel < unit.channels; channel += 16) {
+    auto& strip = state[channel / 16];
+    const auto start_y = [&](int q, int i, const Floats& sum) {
+      cpu::store(&unit.y[q][channel + i], sum * entry[q]);
+    };
+    const auto advance = [&](int n, int i, const Floats& added) {
+      float* kept = &strip[n][i - channel];
+      cpu::store(kept, decay.advance(cpu::load<Floats>(kept), added));
+    };
     for (int q = 0; q < tokens; q += 4) {
-      multiply(q, channel, chunk.dstate, C, chunk.state,
-               [&](int row, int column, const Floats& sum) {
-                 cpu::store(&chunk.y[row][column], sum * entry[row]);
-               });
-      multiply(
-          q, channel, q + 4, [&](int row, int k) { return mixing[row][k]; }, chunk.x,
-          [&](int row, int column, const Floats& sum) {
-            cpu::store(&chunk.y[row][column], cpu::load<Floats>(&chunk.y[row][column]) + sum);
-          });
+      multiply(q, 0, chunk.dstate, C, strip, start_y);
+      multiply(q, channel, q + 4, M, unit.x, add_to_y);
     }
     for (int k = 0; k < tokens; ++k) {
-      for (int i = 0; i < 16; ++i) chunk.x[k][channel + i] *= since[k];
+      for (int i = channel; i < channel + 16; i += 8)
+        cpu::store(&unit.x[k][i], cpu::load<Floats>(&unit.x[k][i]) * since[k]);
     }
-    for (int n = 0; n < chunk.dstate; n += 4) {
-      multiply(
-          n, channel, tokens, [&](int row, int k) { return B_transposed[row][k]; }, chunk.x,
-          [&](int row, int column, const Floats& added) {
-            float* state = &chunk.state[row][column];
-            cpu::store(state, chunk.total_decay.advance(cpu::load<Floats>(state), added));
-          });
-    }
+    for (int n = 0; n < chunk.dstate; n += 4)
+      multiply(n, channel, tokens, B_transposed, unit.x, advance);
   }
 }
 
