@@ -1,5 +1,7 @@
 """Packing, slots, checkpoints, views and graphs."""
 
+import concurrent.futures
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -202,6 +204,14 @@ def test_any_traffic(backend, data):
         "checkpoint_indices": slots[:, 2:],
     }
     check(backend, call)
+
+
+def test_a_call_from_a_new_thread_with_a_weight_that_requires_grad(device):
+    call = make_call()
+    live = copied(call, device)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(op, **live | {"D": torch.nn.Parameter(live["D"])}).result()
+    assert_only_writes(call, live, expected_writes(call), within_rounding(BF16))
 
 
 @pytest.mark.gpu

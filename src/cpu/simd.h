@@ -20,10 +20,20 @@ struct Strip {
   Floats first, second;
 };
 
-/// Where element `n` lies in an array of strips read from `dtype`. bf16 splits into even and odd
+/// Reorders whole strips of values to match strips read from `dtype`. bf16 splits into even and odd
 /// elements with a shift and a mask, and no shuffle.
-PLAIT_INLINE constexpr int strip_position(DType dtype, int n) {
-  return dtype == DType::bfloat16 ? (n & ~15) | (n & 1) << 3 | (n & 15) >> 1 : n;
+PLAIT_INLINE void to_strip_order(DType dtype, const float* __restrict from, int count,
+                                 float* __restrict to) {
+  if (dtype != DType::bfloat16) {
+    __builtin_memcpy(to, from, sizeof(float) * count);
+    return;
+  }
+  for (int n = 0; n < count; n += Strip::size) {
+    for (int i = 0; i < 8; ++i) {
+      to[n + i] = from[n + 2 * i];
+      to[n + 8 + i] = from[n + 2 * i + 1];
+    }
+  }
 }
 
 template <class T>

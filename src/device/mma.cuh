@@ -86,7 +86,7 @@ PLAIT_INLINE Packed load_packed(Panel panel) {
   Packed to;
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    detail::load_block<lie == Lie::transposed>(&to.word[4 * step],
+    detail::load_block<lie == Lie::transposed>(&to.word[4L * step],
                                                detail::own_block<lie>(panel, step));
   }
   return to;
@@ -96,7 +96,7 @@ template <Lie lie, class Mma>
 PLAIT_INLINE void store_packed(Panel panel, const Packed& from) {
 #pragma unroll
   for (int block = 0; block < 4; ++block)
-    Mma::template store_block<lie>(panel, block, &from.word[4 * block]);
+    Mma::template store_block<lie>(panel, block, &from.word[4L * block]);
 }
 
 /// Tensor cores of any architecture from sm_80. Products are complete when `multiply` returns.
@@ -116,8 +116,8 @@ struct SynchronousMma {
         constexpr bool upright = lie == Lie::upright;
         detail::load_block<upright>(
             b, detail::block_address<upright>(right, upright ? k : n, upright ? n : k));
-        step(to.value[4 * n], to.value[4 * n + 1], &left.word[4 * k], b[0], b[1]);
-        step(to.value[4 * n + 2], to.value[4 * n + 3], &left.word[4 * k], b[2], b[3]);
+        step(to.value[4L * n], to.value[4 * n + 1], &left.word[4L * k], b[0], b[1]);
+        step(to.value[4 * n + 2], to.value[4 * n + 3], &left.word[4L * k], b[2], b[3]);
       }
     }
   }

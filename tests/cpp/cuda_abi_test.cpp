@@ -8,6 +8,8 @@
 #include <string>
 #include <type_traits>
 
+#include "core/text.h"
+
 namespace plait {
 namespace {
 
@@ -26,7 +28,7 @@ std::string abi_of() {
 
 template <class Result, class... Parameters>
 std::string signature_of(Result (* /*function*/)(Parameters...)) {
-  return (abi_of<Result>() + ... + (" " + abi_of<Parameters>()));
+  return concat(abi_of<Result>(), concat(' ', abi_of<Parameters>())...);
 }
 
 #define EXPECT_SAME_SIGNATURE(symbol, ...)                                     \

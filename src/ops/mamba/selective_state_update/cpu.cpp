@@ -80,9 +80,9 @@ class Worker {
     std::array<float, max_dstate> values;
     cpu::widen(dtype, from, stride, c_.dstate, values.data());
     const int padded = round_up(c_.dstate, cpu::Strip::size);
-    for (int n = 0; n < padded; ++n) {
-      to[cpu::strip_position(c_.state, n)] = n < c_.dstate ? each(values[n]) : 0;
-    }
+    std::transform(values.begin(), values.begin() + c_.dstate, values.begin(), each);
+    std::fill(values.begin() + c_.dstate, values.begin() + padded, 0.0F);
+    cpu::to_strip_order(c_.state, values.data(), padded, to);
     cpu::quiet_nans(to, padded);
   }
 

@@ -22,22 +22,23 @@ PLAIT_INLINE void advance(Strip& state, const Strip& decay, const Floats& input,
 }
 
 // The decode step proper: one token, one decay to a row, whole strips, one state to keep.
-template <DType dtype>
+// `known_dstate` is 0, or a common size for which a row's loop unrolls whole.
+template <DType dtype, int known_dstate>
 void stream_rows(CpuRows& work) {
   constexpr i64 bytes = size_of(dtype);
   // Hardware prefetchers stop at each page's end, and fall behind a loop with this much arithmetic.
   constexpr int ahead = 2048;
   CpuRows::Token& token = work.tokens[0];
-  const int dstate = work.dstate;
+  const int dstate = known_dstate > 0 ? known_dstate : work.dstate;
   for (int row = 0; row < work.rows; ++row) {
     const char* from = work.source.first + row * work.source.stride;
     char* to = token.slot.first + row * token.slot.stride;
     const Strip decay{cpu::splat(token.decay[row]), cpu::splat(token.decay[row])};
     const Floats input = cpu::splat(token.input[row]);
     Strip sums{};
-#pragma GCC unroll 4
+#pragma GCC unroll 16
     for (int n = 0; n < dstate; n += Strip::size) {
-      __builtin_prefetch(from + n * bytes + ahead);
+      if (known_dstate == 0 || n * bytes % 64 == 0) __builtin_prefetch(from + n * bytes + ahead);
       Strip state = cpu::load_strip<dtype>(from + n * bytes);
       advance(state, decay, input, token, n, sums);
       cpu::store_strip<dtype>(to + n * bytes, state);
@@ -91,7 +92,9 @@ void update(CpuRows& work) {
   const CpuRows::Token& token = work.tokens[0];
   if (work.count == 1 && work.tied && work.dstate % Strip::size == 0 &&
       token.slot.first != nullptr && token.snapshot.first == nullptr) {
-    return stream_rows<dtype>(work);
+    if (work.dstate == 128) return stream_rows<dtype, 128>(work);
+    if (work.dstate == 256) return stream_rows<dtype, 256>(work);
+    return stream_rows<dtype, 0>(work);
   }
   for (int row = 0; row < work.rows; ++row) walk_row<dtype>(work, row);
 }

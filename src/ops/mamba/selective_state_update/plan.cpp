@@ -52,8 +52,8 @@ int rows_per_team(const Config& c, int chunks) {
 
 // How much of the GPU the batch's states take up.
 enum class Load {
-  tiny,      // Latency is everything: the thinnest blocks, the shortest code before each load.
-  small,     // Likewise, but with dependent launch there is room for the next kernel's states.
+  tiny,      // Latency is everything.
+  small,     // Likewise, and with dependent launch the next kernel's states fit beside these.
   moderate,  // One wave of ordinary blocks.
   one_wave,  // Fits on chip only in fat blocks. That spares a second round of latencies.
   large,

@@ -70,7 +70,7 @@ struct Carry {
   PLAIT_INLINE void for_quads(char* summary, Visit visit) {
     Quad* mine = reinterpret_cast<Quad*>(summary) + thread_id() % warpgroup_size;
     for_pairs([&](float(&pair)[2], int panel, int i) {
-      const int quad = (panel * Fragment::pairs + i) / 2;
+      const i64 quad = (panel * Fragment::pairs + i) / 2;
       if (i % 2 == 0) visit(mine[quad * warpgroup_size], pair, panels[panel].value[i + 1]);
     });
   }
@@ -84,7 +84,7 @@ struct Carry {
     for_pairs([&](float(&pair)[2], int panel, int i) {
       const int n = panel * tile + i / 2 * 8;
       if (n < c.dstate && (unit.channels == tile || Fragment::row(i) < unit.channels)) {
-        visit(pair, first + i % 2 * 8 * stride[2] + n * size_of(dtype));
+        visit(pair, first + stride[2] * (i % 2) * 8 + i64{n} * size_of(dtype));
       }
     });
   }
