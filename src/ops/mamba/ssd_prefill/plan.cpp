@@ -31,14 +31,18 @@ const char* refusal(Algorithm algorithm, const Problem& problem, const Target& t
 }
 
 Algorithm choose_algorithm(const Problem& problem, const Target& target) {
-  std::vector<const char*> serving{"auto"};
-  for (const Algorithm algorithm : {Algorithm::wgmma, Algorithm::mma, Algorithm::sequential}) {
-    if (refusal(algorithm, problem, target) != nullptr) continue;
-    if (problem.algorithm == Algorithm::automatic || problem.algorithm == algorithm)
-      return algorithm;
-    serving.push_back(name_of(algorithm));
+  constexpr std::array fastest_first{Algorithm::wgmma, Algorithm::mma, Algorithm::sequential};
+  const auto serves = [&](Algorithm each) { return refusal(each, problem, target) == nullptr; };
+  if (problem.algorithm == Algorithm::automatic) {
+    const auto* found = std::find_if(fastest_first.begin(), fastest_first.end(), serves);
+    return found != fastest_first.end() ? *found : Algorithm::automatic;  // None serves the CPU.
   }
-  if (problem.algorithm == Algorithm::automatic) return problem.algorithm;
+  if (serves(problem.algorithm)) return problem.algorithm;
+
+  std::vector<const char*> serving{"auto"};
+  for (const Algorithm algorithm : fastest_first) {
+    if (serves(algorithm)) serving.push_back(name_of(algorithm));
+  }
   const auto quote = [](const char* name) { return concat('\'', name, '\''); };
   fail<ValueError>("algorithm '", name_of(problem.algorithm), "' cannot serve this call on ",
                    target.name(), ": ", refusal(problem.algorithm, problem, target), "; ",
