@@ -1,10 +1,13 @@
 """Times tile parameters against the floor, to choose the planner's.
 
-    python benchmarks/sweep.py 'nemotron-3-nano bf16,fp32 16,64 1 pdl=early rows=2,4 warps=4,8'
+    python benchmarks/sweep.py 'decode nemotron-3-nano bf16,fp32 16,64 1 pdl=early rows=2,4'
 
-Each sweep is: models, state dtypes, batches and tokens, then options of the call or parameters of
-the plan (the names that plan.cpp passes to `tune`). Lists are crossed. More than 16 tokens, or the
-batch "ragged", means prefill.
+Each sweep is an operation, the words that make its rows, and then options of the call or parameters
+of the plan (the names that plan.cpp passes to `tune`). Lists are crossed. The words are:
+
+    decode     MODEL STATE BATCH TOKENS
+    prefill    MODEL STATE PROMPTS                  PROMPTS is like 8x1024, or ragged
+    attention  MODEL CACHE KEYS TOKENS [PAGE_SIZE]  KEYS is like 16x8192, or skewed
 """
 
 import argparse
@@ -19,7 +22,7 @@ from typing import Any
 import torch
 
 from plait._native import instead_of_running, tuned
-from plait.bench import decode, prefill
+from plait.bench import attention, decode, prefill
 from plait.bench.timing import microseconds
 from plait.bench.workload import Call, Row, Workload
 
@@ -31,7 +34,9 @@ def applied(workload: Workload, setting: Setting) -> Iterator[Call]:
     parameters = dict(setting)
     options: dict[str, Any] = {"algorithm": parameters.pop("algorithm", "auto")}
     if pdl := parameters.pop("pdl", None):
-        options |= {"enable_pdl": pdl != "off", "early_state_load": pdl == "early"}
+        options["enable_pdl"] = pdl != "off"
+    if pdl == "early":
+        options["early_state_load"] = True
     with tuned(**{name: int(value) for name, value in parameters.items()}):
         yield workload.plait(**options)
 
@@ -62,12 +67,18 @@ def sweep_row(row: Row, settings: list[Setting], show: int, ordered: bool) -> di
     return {"row": row.fields, "floor": floor, "times": times}
 
 
-def row_of(model: str, state: str, batch: str, tokens: str) -> Row:
-    if batch == "ragged":
-        return prefill.Row(model, state, prefill.RAGGED)
-    if int(tokens) > 16:
-        return prefill.Row(model, state, (int(tokens),) * int(batch))
-    return decode.Row(model, state, int(batch), int(tokens))
+def lengths_of(text: str) -> tuple[int, ...]:
+    if text in ("ragged", "skewed"):
+        return prefill.RAGGED if text == "ragged" else attention.SKEWED
+    batch, length = map(int, text.split("x"))
+    return (length,) * batch
+
+
+def row_of(operation: str, model: str, dtype: str, *sizes: str) -> Row:
+    if operation == "decode":
+        return decode.Row(model, dtype, *map(int, sizes))
+    kind = {"prefill": prefill.Row, "attention": attention.Row}[operation]
+    return kind(model, dtype, lengths_of(sizes[0]), *map(int, sizes[1:]))
 
 
 def main() -> None:
@@ -83,11 +94,11 @@ def main() -> None:
     rows: dict[Row, list[Setting]] = {}
     for sweep in arguments.sweeps:
         words = sweep.split()
-        lists = dict(word.split("=") for word in words[4:])
+        lists = dict(word.split("=") for word in words if "=" in word)
         crossed = itertools.product(*(values.split(",") for values in lists.values()))
         settings = [dict(zip(lists, values, strict=True)) for values in crossed]
-        for model, state, batch, tokens in itertools.product(*(w.split(",") for w in words[:4])):
-            rows.setdefault(row_of(model, state, batch, tokens), []).extend(settings)
+        for parts in itertools.product(*(word.split(",") for word in words if "=" not in word)):
+            rows.setdefault(row_of(*parts), []).extend(settings)
 
     results = []
     for row, settings in rows.items():

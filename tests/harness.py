@@ -15,6 +15,7 @@ from plait._native import tuned
 HAS_GPU = torch.cuda.is_available()
 TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
 F32, BF16, F16 = FLOATS = torch.float32, torch.bfloat16, torch.float16
+FP8, INT8 = torch.float8_e4m3fn, torch.int8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Backend:
     @property
     def available(self):
         capability = torch.cuda.get_device_capability() if HAS_GPU else (0, 0)
-        if self.algorithm == "wgmma":
+        if self.algorithm in ("wgmma", "hopper"):
             return capability == (9, 0)
         return capability >= (9, 0) or not self.pipelined
 

@@ -56,6 +56,30 @@ def test_bench_prefill(device, capsys):
     assert "--length does not apply to --op decode" in capsys.readouterr().err
 
 
+def test_bench_attention(device, capsys):
+    small = ["--model", "granite-4-350m", "--batch", "2", "--length", "70", "--tokens", "1", "3"]
+    assert main(["bench", "--op", "attention", *small, "--device", device, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [(row["cache"], row["queries"]) for row in rows] == [
+        (cache, queries) for cache in ("bf16", "fp8") for queries in ("1", "3")
+    ]
+    assert all(0 < row["error"]["plait"] < 4e-3 and row["floor_us"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--tokens 17", "--tokens is 17; for --op decode, expected 1 to 16"),
+        ("--model gpt-oss", "--model is gpt-oss; for --op decode, expected one of nemotron"),
+        ("--op attention --state bf16", "--state does not apply to --op attention"),
+        ("--op attention --tokens 9 --length 8", "--tokens is 9; expected at most --length, 8"),
+    ],
+)
+def test_bench_refuses_what_the_operation_does_not_take(arguments, message, capsys):
+    assert main(["bench", *arguments.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_bench_json_alone_is_all_of_standard_output(capsys):
     assert main([*SMALL, "--device", "cpu", "--json"]) == 0
     assert len(json.loads(capsys.readouterr().out)["rows"]) == 2
@@ -69,7 +93,7 @@ def test_bench_refuses_to_time_a_wrong_result(fault, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--batch", "0"], ["--tokens", "17"], ["--plot", "a.txt"], ["--json", "/no/a"]]
+    "arguments", [["--batch", "0"], ["--tokens", "x"], ["--plot", "a.txt"], ["--json", "/no/a"]]
 )
 def test_bench_refuses_bad_options_at_once(arguments, capsys):
     with pytest.raises(SystemExit):

@@ -1,6 +1,7 @@
 // The whole public API.
 #pragma once
 
+#include "plait/attention.h"
 #include "plait/dtype.h"
 #include "plait/error.h"
 #include "plait/mamba.h"

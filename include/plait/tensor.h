@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <string>
+#include <variant>
 
 #include "plait/dtype.h"
 
@@ -42,6 +43,9 @@ struct Tensor {
   Tensor(void* data, DType dtype, Device device, std::initializer_list<std::int64_t> shape,
          std::initializer_list<std::int64_t> strides = {});
 };
+
+/// What a stored value is multiplied by to give the real one: a number, or a float32 tensor.
+using Scale = std::variant<double, Tensor>;
 
 std::string to_string(DType dtype);
 std::string to_string(Device device);

@@ -157,6 +157,22 @@ void Arguments::read(const char* name, std::int64_t& integer) {
   if (integer == -1 && PyErr_Occurred() != nullptr) wrong_type(name, value, "an int of 64 bits");
 }
 
+void Arguments::read(const char* name, double& number) {
+  PyObject* value = next();
+  // As for an int, a tensor would convert by waiting for the GPU.
+  const bool plain = PyFloat_CheckExact(value) || exchange_api(type_of(value)) == nullptr;
+  if (!plain || PyBool_Check(value)) wrong_type(name, value, "a number");
+  number = PyFloat_AsDouble(value);
+  if (number == -1 && PyErr_Occurred() != nullptr) wrong_type(name, value, "a number");
+}
+
+void Arguments::read(const char* name, Scale& scale) {
+  PyObject* value = left_.empty() ? Py_None : left_.front();
+  const bool tensor = !PyFloat_CheckExact(value) && (exchange_api(type_of(value)) != nullptr ||
+                                                     PyObject_HasAttrString(value, "__dlpack__") != 0);
+  tensor ? read(name, scale.emplace<Tensor>()) : read(name, scale.emplace<double>());
+}
+
 void Arguments::read(const char* name, std::string_view& text) {
   PyObject* value = next();
   Py_ssize_t size = 0;

@@ -24,6 +24,8 @@ class Arguments {
   void read(const char* name, Tensor& tensor);
   void read(const char* name, bool& flag);
   void read(const char* name, std::int64_t& integer);
+  void read(const char* name, double& number);
+  void read(const char* name, Scale& scale);
   void read(const char* name, std::string_view& text);
   void read(const char* name, std::pair<double, double>& pair);
 

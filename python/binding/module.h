@@ -27,18 +27,11 @@ template <Operation Op>
 Object call(const typename Op::Args& args, const Arguments& from) {
   using Action = Request::Action;
   Request& request = current_request();
-  if constexpr (requires { args.workspace; }) {
-    if (request.action == Action::run && !args.workspace) {
-      const auto problem = Op::check(args);
-      const Target target = operation::resolve({}, problem.device);
-      const i64 needed = Op::plan(problem, target, request.tuning).workspace_bytes;
-      if (needed > 0) return own(PyLong_FromLong(needed));
-    }
-  }
+  i64 lacking = 0;
   Stream stream = from.stream();
   without_gil([&] {
     if (request.action == Action::run) {
-      operation::run<Op>(args, stream, request.tuning);
+      lacking = operation::try_to_run<Op>(args, stream, request.tuning);
     } else if (request.action == Action::explain) {
       request.plan = operation::explain<Op>(args, request.target, request.tuning);
     } else {
@@ -47,7 +40,7 @@ Object call(const typename Op::Args& args, const Arguments& from) {
       request.kernels = request.action == Action::list ? found.names() : found.store();
     }
   });
-  return none();
+  return lacking > 0 ? own(PyLong_FromLong(lacking)) : none();
 }
 
 using Body = Object (*)(Arguments&);

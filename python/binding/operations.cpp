@@ -2,6 +2,8 @@
 #include "module.h"
 
 #include "bench/floor.h"
+#include "ops/attention/append_kv/operation.h"
+#include "ops/attention/paged_attention/operation.h"
 #include "ops/mamba/selective_state_update/operation.h"
 #include "ops/mamba/ssd_prefill/operation.h"
 #include "ops/states/reset_states/operation.h"
@@ -67,6 +69,51 @@ PLAIT_EXPORT(ssd_prefill) {
   READ_WRITABLE(workspace);
   READ(algorithm);
   return call<ssd::Op>(args, in);
+}
+
+PLAIT_EXPORT(paged_attention) {
+  PagedAttentionArgs args;
+  READ(q);
+  READ(k_cache);
+  READ(v_cache);
+  READ(page_table);
+  READ(seq_lens);
+  READ(kv_layout);
+  READ(cu_seqlens);
+  READ(max_query_len);
+  READ(draft_mask);
+  READ(softmax_scale);
+  READ(q_scale);
+  READ(k_scale);
+  READ(v_scale);
+  READ(out_scale);
+  READ(sinks);
+  READ(sliding_window);
+  READ(soft_cap);
+  READ_WRITABLE(out);
+  READ_WRITABLE(lse);
+  READ(algorithm);
+  READ(enable_pdl);
+  READ_WRITABLE(workspace);
+  return call<attention::Op>(args, in);
+}
+
+PLAIT_EXPORT(append_kv) {
+  AppendKvArgs args;
+  READ(k);
+  READ(v);
+  READ_WRITABLE(k_cache);
+  READ_WRITABLE(v_cache);
+  READ(page_table);
+  READ(seq_lens);
+  READ(cu_seqlens);
+  READ(slot_mapping);
+  READ(pad_slot_id);
+  READ(kv_layout);
+  READ(k_scale);
+  READ(v_scale);
+  READ(enable_pdl);
+  return call<append::Op>(args, in);
 }
 
 PLAIT_EXPORT(reset_states) {

@@ -1,14 +1,17 @@
 """GPU and CPU kernels that serve hybrid language models."""
 
 from plait import compat
+from plait._attention import append_kv, paged_attention
 from plait._mamba import selective_state_update, ssd_prefill
 from plait._plan import Plan, explain, precompile
 from plait._states import reset_states
 
 __all__ = [
     "Plan",
+    "append_kv",
     "compat",
     "explain",
+    "paged_attention",
     "precompile",
     "reset_states",
     "selective_state_update",

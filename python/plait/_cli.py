@@ -9,7 +9,14 @@ from pathlib import Path
 
 import plait
 from plait._native import library
-from plait.bench.shapes import DTYPES, MAMBA2
+from plait.bench.shapes import ATTENTION, CACHE_DTYPES, DTYPES, MAMBA2
+
+#: Each module of `plait.bench` that has a workload, and the options that only some of them take.
+_BENCHMARKS = {
+    "decode": {"state", "tokens"},
+    "prefill": {"state", "length"},
+    "attention": {"cache", "tokens", "length"},
+}
 
 
 def _gpus() -> str:
@@ -41,9 +48,9 @@ def _info(_: argparse.Namespace) -> None:
 
 
 def _bench(options: argparse.Namespace) -> None:
-    foreign = "length" if options.op == "decode" else "tokens"
-    if getattr(options, foreign):
-        raise ValueError(f"--{foreign} does not apply to --op {options.op}")
+    for foreign in sorted(set().union(*_BENCHMARKS.values()) - _BENCHMARKS[options.op]):
+        if getattr(options, foreign):
+            raise ValueError(f"--{foreign} does not apply to --op {options.op}")
     for module in ("torch", "matplotlib") if options.plot else ("torch",):
         if importlib.util.find_spec(module) is None:
             raise RuntimeError(f"bench needs {module}, which the extra plait[bench] installs")
@@ -86,13 +93,15 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="check and time an operation")
     bench.set_defaults(run=_bench)
     add = bench.add_argument
-    add("--op", choices=("decode", "prefill"), default="decode", help="by default decode")
+    add("--op", choices=_BENCHMARKS, default="decode", help="by default decode")
     add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
-    add("--model", nargs="+", choices=MAMBA2, metavar="NAME", help=", ".join(MAMBA2))
+    names = [*(MAMBA2 | ATTENTION)]
+    add("--model", nargs="+", choices=names, metavar="NAME", help=", ".join(names))
     add("--state", nargs="+", choices=DTYPES, help="state dtypes")
+    add("--cache", nargs="+", choices=CACHE_DTYPES, help="KV cache dtypes")
     add("--batch", nargs="+", type=_count(4096), metavar="N", help="batch sizes")
-    add("--tokens", nargs="+", type=_count(16), metavar="T", help="above 1, drafts with snapshots")
-    add("--length", nargs="+", type=_count(1 << 20), metavar="N", help="prefill's prompt lengths")
+    add("--tokens", nargs="+", type=_count(1 << 16), metavar="T", help="new tokens of a sequence")
+    add("--length", nargs="+", type=_count(1 << 20), metavar="N", help="lengths of prompts or caches")
     add("--no-peers", action="store_true", help="leave out other libraries")
     add(
         "--json",

@@ -20,10 +20,14 @@ for _root in (_nvidia and _nvidia.submodule_search_locations) or ():
 
 
 def empty_like(name: str, tensor: Tensor) -> Tensor:
-    """A dense output for a call that was given none, from the framework that `tensor` is of."""
+    """A dense output for a call that was given none, from the framework that `tensor` is of.
+
+    fp8 gives bf16, since a result is quantised only on request.
+    """
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(tensor, torch.Tensor):
-        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        dtype = torch.bfloat16 if tensor.dtype is torch.float8_e4m3fn else None
+        return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
     if numpy and isinstance(tensor, numpy.ndarray):
         return numpy.empty(tensor.shape, tensor.dtype)
     raise TypeError(
@@ -36,6 +40,8 @@ def new_workspace(beside: Tensor, size: int) -> Tensor:
     torch = sys.modules.get("torch")
     if torch and isinstance(beside, torch.Tensor):
         return torch.empty(size, dtype=torch.uint8, device=beside.device)
+    if numpy := sys.modules.get("numpy"):
+        return numpy.empty(size, numpy.uint8)
     raise ValueError(f"workspace is None; expected a uint8 tensor of at least {size} bytes")
 
 

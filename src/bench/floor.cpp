@@ -36,7 +36,8 @@ Launch Floor::plan(const Problem& problem, const Target& target, const Tuning& t
   const Params& p = problem.params;
   const Config config{.chunks = tune("chunks", 1),
                       .streaming = tune("streaming", 0) != 0,
-                      .in_place = p.from.data == p.to.data && p.rows == 1 && p.copies == 1};
+                      .in_place = p.from.data == p.to.data && p.rows == 1 && p.copies == 1,
+ .read_only = p.copies == 0};
   const i64 block_bytes = 16L * config.chunks * Config::threads();
   return {.algorithm = "floor",
           .kernel = {floor, config},
@@ -51,6 +52,7 @@ void Floor::run_on_cpu(const Problem& problem, const Launch& plan) {
     for (i64 item = begin; item < end; ++item) {
       const i64 row = item / pieces;
       const i64 offset = item % pieces * piece;
+      if (p.copies == 0) PLAIT_PICK_ISA(plan, read_bytes)(p.from.at(row) + offset, piece);
       for (int copy = 0; copy < p.copies; ++copy) {
         PLAIT_PICK_ISA(plan, flip_bytes)
         (p.from.at(row) + offset, p.to.at(row, copy) + offset, piece);

@@ -17,6 +17,15 @@ PLAIT_INLINE void floor(const Params& p) {
   Chunk chunks[c.chunks];
 #pragma unroll
   for (int i = 0; i < c.chunks; ++i) chunks[i] = load_chunk<16, c.streaming>(from + i * step);
+  if constexpr (c.read_only) {
+    u32 digest = 0;
+#pragma unroll
+    for (const Chunk& chunk : chunks) {
+      digest ^= chunk.word[0] ^ chunk.word[1] ^ chunk.word[2] ^ chunk.word[3];
+    }
+    if (digest == 0x9e3779b9U) asm volatile("nanosleep.u32 0;");  // So that the loads are kept.
+    return;
+  }
 #pragma unroll 1
   for (int copy = 0; copy < (c.in_place ? 1 : p.copies); ++copy) {
     char* to = c.in_place ? from : p.to.at(grid_item(), copy) + first;

@@ -7,6 +7,7 @@
 namespace plait::bench {
 
 /// Reads `from` once and writes it, with a bit flipped, to each copy in `to`, which may be `from`.
+/// With no copies it only reads.
 struct FloorArgs {
   Tensor from;  ///< uint8 [rows, bytes]
   Tensor to;    ///< uint8 [rows, copies, bytes]

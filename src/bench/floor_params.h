@@ -9,7 +9,8 @@ struct Config {
   int chunks;
   bool streaming;
   bool in_place;  ///< One row and one copy, onto itself: the least arithmetic there can be.
-  PLAIT_FIELDS(chunks, streaming, in_place)
+  bool read_only;
+  PLAIT_FIELDS(chunks, streaming, in_place, read_only)
 
   [[nodiscard]] static constexpr int threads() { return 128; }
   [[nodiscard]] static constexpr int blocks_per_sm() { return 1; }
@@ -24,9 +25,11 @@ struct Params {
 
 namespace portable {
 void flip_bytes(const char* from, char* to, i64 bytes);
+void read_bytes(const char* from, i64 bytes);
 }
 namespace avx2 {
 void flip_bytes(const char* from, char* to, i64 bytes);
+void read_bytes(const char* from, i64 bytes);
 }
 
 }  // namespace plait::bench

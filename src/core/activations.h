@@ -9,12 +9,12 @@
 
 namespace plait {
 
+inline constexpr float log2_e = 1.44269504F;
+
 #if defined(__CUDACC_RTC__)
 
 // Gates lie on a decode step's critical path, so they use the hardware's exp2 and log2 directly.
 // Each stays within 2e-6 of float64, relatively, for arguments up to 20 in size.
-
-inline constexpr float log2_e = 1.44269504F;
 
 PLAIT_INLINE float power_of_2(float x) {
   float result = 0;
@@ -38,6 +38,7 @@ PLAIT_INLINE float quotient(float a, float b) { return __fdividef(a, b); }
 
 #else
 
+PLAIT_INLINE float power_of_2(float x) { return std::exp2(x); }
 PLAIT_INLINE float exponential(float x) { return std::exp(x); }
 PLAIT_INLINE float log_one_plus(float x) { return std::log1p(x); }
 PLAIT_INLINE float quotient(float a, float b) { return a / b; }

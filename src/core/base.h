@@ -27,6 +27,18 @@ using i64 = long;
 using u64 = unsigned long;
 static_assert(sizeof(i64) == 8);
 
+#if defined(__CUDACC_RTC__)
+PLAIT_INLINE int count_ones(u32 bits) { return __popc(bits); }
+PLAIT_INLINE u32 bits_of(float value) { return __float_as_uint(value); }
+PLAIT_INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
+#else
+PLAIT_INLINE int count_ones(u32 bits) { return __builtin_popcount(bits); }
+PLAIT_INLINE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
+PLAIT_INLINE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
+#endif
+
+PLAIT_INLINE float infinity() { return float_of(0x7f800000U); }
+
 template <class T>
 constexpr T lesser(T a, T b) {
   return b < a ? b : a;

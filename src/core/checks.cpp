@@ -124,6 +124,17 @@ void Checker::match(const char* name, const Tensor& tensor, DTypes dtypes,
   if (next != tensor.rank) wrong_shape(name, tensor, axes);
 }
 
+Workspace Checker::workspace(const std::optional<Tensor>& tensor) {
+  if (!tensor) return {};
+  require_rank("workspace", *tensor, 1, 1, "[bytes]");
+  const View<1> view = output("workspace", *tensor, {DType::uint8}, {{"bytes", tensor->shape[0]}});
+  require_contiguous_rows("workspace", *tensor);
+  if (reinterpret_cast<std::uintptr_t>(view.data) % 16 != 0) {
+    fail<ValueError>("workspace has address ", tensor->data, "; expected a multiple of 16");
+  }
+  return {view.data, tensor->shape[0]};
+}
+
 void Checker::add(const char* name, const Tensor& tensor, bool written, Aliases aliases) {
   if (count_ > 0 && tensor.device != device()) {
     fail<ValueError>(name, " is on ", to_string(tensor.device), "; expected ", to_string(device()),

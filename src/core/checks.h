@@ -64,6 +64,12 @@ int row_alignment(const View<Rank>& view) {
   return static_cast<int>(bits & -bits);
 }
 
+/// The caller's scratch memory. It is empty if none was given.
+struct Workspace {
+  char* data;
+  i64 bytes;
+};
+
 /// The tensors of one call. Each is checked as it is added: its dtype, its shape, that it is on
 /// the first one's device, and that nothing written overlaps itself or another tensor.
 class Checker {
@@ -109,6 +115,8 @@ class Checker {
     return {indices(name, offsets, {"sequences + 1", sequences + 1}), tokens,
             static_cast<int>(sequences)};
   }
+
+  Workspace workspace(const std::optional<Tensor>& tensor);
 
   /// For a tensor of any shape and dtype.
   void add(const char* name, const Tensor& tensor, bool written, Aliases aliases = {});

@@ -28,15 +28,20 @@ struct Packing {
   /// Rows need zeroing even if there is no sequence, so sequence 0 is visited then too.
   constexpr int sequences_to_visit() const { return greater(sequences, tokens > 0 ? 1 : 0); }
 
-  /// Calls `zero(token)` for this sequence's share of the rows that no sequence owns.
+  /// Calls `zero(token)` for one worker's share of the rows that no sequence owns.
   template <class Zero>
-  PLAIT_INLINE void for_unowned(int sequence, Zero zero) const {
-    const int step = greater(sequences, 1);
-    if (sequence >= step) return;
+  PLAIT_INLINE void for_unowned(int worker, int workers, Zero zero) const {
+    if (worker >= workers) return;
     const i64 first = offset(0);
     const i64 end = offset(sequences);
-    for (i64 token = sequence; token < first; token += step) zero(token);
-    for (i64 token = end + sequence; token < tokens; token += step) zero(token);
+    for (i64 token = worker; token < first; token += workers) zero(token);
+    for (i64 token = end + worker; token < tokens; token += workers) zero(token);
+  }
+
+  /// With a worker for each sequence.
+  template <class Zero>
+  PLAIT_INLINE void for_unowned(int sequence, Zero zero) const {
+    for_unowned(sequence, greater(sequences, 1), zero);
   }
 };
 

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <limits>
 
+#include "core/quantized.h"
+
 namespace plait::cpu {
 namespace {
 
@@ -87,6 +89,8 @@ void widen(DType dtype, const char* from, i64 stride, int count, float* to) {
     read_run<u16>(from, stride, count, to, [](u16 bits) { return widen_bfloat16(bits); });
   } else if (dtype == DType::float16) {
     read_run<u16>(from, stride, count, to, [](u16 bits) { return widen_float16(bits); });
+  } else if (dtype == DType::float8_e4m3fn) {
+    read_run<u8>(from, stride, count, to, [](u8 bits) { return widen_e4m3(bits); });
   } else {
     std::fill_n(to, count, 0.0F);
   }
@@ -97,6 +101,10 @@ void narrow(DType dtype, const float* from, int count, char* to, i64 stride) {
     write_run(from, count, to, stride, [](float value) { return value; });
   } else if (dtype == DType::bfloat16) {
     write_run(from, count, to, stride, [](float value) { return narrow_bfloat16(value); });
+  } else if (dtype == DType::float8_e4m3fn) {
+    write_run(from, count, to, stride, [](float value) -> u8 { return narrow_e4m3(value); });
+  } else if (dtype == DType::int8) {
+    write_run(from, count, to, stride, [](float value) -> u8 { return narrow_int8(value); });
   } else {
     write_run(from, count, to, stride, [](float value) { return narrow_float16(value); });
   }

@@ -1,4 +1,4 @@
-// Conversions between fp32 and the stored float types, on the CPU. Narrowing rounds to nearest
+// Conversions between fp32 and the stored types, on the CPU. Narrowing rounds to nearest
 // even.
 #pragma once
 

@@ -7,6 +7,7 @@
 #include <immintrin.h>
 #endif
 
+#include "core/quantized.h"
 #include "cpu/numbers.h"
 
 namespace plait::cpu {
@@ -73,6 +74,43 @@ PLAIT_INLINE void store_float16(char* to, const Floats& values) {
 #else
   for (i64 i = 0; i < 8; ++i) store(to + 2 * i, narrow_float16(values[i]));
 #endif
+}
+
+/// Eight elements of one or two bytes, in their own order.
+template <DType dtype>
+PLAIT_INLINE Floats load_eight(const char* from) {
+  if constexpr (dtype == DType::float16) return load_float16(from);
+#if defined(__AVX2__)
+  if constexpr (dtype == DType::bfloat16) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load<__m128i>(from)), 16));
+  }
+  const __m128i bytes = _mm_cvtsi64_si128(load<long long>(from));
+  if constexpr (dtype == DType::int8) return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bytes));
+  // With a zero after its sign, an e4m3 number is the fp16 number 256 times smaller.
+  using Halves = short __attribute__((vector_size(16)));
+  const auto wide = reinterpret_cast<Halves>(_mm_cvtepi8_epi16(bytes));
+  const Halves halves = (wide << 7 & static_cast<short>(0xbf80)) | ((wide & 0x7f) == 0x7f);
+  return _mm256_cvtph_ps(reinterpret_cast<__m128i>(halves)) * 256.0F;
+#else
+  Floats values{};
+  for (i64 i = 0; i < 8; ++i) {
+    if constexpr (dtype == DType::bfloat16) values[i] = float_of(u32{load<u16>(from + 2 * i)} << 16);
+    if constexpr (dtype == DType::int8) values[i] = load<signed char>(from + i);
+    if constexpr (dtype == DType::float8_e4m3fn) values[i] = widen_e4m3(load<u8>(from + i));
+  }
+  return values;
+#endif
+}
+
+/// Within 3e-7, relatively, for x up to 127. It is 0 below -126, and NaN stays NaN.
+PLAIT_INLINE Floats powers_of_2(const Floats& x) {
+  const Floats shifted = x + 0x1.8p23F;  // Its low bits are the nearest integer.
+  const Floats rest = (x - (shifted - 0x1.8p23F)) * 0.693147181F;
+  Floats series = splat(1);
+#pragma GCC unroll 7
+  for (int term = 7; term > 0; --term) series = series * rest * (1.0F / static_cast<float>(term)) + 1;
+  const auto whole = reinterpret_cast<Floats>((reinterpret_cast<Words>(shifted) + 127) << 23);
+  return x < -126.0F ? Floats{} : series * whole;
 }
 
 template <DType dtype>

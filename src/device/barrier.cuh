@@ -17,7 +17,15 @@ class Barrier {
                  : "memory");
   }
 
-  /// Arrives once this thread's `copy_async` calls have landed.
+  PLAIT_INLINE void arrive(int times) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(times) : "memory");
+#else
+    for (int i = 0; i < times; ++i) arrive();
+#endif
+  }
+
+  /// Arrives once this thread's `copy_chunk` calls have landed.
   PLAIT_INLINE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }

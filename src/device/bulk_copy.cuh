@@ -38,6 +38,23 @@ PLAIT_INLINE void box_load(u32 to, const TensorMap& map, int token, int head, in
       : "memory");
 }
 
+/// The box at (`page`, `token`, `head`) of a `page_map`. A page outside the pool is zero.
+/// `streaming` makes its lines the first to leave L2.
+PLAIT_INLINE void page_box_load(u32 to, const TensorMap& map, int page, int token, int head,
+                                bool streaming, Barrier& barrier) {
+  u64 policy = 0;
+  if (streaming) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(token), "r"(head), "r"(page), "r"(barrier.address()), "l"(policy)
+      : "memory");
+}
+
 /// What lies outside the tensor is not written.
 PLAIT_INLINE void box_store(const TensorMap& map, int token, int head, int channel, u32 from) {
   asm volatile(

@@ -35,6 +35,13 @@ PLAIT_INLINE T& shared_in_register() {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+/// On sm_90, a group of four warps gives up registers, or waits until it can have more.
+template <int from, int to>
+PLAIT_INLINE void change_registers() {
+  if constexpr (to < from) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(to));
+  if constexpr (to > from) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(to));
+}
+
 /// Returns once the kernel before this one has finished and its writes are visible. Free unless the
 /// launch was dependent.
 PLAIT_INLINE void wait_for_previous_kernel() {

@@ -34,8 +34,15 @@ PLAIT_INLINE u32 load_bits(const char* address) {
     asm volatile("ld.global.b32 %0, [%1];" : "=r"(bits) : "l"(address));
   } else if constexpr (size_of(dtype) == 2) {
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(bits) : "l"(address));
+  } else if constexpr (size_of(dtype) == 1) {
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(address));
   }
   return bits;
+}
+
+/// Brings a line into L2, which is safe even while another kernel writes it: all writes meet there.
+PLAIT_INLINE void prefetch_line(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 /// One element on its way in. It is zero if it is never fetched, or its tensor is absent.
@@ -44,8 +51,8 @@ struct Pending {
   const char* address;
   u32 bits = 0;
 
-  /// Brings it into L2, which is safe even while another kernel writes it: all writes meet there.
-  /// Also fixes the address in a register, so that `fetch` need not work it out again.
+  /// As `prefetch_line`. Also fixes the address in a register, so that `fetch` need not work it out
+  /// again.
   PLAIT_INLINE void prefetch() {
     if constexpr (dtype != DType::none) asm volatile("prefetch.global.L2 [%0];" : "+l"(address));
   }
@@ -63,6 +70,8 @@ PLAIT_INLINE void store_bits(char* address, u32 bits) {
     asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(bits));
   } else if constexpr (size_of(dtype) == 2) {
     asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(bits));
+  } else if constexpr (size_of(dtype) == 1) {
+    asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(bits));
   }
 }
 
@@ -127,7 +136,7 @@ PLAIT_INLINE Chunk load_chunk(const char* address, int bytes = 16) {
     } else if constexpr (alignment == 4) {
       *word = load_bits<DType::int32>(address + offset);
     } else {
-      *word |= load_bits<DType::int16>(address + offset) << offset % 4 * 8;
+      *word |= load_bits<alignment == 2 ? DType::int16 : DType::int8>(address + offset) << offset % 4 * 8;
     }
   }
   return chunk;
@@ -152,9 +161,23 @@ PLAIT_INLINE void store_chunk(char* address, const Chunk& chunk, int bytes = 16)
     } else if constexpr (alignment == 4) {
       store_bits<DType::int32>(address + offset, *word);
     } else {
-      store_bits<DType::int16>(address + offset, *word >> offset % 4 * 8);
+      store_bits<alignment == 2 ? DType::int16 : DType::int8>(address + offset, *word >> offset % 4 * 8);
     }
   }
+}
+
+/// Eight elements of one or two bytes, in one access if they are `aligned` to their joint size.
+template <DType dtype>
+PLAIT_INLINE Chunk load_eight(const char* address, bool aligned) {
+  constexpr int bytes = 8 * size_of(dtype);
+  return aligned ? load_chunk<bytes>(address, bytes) : load_chunk<size_of(dtype)>(address, bytes);
+}
+
+template <DType dtype>
+PLAIT_INLINE void store_eight(char* address, const Chunk& chunk, bool aligned) {
+  constexpr int bytes = 8 * size_of(dtype);
+  if (aligned) return store_chunk<bytes>(address, chunk, bytes);
+  store_chunk<size_of(dtype)>(address, chunk, bytes);
 }
 
 }  // namespace plait

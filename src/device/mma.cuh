@@ -5,6 +5,7 @@
 #pragma once
 
 #include "device/panel.cuh"
+#include "device/warp_mma.cuh"
 
 namespace plait {
 
@@ -56,21 +57,6 @@ PLAIT_INLINE u32 block_address(Panel panel, int row_block, int column_block) {
   return panel.at(down * 8 + lane_id() % 8, column_block * 2 + across) + row_block * 16 * 128;
 }
 
-template <bool transpose>
-PLAIT_INLINE void load_block(u32* word, u32 address) {
-  if constexpr (transpose) {
-    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-                 : "r"(address)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
-                 : "r"(address)
-                 : "memory");
-  }
-}
-
 // For the warp's rows, and columns 16 * step onwards.
 template <Lie lie>
 PLAIT_INLINE u32 own_block(Panel panel, int step) {
@@ -86,7 +72,7 @@ PLAIT_INLINE Packed load_packed(Panel panel) {
   Packed to;
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    detail::load_block<lie == Lie::transposed>(&to.word[4L * step],
+    load_block<lie == Lie::transposed>(&to.word[4L * step],
                                                detail::own_block<lie>(panel, step));
   }
   return to;
@@ -114,10 +100,10 @@ struct SynchronousMma {
       for (int n = 0; n < 4; ++n) {
         u32 b[4];
         constexpr bool upright = lie == Lie::upright;
-        detail::load_block<upright>(
+        load_block<upright>(
             b, detail::block_address<upright>(right, upright ? k : n, upright ? n : k));
-        step(to.value[4L * n], to.value[4 * n + 1], &left.word[4L * k], b[0], b[1]);
-        step(to.value[4 * n + 2], to.value[4 * n + 3], &left.word[4L * k], b[2], b[3]);
+        multiply_add<dtype>(to.value[4L * n], to.value[4 * n + 1], &left.word[4L * k], b[0], b[1]);
+        multiply_add<dtype>(to.value[4 * n + 2], to.value[4 * n + 3], &left.word[4L * k], b[2], b[3]);
       }
     }
   }
@@ -152,21 +138,6 @@ struct SynchronousMma {
   static PLAIT_INLINE void change_registers() {}
   template <class Matrix>
   static PLAIT_INLINE void pin(Matrix& /*matrix*/) {}
-
- private:
-  static PLAIT_INLINE void step(float* top, float* bottom, const u32* a, u32 b0, u32 b1) {
-#define PLAIT_MMA(type)                                                      \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])         \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (dtype == DType::bfloat16) {
-      PLAIT_MMA("bf16");
-    } else {
-      PLAIT_MMA("f16");
-    }
-#undef PLAIT_MMA
-  }
 };
 
 }  // namespace plait

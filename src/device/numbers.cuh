@@ -1,11 +1,11 @@
-// fp32, bf16 and fp16 as raw bits, and their conversions. Narrowing rounds to nearest even.
+// The stored types as raw bits, and their conversions. Narrowing rounds to nearest even.
 #pragma once
 
-#include "core/base.h"
+#include "core/quantized.h"
 
 namespace plait {
 
-/// Element `index` of the one or two that `word` holds.
+/// Element `index` of those that `word` holds.
 template <DType dtype>
 PLAIT_INLINE float widen(u32 word, int index = 0) {
   if constexpr (dtype == DType::float16) {
@@ -14,13 +14,15 @@ PLAIT_INLINE float widen(u32 word, int index = 0) {
     return value;
   } else if constexpr (dtype == DType::bfloat16) {
     return __uint_as_float(index == 0 ? word << 16 : word & 0xffff0000U);
+  } else if constexpr (dtype == DType::float8_e4m3fn) {
+    return widen_e4m3(word >> 8 * index);
   } else {
     static_assert(dtype == DType::float32 || dtype == DType::none);
     return __uint_as_float(word);
   }
 }
 
-/// One word of elements; fp32 has room for `low` alone.
+/// Two elements, from the bottom of a word; fp32 has room for `low` alone.
 template <DType dtype>
 PLAIT_INLINE u32 narrow(float low, float high = 0) {
   u32 word = __float_as_uint(low);
@@ -28,8 +30,44 @@ PLAIT_INLINE u32 narrow(float low, float high = 0) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   } else if constexpr (dtype == DType::bfloat16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else if constexpr (dtype == DType::float8_e4m3fn) {
+    word = narrow_e4m3(low) | narrow_e4m3(high) << 8;
+  } else if constexpr (dtype == DType::int8) {
+    word = narrow_int8(low) | narrow_int8(high) << 8;
   }
   return word;
+}
+
+/// Four 8-bit elements as two words of fp16, exactly: bytes 0 and 1, then 2 and 3; or if
+/// `interleaved`, 0 and 2, then 1 and 3. `native` uses sm_89's instruction for e4m3; without it, an
+/// e4m3 NaN becomes 480.
+template <DType dtype, bool interleaved, bool native>
+PLAIT_INLINE void bytes_to_float16(u32 bytes, u32& first, u32& second) {
+  if constexpr (dtype == DType::int8) {
+    // With 0x64 above it, byte b is the fp16 number 1024 + b.
+    const auto convert = [&](u32 places) {
+      u32 pair = __byte_perm(bytes ^ 0x80808080U, 0x64646464U, places);
+      asm("sub.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x64806480U));
+      return pair;
+    };
+    first = convert(interleaved ? 0x4240 : 0x4140);
+    second = convert(interleaved ? 0x4341 : 0x4342);
+  } else if constexpr (native) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
+        " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+        : "=r"(first), "=r"(second)
+        : "r"(interleaved ? __byte_perm(bytes, 0, 0x3120) : bytes));
+  } else {
+    // With a zero after its sign, an e4m3 number is the fp16 number 256 times smaller.
+    const auto convert = [&](u32 places) {
+      const u32 high = __byte_perm(bytes, 0, places);
+      u32 pair = (high & 0x80008000U) | (high >> 1 & 0x3f803f80U);
+      asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00U));
+      return pair;
+    };
+    first = convert(interleaved ? 0x2404 : 0x1404);
+    second = convert(interleaved ? 0x3414 : 0x3424);
+  }
 }
 
 /// 16 bytes, the widest access that a thread can make.
@@ -47,6 +85,19 @@ PLAIT_INLINE void widen(const Chunk& chunk, float (&values)[chunk_elements<dtype
   for (int i = 0; i < chunk_elements<dtype>; ++i) {
     values[i] = widen<dtype>(chunk.word[i / per_word], i % per_word);
   }
+}
+
+/// Eight elements of one or two bytes, from the start of a chunk.
+template <DType dtype>
+PLAIT_INLINE Chunk narrow_eight(const float (&values)[8]) {
+  constexpr int pair_bits = 16 * size_of(dtype);
+  Chunk chunk{};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    chunk.word[i * pair_bits / 32] |= narrow<dtype>(values[2L * i], values[2 * i + 1])
+                                      << i * pair_bits % 32;
+  }
+  return chunk;
 }
 
 template <DType dtype>

@@ -2,8 +2,8 @@
 // r lies at position c ^ (r % 8): the 128-byte swizzle that tensor maps and wgmma both know.
 #pragma once
 
+#include "device/async_copy.cuh"
 #include "device/grid.cuh"
-#include "device/memory.cuh"
 
 namespace plait {
 
@@ -25,43 +25,18 @@ struct Window {
   int rows, columns;
 };
 
-/// Starts copying `bytes` to shared memory, or zeros if not `live`.
-template <int bytes>
-PLAIT_INLINE void copy_async(u32 to, const char* from, bool live) {
-  if constexpr (bytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(live ? 16 : 0)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
-                 "r"(live ? bytes : 0), "n"(bytes)
-                 : "memory");
-  }
-}
-
 /// Copies between panels and windows aligned to `alignment` bytes, shared among `threads` threads.
 template <int alignment, int threads>
 class PanelCopier {
  public:
-  /// If not, a load is complete when it returns.
-  static constexpr bool asynchronous = alignment >= 4;
+  static constexpr bool asynchronous = copies_are_asynchronous<alignment>;
 
   explicit PLAIT_INLINE PanelCopier(u32 thread) : row_(thread / 8), chunk_(thread % 8) {}
 
   /// The rest of the panel becomes zero.
   PLAIT_INLINE void load(Panel panel, const Window& window) const {
     for_chunks(panel, window, [&](u32 to, const char* from, bool live) {
-      if constexpr (asynchronous) {
-#pragma unroll
-        for (int offset = 0; offset < 16; offset += alignment) {
-          copy_async<alignment>(to + offset, live ? from + offset : window.first, live);
-        }
-      } else {
-        const Chunk chunk = load_chunk<alignment>(from, live ? 16 : 0);
-        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(chunk.word[0]),
-                     "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3])
-                     : "memory");
-      }
+      copy_chunk<alignment>(to, from, live ? 16 : 0, window.first);
     });
   }
 

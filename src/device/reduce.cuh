@@ -1,4 +1,4 @@
-// Sums across the lanes of a warp.
+// Sums and maxima across the lanes of a warp.
 #pragma once
 
 #include "device/grid.cuh"
@@ -38,11 +38,31 @@ PLAIT_INLINE void team_sums(const float (&values)[count], Consume consume) {
   }
 }
 
+/// Over a team of `lanes` neighbouring lanes, on all of them.
+template <int lanes>
+PLAIT_INLINE float team_sum(float value) {
+#pragma unroll
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(whole_warp, value, distance);
+  }
+  return value;
+}
+
+template <int lanes>
+PLAIT_INLINE float team_max(float value) {
+#pragma unroll
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    value = fmaxf(value, __shfl_xor_sync(whole_warp, value, distance));
+  }
+  return value;
+}
+
 /// The sum of `value` over lanes 0 to this one.
-PLAIT_INLINE float running_sum(float value) {
+template <class T>
+PLAIT_INLINE T running_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < warp_size; distance *= 2) {
-    const float before = __shfl_up_sync(whole_warp, value, distance);
+    const T before = __shfl_up_sync(whole_warp, value, distance);
     if (lane_id() >= distance) value += before;
   }
   return value;

@@ -62,11 +62,9 @@ struct WarpgroupMma {
     Fragment::for_pairs([&](int i) { packed.word[i] = here(packed.word[i]); });
   }
 
-  /// A warpgroup gives up registers, or waits until it can have more.
   template <int from, int to>
   static PLAIT_INLINE void change_registers() {
-    if constexpr (to < from) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(to));
-    if constexpr (to > from) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(to));
+    plait::change_registers<from, to>();
   }
 
  private:

@@ -20,7 +20,7 @@ namespace plait {
 /// type derived from Launch, with `kernels()`, and `Op::run_on_gpu(problem, plan, stream)`.
 template <class Op>
 concept Operation = requires(const typename Op::Args& args, const typename Op::Problem& problem,
-                             const Target& target, const Tuning& tuning, const Launch& plan) {
+                             const Target& target, const Tuning& tuning) {
   // The only place that validates.
   { Op::check(args) } -> std::same_as<typename Op::Problem>;
   // Pure. Throws if a forced algorithm cannot serve the problem.
@@ -29,7 +29,7 @@ concept Operation = requires(const typename Op::Args& args, const typename Op::P
   { Op::notes(problem, target) } -> std::same_as<std::vector<std::string>>;
   // One problem for each class of batch, length and alignment that the planner tells apart.
   { Op::traffic(problem, target) } -> std::same_as<std::vector<typename Op::Problem>>;
-  Op::run_on_cpu(problem, plan);
+  Op::run_on_cpu(problem, Op::plan(problem, target, tuning));
 };
 
 namespace operation {
@@ -40,16 +40,34 @@ inline Target resolve(const std::optional<Target>& wanted, Device device) {
   return target;
 }
 
+/// Returns 0; or, without running, the bytes of a workspace that the call needs and lacks.
 template <Operation Op>
-void run(const typename Op::Args& args, Stream stream, const Tuning& tuning = {}) {
+i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tuning) {
   const typename Op::Problem problem = Op::check(args);
   const Target target = resolve({}, problem.device);
   const auto plan = Op::plan(problem, target, tuning);
-  if (target.arch == 0) return Op::run_on_cpu(problem, plan);
-  if constexpr (requires { Op::run_on_gpu(problem, plan, stream); }) {
+  if constexpr (requires { problem.workspace; }) {
+    if (problem.workspace.bytes < plan.workspace_bytes) {
+      if (!args.workspace) return plan.workspace_bytes;
+      fail<ValueError>("workspace has ", problem.workspace.bytes, " bytes; expected at least ",
+                       plan.workspace_bytes, ", the plan's workspace_bytes");
+    }
+  }
+  if (target.arch == 0) {
+    Op::run_on_cpu(problem, plan);
+  } else if constexpr (requires { Op::run_on_gpu(problem, plan, stream); }) {
     Op::run_on_gpu(problem, plan, stream);
   } else {
     launch(plan, &problem.params, problem.device, stream);
+  }
+  return 0;
+}
+
+template <Operation Op>
+void run(const typename Op::Args& args, Stream stream) {
+  if (const i64 lacking = try_to_run<Op>(args, stream, {})) {
+    fail<ValueError>("workspace is absent; expected at least ", lacking,
+                     " bytes, the plan's workspace_bytes");
   }
 }
 

@@ -49,6 +49,7 @@ TEST(CudaAbi, Constants) {
             CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
   EXPECT_EQ(cuda::capture_mode_relaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
   EXPECT_EQ(cuda::tensor_map_uint16, CU_TENSOR_MAP_DATA_TYPE_UINT16);
+  EXPECT_EQ(cuda::tensor_map_swizzle_64, CU_TENSOR_MAP_SWIZZLE_64B);
   EXPECT_EQ(cuda::tensor_map_swizzle_128, CU_TENSOR_MAP_SWIZZLE_128B);
   EXPECT_EQ(cuda::tensor_map_l2_promotion_128, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }

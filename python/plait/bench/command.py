@@ -1,6 +1,7 @@
 """Runs `plait bench`. Progress goes to standard error, so that standard output can be piped."""
 
 import argparse
+import importlib
 import json
 import platform
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import torch
 
 from plait._native import library
-from plait.bench import decode, prefill, report
+from plait.bench import report
 from plait.bench.measure import measure
 from plait.bench.workload import Row
 
@@ -29,9 +30,9 @@ def run(options: argparse.Namespace) -> None:
     device = torch.device(options.device or ("cuda" if has_gpu else "cpu"))
     name = _device_name(device)
 
-    prefilling = options.op == "prefill"
-    operation = "ssd_prefill" if prefilling else "selective_state_update"
-    rows: Sequence[Row] = (prefill if prefilling else decode).rows(options, device.type == "cuda")
+    module = importlib.import_module(f"plait.bench.{options.op}")
+    operation: str = module.OPERATION
+    rows: Sequence[Row] = module.rows(options, device.type == "cuda")
     results = []
     for number, row in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.series}, {row.point}", end="", file=sys.stderr)

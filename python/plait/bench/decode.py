@@ -14,9 +14,9 @@ from plait.bench.floor import floor_microseconds
 from plait.bench.reference import mamba_step, relative_error
 from plait.bench.shapes import DTYPES, MAMBA2, Mamba2Shape
 from plait.bench.timing import layers_for
-from plait.bench.workload import Call, NotRun, peer_function, returning
+from plait.bench.workload import Call, NotRun, models, peer_function, returning
 
-_STEP = "selective_state_update"
+OPERATION = "selective_state_update"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Workload:
     state alone and keeps a snapshot after each token."""
 
     #: Two roundings to bf16, which is what a right result can be off by.
-    tolerance = 2**-8
+    tolerance = peer_tolerance = 2**-8
 
     def __init__(self, row: Row, device: torch.device, layers: int | None = None) -> None:
         shape: Mamba2Shape = MAMBA2[row.model]
@@ -152,14 +152,14 @@ class Workload:
 
 
 def _flashinfer(workload: Workload) -> list[Call]:
-    step = peer_function("flashinfer.mamba", _STEP)
+    step = peer_function("flashinfer.mamba", OPERATION)
     # On Hopper it has no other algorithm for drafts.
     others = ("vertical", "horizontal") if workload.row.tokens == 1 else ()
     return [workload.bind(step, out=workload.out, algorithm=a) for a in ("auto", "simple", *others)]
 
 
 def _vllm(workload: Workload) -> list[Call]:
-    step = peer_function("vllm.model_executor.layers.mamba.ops.mamba_ssm", _STEP)
+    step = peer_function("vllm.model_executor.layers.mamba.ops.mamba_ssm", OPERATION)
     if workload.snapshots is None:
         return [returning(workload.out, workload.bind(step, out=workload.out))]
 
@@ -180,7 +180,7 @@ def _vllm(workload: Workload) -> list[Call]:
 
 
 def _mamba_ssm(workload: Workload) -> list[Call]:
-    step = peer_function("mamba_ssm.ops.triton.selective_state_update", _STEP)
+    step = peer_function("mamba_ssm.ops.triton.selective_state_update", OPERATION)
     if workload.row.tokens > 1:
         raise NotRun("takes one token only")
     return [workload.bind(step)]
@@ -188,8 +188,10 @@ def _mamba_ssm(workload: Workload) -> list[Call]:
 
 def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     main_model = "nemotron-3-nano"
+    if max(options.tokens or [1]) > 16:
+        raise ValueError(f"--tokens is {max(options.tokens)}; for --op decode, expected 1 to 16")
     if options.model or options.tokens or not on_gpu:
-        cases = list(itertools.product(options.model or [main_model], options.tokens or [1]))
+        cases = list(itertools.product(models(options, MAMBA2) or [main_model], options.tokens or [1]))
     else:
         cases = [(main_model, 1), ("nemotron-nano-v2", 1), (main_model, 4)]
     batches = sorted(set(options.batch or ((1, 4, 16, 64, 256) if on_gpu else (1, 4, 16))))

@@ -1,22 +1,36 @@
 """The time of a kernel that only moves the bytes an operation must move."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 
 from plait._native import library, tuned
 from plait.bench.timing import microseconds
 
+#: The kernel takes whole pieces of this many bytes.
+_PIECE = 16384
+
+
+def _best_time(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> float:
+    device = pairs[0][0].device
+    times = []
+    for chunks, streaming in (
+        itertools.product((1, 2, 4, 8), (0, 1)) if device.type == "cuda" else [(1, 0)]
+    ):
+        with tuned(chunks=chunks, streaming=streaming):
+            times.append(microseconds(lambda i: library.move_bytes(*pairs[i]), len(pairs), device))
+    return min(times)
+
 
 def floor_microseconds(sources: torch.Tensor, destinations: torch.Tensor) -> float:
     """Reads `[layers, rows, elements]` once, and writes `[layers, rows, copies, elements]`."""
-    pairs = list(zip(sources.view(torch.uint8), destinations.view(torch.uint8), strict=True))
-    times = []
-    for chunks, streaming in (
-        itertools.product((1, 2, 4, 8), (0, 1)) if sources.is_cuda else [(1, 0)]
-    ):
-        with tuned(chunks=chunks, streaming=streaming):
-            times.append(
-                microseconds(lambda i: library.move_bytes(*pairs[i]), len(pairs), sources.device)
-            )
-    return min(times)
+    pairs = zip(sources.view(torch.uint8), destinations.view(torch.uint8), strict=True)
+    return _best_time(list(pairs))
+
+
+def read_floor_microseconds(layers: Sequence[torch.Tensor]) -> float:
+    """Reads each layer's dense tensor once, but for a last fraction of a piece."""
+    size = layers[0].nbytes // _PIECE * _PIECE
+    sources = [layer.view(torch.uint8).view(1, -1)[:, :size] for layer in layers]
+    return _best_time([(source, source[:, None][:, :0]) for source in sources])

@@ -37,9 +37,9 @@ class Result:
         return min((self.times[name] for name in self.peers), default=None)
 
 
-def _checked_time(workload: Workload, name: str, call: Call) -> tuple[float, float]:
+def _checked_time(workload: Workload, name: str, call: Call, tolerance: float) -> tuple[float, float]:
     error = workload.error(call)
-    if not error <= workload.tolerance:
+    if not error <= tolerance:
         raise WrongResult(f"{name} is off by {error:.2g}")
     return microseconds(call, workload.layers, workload.device), error
 
@@ -48,7 +48,7 @@ def _best_setting(workload: Workload, name: str, calls: list[Call]) -> tuple[flo
     timed, reason = [], ""
     for call in calls:
         try:
-            timed.append(_checked_time(workload, name, call))
+            timed.append(_checked_time(workload, name, call, workload.peer_tolerance))
         except Exception as error:  # A peer may refuse a shape in any way it likes.
             reason = reason or str(error).strip().partition("\n")[0]
     if not timed:
@@ -60,7 +60,7 @@ def measure(row: Row, device: torch.device, peers: bool) -> Result:
     workload = row.workload(device)
     result = Result(row, workload.bytes_moved, workload.floor())
     for name, call in workload.contenders():
-        result.times[name], result.errors[name] = _checked_time(workload, name, call)
+        result.times[name], result.errors[name] = _checked_time(workload, name, call, workload.tolerance)
     for name, settings in workload.peers().items() if peers else ():
         try:
             result.times[name], result.errors[name] = _best_setting(workload, name, settings())

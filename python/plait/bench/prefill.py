@@ -13,7 +13,9 @@ import plait
 from plait.bench.floor import floor_microseconds
 from plait.bench.reference import mamba_scan, relative_error
 from plait.bench.shapes import DTYPES, MAMBA2
-from plait.bench.workload import Call, NotRun, peer_function
+from plait.bench.workload import Call, NotRun, models, peer_function
+
+OPERATION = "ssd_prefill"
 
 #: One long prompt beside 40 of 1 to 100 tokens.
 RAGGED = (*(1 + 37 * i % 100 for i in range(20)), 6000, *(100 - 41 * i % 100 for i in range(20)))
@@ -48,7 +50,7 @@ class Workload:
     """Fresh prompts, whose final states are kept. A call returns the output and those states."""
 
     #: Tensor cores round two factors to bf16, and then the result is rounded.
-    tolerance = 5e-3
+    tolerance = peer_tolerance = 5e-3
 
     def __init__(self, row: Row, device: torch.device) -> None:
         heads, head_dim, dstate, groups = MAMBA2[row.model]
@@ -192,5 +194,5 @@ def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     if options.batch or options.length or not on_gpu:
         sizes = itertools.product(options.batch or [1], options.length or [512, 2048])
         prompts = [(length,) * batch for batch, length in sizes]
-    models = options.model or ["nemotron-3-nano", "granite-4-small-tp8"]
-    return [Row(*row) for row in itertools.product(models, options.state or ["fp32"], prompts)]
+    names = models(options, MAMBA2) or ["nemotron-3-nano", "granite-4-small-tp8"]
+    return [Row(*row) for row in itertools.product(names, options.state or ["fp32"], prompts)]

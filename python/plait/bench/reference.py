@@ -76,3 +76,26 @@ def mamba_scan(
         running += inputs[t] * Bs[t]
         sums[t] = running @ Cs[t]
     return _readout(y, x, None if D is None else D.reshape(heads, -1), z), state
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    visible: torch.Tensor,
+    scale: float,
+    sinks: torch.Tensor | None = None,
+    soft_cap: float | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One sequence's output and log-sum-exp. `q` is [tokens, heads, dim], `k` and `v` are
+    [keys, kv_heads, dim], and `visible` is [tokens, keys]."""
+    grouped = q.double().unflatten(1, (k.shape[1], -1))
+    logits = torch.einsum("tngd,knd->tngk", grouped, k.double()) * scale
+    if soft_cap is not None:
+        logits = soft_cap * torch.tanh(logits / soft_cap)
+    logits = logits.masked_fill(~visible[:, None, None], -torch.inf)
+    lse = logits.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.double().view(k.shape[1], -1))
+    weights = (logits - lse[..., None]).exp().masked_fill(logits == -torch.inf, 0)
+    return torch.einsum("tngk,knd->tngd", weights, v.double()).flatten(1, 2), lse.flatten(1)

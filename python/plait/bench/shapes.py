@@ -23,4 +23,24 @@ MAMBA2 = {
     "falcon-h1-7b": Mamba2Shape(24, 128, 256, 1),
 }
 
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+ATTENTION = {
+    "nemotron-3-nano": AttentionShape(32, 2, 128),
+    "nemotron-nano-v2": AttentionShape(40, 8, 128),
+    "nemotron-h-8b": AttentionShape(32, 8, 128),
+    "granite-4-350m": AttentionShape(12, 4, 64),
+    "falcon-h1-7b": AttentionShape(12, 2, 128),
+    "qwen3.5-35b": AttentionShape(16, 2, 256),
+    "qwen3.5-27b": AttentionShape(24, 4, 256),
+    "olmo-hybrid": AttentionShape(30, 30, 128),
+    "zamba2": AttentionShape(32, 32, 160),
+    "gpt-oss": AttentionShape(64, 8, 64),
+}
+
+CACHE_DTYPES = {"bf16": "bfloat16", "fp8": "float8_e4m3fn", "int8": "int8"}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

@@ -1,8 +1,9 @@
 """What the benchmark asks of each operation."""
 
+import argparse
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -36,6 +37,7 @@ class Workload(Protocol):
     bytes_moved: int
     #: The relative error that a right result stays under.
     tolerance: float
+    peer_tolerance: float
 
     def plait(self, **options: Any) -> Call: ...
 
@@ -48,6 +50,16 @@ class Workload(Protocol):
     def floor(self) -> float: ...
 
     def error(self, call: Call) -> float: ...
+
+
+def models(options: argparse.Namespace, known: Collection[str]) -> list[str]:
+    """Those that the command line names, all of which must have the operation."""
+    for model in options.model or ():
+        if model not in known:
+            raise ValueError(
+                f"--model is {model}; for --op {options.op}, expected one of {', '.join(known)}"
+            )
+    return list(options.model or ())
 
 
 @functools.cache

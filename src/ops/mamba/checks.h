@@ -1,7 +1,6 @@
 // Limits and checks that the family's operations share, so that prefill and decode agree.
 #pragma once
 
-#include <limits>
 #include <utility>
 
 #include "core/checks.h"
@@ -21,8 +20,7 @@ inline void check_groups(i64 groups, i64 heads) {
 
 inline StepRule check_step_rule(bool softplus,
                                 const std::optional<std::pair<double, double>>& limit) {
-  constexpr double infinity = std::numeric_limits<double>::infinity();
-  const auto [low, high] = limit.value_or(std::pair(-infinity, infinity));
+  const auto [low, high] = limit.value_or(std::pair<double, double>(-infinity(), infinity()));
   if (!(low <= high)) {
     fail<ValueError>("dt_limit is (", low, ", ", high, "); expected (low, high) with low <= high");
   }

@@ -122,17 +122,6 @@ void check_checkpoints(const Args& a, const Shape& s, Checker& checker, Params& 
       checker.indices("checkpoint_indices", *a.checkpoint_indices, s.sequences, columns);
 }
 
-void check_workspace(const Tensor& workspace, Checker& checker, Problem& problem) {
-  require_rank("workspace", workspace, 1, 1, "[bytes]");
-  problem.workspace_bytes = workspace.shape[0];
-  problem.workspace =
-      checker.output("workspace", workspace, {DType::uint8}, {{"bytes", workspace.shape[0]}}).data;
-  require_contiguous_rows("workspace", workspace);
-  if (reinterpret_cast<std::uintptr_t>(workspace.data) % 16 != 0) {
-    fail<ValueError>("workspace has address ", workspace.data, "; expected a multiple of 16");
-  }
-}
-
 void describe_layout(Problem& problem) {
   const Params& p = problem.params;
   const Config& c = problem.config;
@@ -165,7 +154,7 @@ Problem Op::check(const Args& a) {
   check_operands(a, s, checker, problem.params);
   check_states(a, s, checker, problem.params);
   check_checkpoints(a, s, checker, problem.params);
-  if (a.workspace) check_workspace(*a.workspace, checker, problem);
+  problem.workspace = checker.workspace(a.workspace);
   problem.device = checker.device();
   problem.heads = static_cast<int>(s.heads.size);
   problem.groups = static_cast<int>(s.groups.size);

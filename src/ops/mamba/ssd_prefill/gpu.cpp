@@ -5,10 +5,6 @@
 namespace plait::ssd {
 
 void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
-  if (problem.workspace_bytes < plan.workspace_bytes) {
-    fail<ValueError>("workspace has ", problem.workspace_bytes, " bytes; expected at least ",
-                     plan.workspace_bytes, ", the plan's workspace_bytes");
-  }
   const Driver& driver = Driver::get();
   const Gpu& gpu = driver.gpu(problem.device.index);
   const CurrentGpu current(driver, gpu);
@@ -17,7 +13,7 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
   Params p = problem.params;
   p.span = plan.span;
   p.stations = plan.stations;
-  p.summaries = {problem.workspace,
+  p.summaries = {problem.workspace.data,
                  {c.summary_bytes() * problem.heads * c.head_units(), c.summary_bytes()}};
   if (c.bulk) {
     p.x_map = panel_map(driver, p.x, problem.channel_shape());

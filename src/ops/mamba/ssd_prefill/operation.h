@@ -1,6 +1,7 @@
 // ssd_prefill, as runtime/operation.h drives it.
 #pragma once
 
+#include "core/checks.h"
 #include "ops/mamba/ssd_prefill/params.h"
 #include "plait/mamba.h"
 #include "runtime/operation.h"
@@ -19,8 +20,7 @@ struct Problem {
   int alignment;  ///< Of the rows of x, B, C, z and out.
   bool mappable;  ///< All of those fit tensor maps.
   bool paired;    ///< States' rows are aligned to two elements.
-  char* workspace;
-  i64 workspace_bytes;
+  Workspace workspace;
   Algorithm algorithm;
 
   std::array<i64, 3> channel_shape() const {

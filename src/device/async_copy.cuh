@@ -1,0 +1,42 @@
+// Copies from global to shared memory, thread by thread, on any architecture.
+#pragma once
+
+#include "device/memory.cuh"
+
+namespace plait {
+
+/// If not, a copy is complete when it returns.
+template <int alignment>
+inline constexpr bool copies_are_asynchronous = alignment >= 4;
+
+/// Starts copying the first `bytes` of a chunk, in pieces of `alignment`; the rest becomes zero.
+/// `fallback` is any aligned address, and is not read.
+template <int alignment>
+PLAIT_INLINE void copy_chunk(u32 to, const char* from, int bytes, const char* fallback) {
+  if constexpr (copies_are_asynchronous<alignment>) {
+#pragma unroll
+    for (int offset = 0; offset < 16; offset += alignment) {
+      const char* source = offset < bytes ? from + offset : fallback;
+      const int size = offset < bytes ? alignment : 0;
+      if constexpr (alignment == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(source),
+                     "r"(size)
+                     : "memory");
+      } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to + offset),
+                     "l"(source), "r"(size), "n"(alignment)
+                     : "memory");
+      }
+    }
+  } else {
+    const Chunk chunk = load_chunk<alignment>(from, bytes);
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(chunk.word[0]),
+                 "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3])
+                 : "memory");
+  }
+}
+
+/// Until this thread's copies have landed, which must be before it ends.
+PLAIT_INLINE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace plait

@@ -1,0 +1,44 @@
+// One warp's tensor cores, on any architecture from sm_80.
+//
+// Of an 8 x 8 matrix, lane l holds columns 2 (l % 4) and 2 (l % 4) + 1 of row l / 4.
+#pragma once
+
+#include "core/base.h"
+
+namespace plait {
+
+/// Four 8 x 8 matrices of 16-bit elements from shared memory. Lane l gives the `address` of row
+/// l % 8 of matrix l / 8.
+template <bool transpose>
+PLAIT_INLINE void load_block(u32* word, u32 address) {
+  if constexpr (transpose) {
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])
+                 : "r"(address)
+                 : "memory");
+  }
+}
+
+/// (`top`; `bottom`) += a * (`b0`; `b1`), a 16 x 16 matrix by a 16 x 8 one. `a` has its quarters
+/// down the rows first, and each half of b is transposed.
+template <DType dtype>
+PLAIT_INLINE void multiply_add(float* top, float* bottom, const u32* a, u32 b0, u32 b1) {
+#define PLAIT_MMA(type)                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])         \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (dtype == DType::bfloat16) {
+      PLAIT_MMA("bf16");
+    } else {
+      PLAIT_MMA("f16");
+    }
+#undef PLAIT_MMA
+}
+
+}  // namespace plait

@@ -1,0 +1,107 @@
+#include "ops/attention/checks.h"
+
+#include <cmath>
+#include <limits>
+
+namespace plait::attention {
+namespace {
+
+constexpr i64 max_heads = 4096;
+// Tokens times heads. It keeps row numbers in 32 bits.
+constexpr i64 max_rows = i64{1} << 30;
+
+}  // namespace
+
+TokenShape read_token_shape(const char* name, const Tensor& tensor, const char* heads,
+                            const std::optional<Tensor>& cu_seqlens) {
+  TokenShape s{};
+  if (cu_seqlens) {
+    require_rank(name, tensor, 3, 3, "[tokens, heads, head_dim] with cu_seqlens");
+    s.sequences = {"batch", packed_sequences("cu_seqlens", *cu_seqlens), false};
+    s.tokens = {"tokens", tensor.shape[0]};
+  } else {
+    require_rank(name, tensor, 3, 4, "[batch, heads, head_dim] or [batch, T, heads, head_dim]");
+    s.sequences = {"batch", tensor.shape[0]};
+    s.tokens = {"T", tensor.rank == 4 ? tensor.shape[1] : 1, tensor.rank == 4};
+    require_size(name, "batch", s.sequences.size, 0, max_batch);
+  }
+  s.heads = {heads, tensor.shape[tensor.rank - 2]};
+  s.head_dim = {"head_dim", tensor.shape[tensor.rank - 1]};
+  require_size(name, heads, s.heads.size, 1, max_heads);
+  require_size(name, "tokens", s.tokens.size, 0, max_rows / s.heads.size);
+  if (s.head_dim.size < 8 || s.head_dim.size > max_head_dim || s.head_dim.size % 8 != 0) {
+    fail<ValueError>(name, " has head_dim ", s.head_dim.size, "; expected a multiple of 8 up to ",
+                     max_head_dim);
+  }
+  return s;
+}
+
+Cache check_cache(const Tensor& k_cache, const Tensor& v_cache, std::string_view kv_layout,
+                  Axis head_dim, bool written, Checker& checker) {
+  static constexpr std::array layouts{"NHD", "HND"};
+  const bool heads_first = choose("kv_layout", kv_layout, layouts) == 1;
+  require_rank("k_cache", k_cache, 4, 4,
+               heads_first ? "[pages, kv_heads, page_size, head_dim]"
+                           : "[pages, page_size, kv_heads, head_dim]");
+  const Axis pages{"pages", k_cache.shape[0]};
+  const Axis tokens{"page_size", k_cache.shape[heads_first ? 2 : 1]};
+  const Axis heads{"kv_heads", k_cache.shape[heads_first ? 1 : 2]};
+  require_size("k_cache", "pages", pages.size, 0, std::numeric_limits<int>::max());
+  require_size("k_cache", "kv_heads", heads.size, 1, max_heads);
+  if (tokens.size != 1 && (tokens.size < 1 || tokens.size > max_length || tokens.size % 16 != 0)) {
+    fail<ValueError>("k_cache has page_size ", tokens.size, " in kv_layout '", kv_layout,
+                     "'; expected 1, or a multiple of 16 up to ", max_length);
+  }
+
+  const Axis axes[] = {pages, heads_first ? heads : tokens, heads_first ? tokens : heads, head_dim};
+  const auto check = [&](const char* name, const Tensor& tensor, DTypes dtypes) {
+    View<4> view = written ? checker.output(name, tensor, dtypes, axes)
+                           : checker.input(name, tensor, dtypes, axes);
+    require_contiguous_rows(name, tensor);
+    if (heads_first) std::swap(view.stride[1], view.stride[2]);
+    return view;
+  };
+  return {check("k_cache", k_cache,
+                {DType::bfloat16, DType::float16, DType::float8_e4m3fn, DType::int8}),
+          check("v_cache", v_cache, {k_cache.dtype}), static_cast<int>(pages.size),
+          static_cast<int>(tokens.size), static_cast<int>(heads.size)};
+}
+
+Batch check_batch(const TokenShape& shape, const Tensor& page_table, const Tensor& seq_lens,
+                  const std::optional<Tensor>& cu_seqlens, int page_size, Checker& checker) {
+  const Axis batch{"batch", shape.sequences.size};
+  require_rank("page_table", page_table, 2, 2, "[batch, columns]");
+  const Axis columns{"columns", page_table.shape[1]};
+  require_size("page_table", "columns", columns.size, 0, max_length / page_size);
+  return {.packing = cu_seqlens ? checker.packing("cu_seqlens", *cu_seqlens, shape.tokens.size)
+                                : Packing{{}, 0, static_cast<int>(batch.size)},
+          .lengths = checker.indices("seq_lens", seq_lens, batch),
+          .page_table = checker.indices("page_table", page_table, batch, columns),
+          .tokens = static_cast<int>(shape.tokens.size),
+          .capacity = static_cast<int>(columns.size * page_size)};
+}
+
+float require_positive(const char* name, double value) {
+  using Limits = std::numeric_limits<float>;
+  if (!(value >= Limits::min() && value <= Limits::max())) {
+    fail<ValueError>(name, " is ", value, "; expected a positive number in float32's range");
+  }
+  return static_cast<float>(value);
+}
+
+Factor check_scale(const char* name, const Scale& scale, Axis sequences, Axis heads,
+                   Checker& checker) {
+  const Tensor* tensor = std::get_if<Tensor>(&scale);
+  if (tensor == nullptr) return {{}, require_positive(name, std::get<double>(scale))};
+  require_rank(name, *tensor, 0, sequences.present ? 2 : 1,
+               sequences.present ? "[], [kv_heads] or [batch, kv_heads]" : "[] or [kv_heads]");
+  const auto broadcast = [&](const Axis& axis, int position) {
+    const bool present = position >= 0;
+    return Axis{axis.name, present && tensor->shape[position] != 1 ? axis.size : 1, present};
+  };
+  return {checker.input(name, *tensor, {DType::float32},
+                        {broadcast(sequences, tensor->rank - 2), broadcast(heads, tensor->rank - 1)}),
+          1};
+}
+
+}  // namespace plait::attention

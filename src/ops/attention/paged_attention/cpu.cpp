@@ -1,0 +1,169 @@
+// The CPU back end. It follows the kernels' schedule: threads take blocks' shares, and then merge the
+// tiles that were split. The vector loop is in cpu_slice_simd.cpp.
+#include <algorithm>
+
+#include "cpu/numbers.h"
+#include "ops/attention/paged_attention/cpu_slice.h"
+#include "ops/attention/paged_attention/operation.h"
+#include "ops/attention/paged_attention/schedule.h"
+#include "runtime/threads.h"
+
+namespace plait::attention {
+namespace {
+
+Partial load_partial(const Weight& weight, const float* values) {
+  Partial partial{weight};
+  std::copy_n(values, Partial::channels, partial.values);
+  return partial;
+}
+
+void write_output(const Config& c, const Params& p, const Place& place, int channel,
+                  Partial partial) {
+  const auto [sequence, token, head] = place;
+  partial.normalise();
+  cpu::narrow(c.output, partial.values, Partial::channels, p.out.at(sequence, token, head, channel),
+              size_of(c.output));
+  if (channel == 0 && p.lse.data != nullptr) {
+    *reinterpret_cast<float*>(p.lse.at(sequence, token, head)) = partial.log_sum_exp();
+  }
+}
+
+class Worker {
+ public:
+  Worker(const Schedule& plan, const Params& p)
+      : c_(plan.config), p_(p), attend_slice_(PLAIT_PICK_ISA(plan, attend_slice)) {
+    slice_.dtype = c_.cache;
+    slice_.head_dim = c_.head_dim;
+    slice_.soft_cap = c_.capped ? p.soft_cap * log2_e : 0;
+  }
+
+  void attend(const Piece& piece, int block) {
+    start(piece);
+    for (int slice = piece.slices.first; slice < piece.slices.end; ++slice) {
+      aim(piece, slice * c_.slice);
+      attend_slice_(slice_);
+    }
+    finish(piece.label, slot_of(block, piece.label.part));
+  }
+
+ private:
+  void start(const Piece& piece) {
+    const Tile& tile = piece.label.tile;
+    const float scale = logit_scale(p_, tile.sequence, tile.first_head) * log2_e;
+    slice_.rows = tile.rows;
+    for (int row = 0; row < tile.rows; ++row) {
+      const auto [sequence, token, head] = place_of(c_, tile, 0, row);
+      float* q = slice_.q[row];
+      cpu::widen(c_.query, p_.q.at(sequence, token, head), size_of(c_.query), c_.head_dim, q);
+      std::transform(q, q + c_.head_dim, q, [&](float value) { return value * scale; });
+      std::fill_n(slice_.outputs[row], c_.head_dim, 0.0F);
+      slice_.weights[row] = {no_level, 0};
+      const int draft = token - tile.first_token;
+      sights_[row] = sight_of(c_, p_, piece.sequence, draft, read_mask(c_, p_, piece.sequence, draft));
+    }
+  }
+
+  void aim(const Piece& piece, int first_key) {
+    const Cache& cache = p_.cache;
+    const Tile& tile = piece.label.tile;
+    for (int i = 0; i < c_.slice; ++i) {
+      const int key = first_key + i;
+      const int page = piece.sight.any.cover(key, 1)
+                           ? live_page(cache, p_.batch.page_table(tile.sequence, key / cache.page_size))
+                           : no_page;
+      const int token = key % cache.page_size;
+      slice_.k[i] = page == no_page ? nullptr : cache.k.at(page, token, tile.first_head);
+      slice_.v[i] = page == no_page ? nullptr : cache.v.at(page, token, tile.first_head);
+    }
+    const bool whole = piece.sight.all.cover(first_key, c_.slice);
+    for (int row = 0; row < tile.rows; ++row) {
+      slice_.visible[row] = whole ? ~0U : 0;
+      for (int i = 0; !whole && i < c_.slice; ++i) {
+        if (sights_[row].sees(c_, first_key + i)) slice_.visible[row] |= 1U << i;
+      }
+    }
+  }
+
+  void finish(const Label& label, int slot) const {
+    const float scale = output_scale(p_, label.tile.sequence, label.tile.first_head);
+    if (label.parts > 1) p_.labels[slot] = label;
+    for (int row = 0; row < label.tile.rows; ++row) {
+      const Place place = place_of(c_, label.tile, 0, row);
+      const PartRow part = part_row(c_, p_, slot, 0, row);
+      float sink = -infinity();
+      if (c_.sinks != DType::none && label.part == 0) {
+        cpu::widen(c_.sinks, p_.sinks.at(place.head), 0, 1, &sink);
+      }
+      for (int channel = 0; channel < c_.head_dim; channel += Partial::channels) {
+        Partial sum = Partial::of_sink(sink);
+        sum.add(load_partial(slice_.weights[row], &slice_.outputs[row][channel]));
+        sum.multiply(scale);
+        if (label.parts == 1) {
+          write_output(c_, p_, place, channel, sum);
+        } else {
+          *part.weight = sum.weight;
+          std::copy_n(sum.values, Partial::channels, part.values + channel);
+        }
+      }
+    }
+  }
+
+  const Config& c_;
+  const Params& p_;
+  void (*attend_slice_)(CpuSlice&);
+  std::array<Sight, CpuSlice::max_rows> sights_{};
+  CpuSlice slice_;
+};
+
+// Finishes the rows that fall to a slot.
+void merge(const Config& c, const Params& p, int slot) {
+  const Label& label = p.labels[slot];
+  if (label.parts == 0) return;
+  for (int row = label.part; row < label.tile.rows; row += label.parts) {
+    for (int channel = 0; channel < c.head_dim; channel += Partial::channels) {
+      Partial sum;
+      for (int part = 0; part < label.parts; ++part) {
+        const PartRow from = part_row(c, p, slot_of(slot / 2 - label.part + part, part), 0, row);
+        sum.add(load_partial(*from.weight, from.values + channel));
+      }
+      write_output(c, p, place_of(c, label.tile, 0, row), channel, sum);
+    }
+  }
+}
+
+}  // namespace
+
+void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
+  const Config& c = plan.config;
+  const Params p = plan.complete(problem);
+  const auto cost_of = [&](int i) { return load_of(c, p, p.batch.sequence(c.ragged, i)).total(); };
+  i64 total = 0;
+  for (int i = 0; i < p.batch.packing.sequences; ++i) total += cost_of(i);
+  const i64 share = share_of(p, total);
+  const i64 blocks = ceil_div(total, share);
+
+  std::fill_n(p.labels, 2 * blocks, Label{});
+  parallel_for(blocks, 1, [&](i64 begin, i64 end) {
+    const FlushDenormals flush;
+    Worker worker(plan, p);
+    Start start{share, 0, 0};
+    for (int block = static_cast<int>(begin); block < end; ++block) {
+      while (start.before + cost_of(start.sequence) <= block * share) {
+        start.before += cost_of(start.sequence++);
+      }
+      for_pieces(c, p, start, block, [&](const Piece& piece) { worker.attend(piece, block); });
+    }
+  });
+  parallel_for(2 * blocks, grain_for_bytes(c.part_bytes()), [&](i64 begin, i64 end) {
+    for (i64 slot = begin; slot < end; ++slot) merge(c, p, static_cast<int>(slot));
+  });
+  p.batch.packing.for_unowned(0, 1, [&](i64 token) {
+    for (int head = 0; head < p.cache.heads * c.group; ++head) {
+      for (int channel = 0; channel < c.head_dim; channel += Partial::channels) {
+        write_output(c, p, {0, static_cast<int>(token), head}, channel, {});
+      }
+    }
+  });
+}
+
+}  // namespace plait::attention

@@ -1,0 +1,121 @@
+#include "cpu/simd.h"
+#include "ops/attention/paged_attention/cpu_slice.h"
+
+namespace plait::attention::PLAIT_ISA {
+namespace {
+
+using cpu::Floats;
+using cpu::Words;
+
+constexpr int keys = CpuSlice::keys;
+
+// Rows are a line longer than they need be, so that they do not all share a set of the cache.
+struct Widened {
+  alignas(64) float rows[keys][max_head_dim + 16];
+};
+
+template <DType dtype>
+PLAIT_INLINE void widen(const char* const (&from)[keys], int head_dim, Widened& to) {
+  for (int key = 0; key < keys; ++key) {
+    for (i64 i = 0; i < head_dim; i += 8) {
+      const bool zero = from[key] == nullptr;
+      cpu::store(&to.rows[key][i], zero ? Floats{} : cpu::load_eight<dtype>(from[key] + i * size_of(dtype)));
+    }
+  }
+}
+
+void widen(DType dtype, const char* const (&from)[keys], int head_dim, Widened& to) {
+  if (dtype == DType::bfloat16) widen<DType::bfloat16>(from, head_dim, to);
+  if (dtype == DType::float16) widen<DType::float16>(from, head_dim, to);
+  if (dtype == DType::float8_e4m3fn) widen<DType::float8_e4m3fn>(from, head_dim, to);
+  if (dtype == DType::int8) widen<DType::int8>(from, head_dim, to);
+}
+
+// Of `rows` rows with 8 / rows keys at a time, so that there are always eight sums under way.
+template <int rows>
+PLAIT_INLINE void score(const CpuSlice& slice, int first_row, const Widened& k,
+                        float (&logits)[rows][keys]) {
+  constexpr int width = 8 / rows;
+  for (int key = 0; key < keys; key += width) {
+    Floats sums[8] = {};
+    for (int i = 0; i < slice.head_dim; i += 8) {
+#pragma GCC unroll 8
+      for (int n = 0; n < 8; ++n) {
+        sums[n] += cpu::load<Floats>(&slice.q[first_row + n / width][i]) *
+                   cpu::load<Floats>(&k.rows[key + n % width][i]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int n = 0; n < 8; ++n) logits[n / width][key + n % width] = cpu::sum(sums[n]);
+  }
+}
+
+// Turns a row's logits into weights. Returns what its earlier outputs shrink by.
+PLAIT_INLINE float weigh(CpuSlice& slice, int row, float (&logits)[keys]) {
+  Floats halves[2];
+  Weight& weight = slice.weights[row];
+  float level = weight.level;
+  for (int h = 0; h < 2; ++h) {
+    Floats logit = cpu::load<Floats>(&logits[8L * h]);
+    if (slice.soft_cap != 0) {
+      const Floats twice = logit * (2 * log2_e / slice.soft_cap);
+      logit = slice.soft_cap * (1 - 2 / (cpu::powers_of_2(twice > 64.0F ? cpu::splat(64) : twice) + 1));
+    }
+    const Words seen = Words{1, 2, 4, 8, 16, 32, 64, 128} & (slice.visible[row] >> 8 * h);
+    halves[h] = seen != 0 ? logit : cpu::splat(-infinity());
+    for (int i = 0; i < 8; ++i) level = halves[h][i] > level ? halves[h][i] : level;
+  }
+  const float shrink = level == weight.level ? 1 : __builtin_exp2f(weight.level - level);
+  for (Floats& half : halves) half = cpu::powers_of_2(half - level);
+  cpu::store(logits, halves);
+  weight = {level, weight.sum * shrink + cpu::sum(halves[0] + halves[1])};
+  return shrink;
+}
+
+// A slice is summed apart and then added, so that many small weights are not lost beside a large one.
+template <int rows, int vectors>
+PLAIT_INLINE void accumulate(CpuSlice& slice, int first_row, int channel, const Widened& v,
+                             const float (&weights)[rows][keys], const float (&shrinks)[rows]) {
+  Floats sums[rows * vectors] = {};
+  for (int key = 0; key < keys; ++key) {
+#pragma GCC unroll 8
+    for (int n = 0; n < rows * vectors; ++n) {
+      sums[n] += weights[n / vectors][key] * cpu::load<Floats>(&v.rows[key][channel + n % vectors * 8]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int n = 0; n < rows * vectors; ++n) {
+    float* output = &slice.outputs[first_row + n / vectors][channel + n % vectors * 8];
+    cpu::store(output, cpu::load<Floats>(output) * shrinks[n / vectors] + sums[n]);
+  }
+}
+
+template <int rows>
+PLAIT_INLINE void attend(CpuSlice& slice, int first_row, const Widened& k, const Widened& v) {
+  float weights[rows][keys];
+  float shrinks[rows];
+  score(slice, first_row, k, weights);
+  for (int r = 0; r < rows; ++r) shrinks[r] = weigh(slice, first_row + r, weights[r]);
+  constexpr int vectors = 8 / rows;
+  int channel = 0;
+  for (; channel + 8 * vectors <= slice.head_dim; channel += 8 * vectors) {
+    accumulate<rows, vectors>(slice, first_row, channel, v, weights, shrinks);
+  }
+  for (; channel < slice.head_dim; channel += 8) {
+    accumulate<rows, 1>(slice, first_row, channel, v, weights, shrinks);
+  }
+}
+
+}  // namespace
+
+void attend_slice(CpuSlice& slice) {
+  Widened k;
+  Widened v;
+  widen(slice.dtype, slice.k, slice.head_dim, k);
+  widen(slice.dtype, slice.v, slice.head_dim, v);
+  int row = 0;
+  for (; row + 4 <= slice.rows; row += 4) attend<4>(slice, row, k, v);
+  for (; row < slice.rows; ++row) attend<1>(slice, row, k, v);
+}
+
+}  // namespace plait::attention::PLAIT_ISA

@@ -1,0 +1,105 @@
+// The warps that fill the ring. They take turns at the slices, and run ahead across tiles.
+#pragma once
+
+#include "device/async_copy.cuh"
+#include "device/bulk_copy.cuh"
+#include "ops/attention/paged_attention/ring.cuh"
+
+namespace plait::attention {
+
+template <Config c>
+class Feeder {
+ public:
+  PLAIT_INLINE Feeder(const Params& p, Shared<c>& shared) : p_(p), shared_(shared) {}
+
+  PLAIT_INLINE void feed(const Piece& piece) {
+    const u32 skipped = (warp_id() - c.warps - fed_) % c.feeders;
+    Turn<c> turn(fed_ + skipped);
+    int slice = piece.slices.first + static_cast<int>(skipped);
+    Indices::Raw entry = read_entry(piece, slice);
+    if (fed_ > 0) prefetch_queries(piece.label.tile);
+    fed_ += piece.slices.end - piece.slices.first;
+#pragma unroll 1
+    for (; slice < piece.slices.end; slice += c.feeders, turn.advance(c.feeders)) {
+      const Indices::Raw next = read_entry(piece, slice + c.feeders);
+      issue_loads_now();
+      if (turn.round > 0) shared_.emptied[turn.stage].wait(turn.round - 1);
+      fill(piece, slice, entry, turn.stage);
+      entry = next;
+    }
+  }
+
+ private:
+  // Each lane looks one key of the slice up.
+  static PLAIT_INLINE int key_of(int slice) { return slice * c.slice + lane_id() % c.slice; }
+
+  // The entry of a key that no row sees may hold anything, or lie past the table, so is not read.
+  PLAIT_INLINE Indices::Raw read_entry(const Piece& piece, int slice) const {
+    if (slice >= piece.slices.end || !piece.sight.any.cover(key_of(slice), 1)) return {~0U, -1};
+    const u32 column = static_cast<u32>(key_of(slice)) / p_.cache.page_size;
+    return p_.batch.page_table.read(piece.sequence.index, static_cast<int>(column));
+  }
+
+  PLAIT_INLINE void prefetch_queries(const Tile& tile) const {
+    for (int i = thread_id() - 32 * c.warps; i < tile.rows * c.heads; i += 32 * c.feeders) {
+      const auto [sequence, token, head] = place_of(c, tile, i % c.heads, i / c.heads);
+      for (int offset = 0; offset < c.head_dim * size_of(c.query); offset += 128) {
+        prefetch_line(p_.q.at(sequence, token, head) + offset);
+      }
+    }
+  }
+
+  PLAIT_INLINE void fill(const Piece& piece, int slice, Indices::Raw entry, u32 stage) const {
+    const int page = live_page(p_.cache, p_.batch.page_table.value(entry));
+    const int token = static_cast<int>(static_cast<u32>(key_of(slice)) % p_.cache.page_size);
+    const int head = piece.label.tile.first_head;
+    const u32 keys = shared_address(shared_.stages[stage]);
+    const u32 values = keys + c.stage_bytes() / 2;
+    Barrier& filled = shared_.filled[stage];
+
+    if constexpr (c.bulk) {
+      // A slice at either end goes the other way, which puts zeros in place of stale keys.
+      if (piece.sight.any.cover(slice * c.slice, c.slice)) {
+        if (lane_id() % granule != 0 || lane_id() >= c.slice) return filled.arrive();
+        const u32 offset = lane_id() / granule * c.granule_bytes();
+        const bool streaming = p_.streaming && piece.sequence.tokens * c.group <= c.tile_rows();
+        filled.arrive_expecting(2 * c.granule_bytes());
+        page_box_load(keys + offset, p_.k_map, page, token, head, streaming, filled);
+        page_box_load(values + offset, p_.v_map, page, token, head, streaming, filled);
+        return;
+      }
+    }
+    copy(keys, p_.cache.k, page, token, head);
+    copy(values, p_.cache.v, page, token, head);
+    copies_are_asynchronous<c.alignment> ? filled.arrive_after_copies() : filled.arrive();
+  }
+
+  // Neighbouring lanes copy one line of a key.
+  static PLAIT_INLINE void copy(u32 to, const View<4>& from, int page, int token, int first_head) {
+    constexpr int lanes = c.line_bytes() / 16;
+    constexpr bool hot = !c.bulk && c.alignment == 16;
+    const i64 my_row = page == no_page ? 0 : reinterpret_cast<i64>(from.at(page, token, first_head));
+#pragma unroll(hot ? 8 : 1)
+    for (int first_key = 0; first_key < c.slice; first_key += warp_size / lanes) {
+      const int key = first_key + lane_id() / lanes;
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can exchange only numbers.
+      const auto* row = reinterpret_cast<const char*>(__shfl_sync(whole_warp, my_row, key));
+      const u32 in_ring = to + key / granule * c.granule_bytes();
+#pragma unroll(hot ? 16 : 1)
+      for (int line = 0; line < c.heads * c.lines(); ++line) {
+        const int head = line / c.lines();
+        const int chunk = line % c.lines() * lanes + lane_id() % lanes;
+        copy_chunk<c.alignment>(
+            in_ring + head * head_bytes<c> + granule_offset<c>(key % granule, chunk),
+            row + head * from.stride[2] + chunk * 16L,
+            row == nullptr ? 0 : c.row_bytes() - chunk * 16, from.data);
+      }
+    }
+  }
+
+  const Params& p_;
+  Shared<c>& shared_;
+  u32 fed_ = 0;
+};
+
+}  // namespace plait::attention

@@ -1,0 +1,109 @@
+// What host and device share: a kernel's compile-time Config and its run-time Params.
+#pragma once
+
+#include "core/tensor_map.h"
+#include "ops/attention/cache.h"
+
+namespace plait::attention {
+
+/// The most query tokens that a draft mask describes.
+inline constexpr int max_drafts = 32;
+
+/// Pages are cut into granules of this many keys, the depth of one tensor-core product.
+inline constexpr int granule = 16;
+
+/// A row is one query head of one token. A block works on a tile: up to `tile_rows()` rows of each
+/// of `heads` KV heads of one sequence. It takes their keys a slice at a time.
+struct Config {
+  // From the call. An absent tensor has DType::none.
+  DType query, cache, output, sinks;
+  int head_dim;
+  int group;      ///< Query heads to a KV head.
+  bool ragged;    ///< cu_seqlens
+  bool tree;      ///< draft_mask
+  bool capped;    ///< soft_cap
+  int alignment;  ///< Of the cache's rows, in bytes: 16, 8 or one element.
+
+  // From the plan.
+  int heads;
+  int rows;       ///< To a warp: 8, 16 or 32.
+  int row_warps;  ///< The most warps that a head's rows are spread over.
+  int warps;      ///< That attend. Those that a tile's rows leave over take turns at its slices.
+  int feeders;    ///< Warps that copy.
+  int slice;      ///< Keys: one granule or two.
+  int stages;     ///< Slices in the ring.
+  int columns;    ///< Channels of the output that go through shared memory at once.
+  bool shared_queries;  ///< They stay in shared memory, since the outputs fill the registers.
+  bool bulk;            ///< Whole slices move by tensor map.
+  bool native_fp8;
+  bool merging;  ///< The second kernel.
+
+  PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, ragged, tree, capped, alignment, heads,
+               rows, row_warps, warps, feeders, slice, stages, columns, shared_queries, bulk,
+               native_fp8, merging)
+
+  constexpr int threads() const { return 32 * (warps + feeders); }
+  static constexpr int blocks_per_sm() { return 1; }
+  constexpr int tile_rows() const { return rows * row_warps; }
+  constexpr int block_rows() const { return heads * tile_rows(); }
+
+  /// What the tensor cores multiply. fp16 holds every 8-bit number exactly.
+  constexpr DType operand() const { return cache == DType::bfloat16 ? cache : DType::float16; }
+  constexpr int row_bytes() const { return head_dim * size_of(cache); }
+  /// A warp reads rows 32 bytes at a time.
+  constexpr int padded_dim() const { return round_up(row_bytes(), 32) / size_of(cache); }
+
+  /// In the ring a granule lies as [head, line of the row, key, line_bytes()], swizzled.
+  constexpr int line_bytes() const { return round_up(row_bytes(), 64) % 128 == 0 ? 128 : 64; }
+  constexpr int lines() const { return ceil_div(row_bytes(), line_bytes()); }
+  constexpr int granule_bytes() const { return heads * lines() * granule * line_bytes(); }
+  constexpr int stage_bytes() const { return 2 * slice / granule * granule_bytes(); }
+
+  constexpr int exchange_rows() const { return lesser(rows, 16); }
+  /// A warp's own shared memory holds its queries, and afterwards its outputs.
+  constexpr int desk_bytes() const {
+    return greater(shared_queries ? greater(rows, 16) * padded_dim() * 2 : 0,
+                   exchange_rows() * (columns + 8) * 4);
+  }
+
+  /// An upper bound that the kernel asserts of its struct.
+  constexpr int shared_bytes() const {
+    return stages * (stage_bytes() + 16) + warps * (desk_bytes() + 8 * rows) + 8 * block_rows() + 256;
+  }
+
+  /// A part in the workspace has each row's channels, then each row's Weight.
+  constexpr i64 part_bytes() const { return round_up(block_rows() * (head_dim * 4L + 8), 128L); }
+};
+
+/// Some rows of some heads of one sequence.
+struct Tile {
+  int sequence, first_token, first_head, first_row, rows;
+};
+
+/// Says what a slot of the workspace holds: part `part` of a tile's keys, or nothing if `parts` is 0.
+struct alignas(16) Label {
+  Tile tile;
+  int part, parts;
+};
+
+struct Params {
+  TensorMap k_map, v_map;
+  Batch batch;
+  Cache cache;
+  int window;
+  /// For the schedule. A slice costs 4, or more where its rows outlast its bytes.
+  int blocks, tile_cost, least_share, whole_cost;
+  int table_lines;  ///< Of each row of the page table, to prefetch.
+  bool aligned;     ///< The rows of q and out, to eight elements.
+  bool streaming;
+  View<4> q, out;  ///< [sequence, token, head, channel]
+  View<3> lse;
+  View<2> draft_mask;
+  View<1> sinks;
+  Factor q_scale, k_scale, v_scale, out_scale;
+  float softmax_scale, soft_cap;
+  Label* labels;  ///< Two slots for each block.
+  char* parts;
+};
+
+}  // namespace plait::attention

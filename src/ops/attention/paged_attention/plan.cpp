@@ -1,0 +1,183 @@
+// The figures behind each choice are in docs/performance.md. They are from an H100; other
+// architectures inherit them.
+#include "ops/attention/paged_attention/cpu_slice.h"
+#include "ops/attention/paged_attention/operation.h"
+
+namespace plait::attention {
+namespace {
+
+constexpr KernelTemplate stream{"ops/attention/paged_attention/stream.cuh", "attention", "stream"};
+constexpr KernelTemplate merge{"ops/attention/paged_attention/merge.cuh", "attention", "merge"};
+
+const char* name_of(Algorithm algorithm) { return algorithm_names[static_cast<int>(algorithm)]; }
+
+Algorithm choose_algorithm(const Problem& problem, const Target& target) {
+  Algorithm fastest = target.arch == 90 ? Algorithm::hopper : Algorithm::portable;
+  if (target.arch == 0) fastest = Algorithm::automatic;
+  if (problem.algorithm == Algorithm::automatic) return fastest;
+  if (problem.algorithm <= fastest) return problem.algorithm;
+  fail<ValueError>("algorithm '", name_of(problem.algorithm), "' cannot serve this call on ",
+                   target.name(), target.arch == 0 ? ": it needs a GPU; 'auto' can"
+                                                   : ": it needs sm_90; 'auto' and 'portable' can");
+}
+
+// Why the copy engine cannot move the cache, or null if it can.
+const char* bulk_refusal(const Problem& problem) {
+  if (problem.params.cache.page_size % granule != 0) return "its pages hold one token";
+  if (problem.config.row_bytes() % 64 != 0) return "its rows are not a multiple of 64 bytes";
+  return problem.mappable ? nullptr : "its strides are not positive multiples of 16 bytes";
+}
+
+// Planning sees the query length only through this, so a few lengths stand for all in `traffic`.
+int rows_wanted(const Problem& problem) {
+  return ceil_pow2(clamped(problem.query_len * problem.config.group, 8, 256));
+}
+
+void tile_rows(Config& c, const Problem& problem, bool hopper, const Tuning& tune) {
+  const int rows = rows_wanted(problem);
+  // A lane can keep 128 outputs.
+  c.rows = tune("rows", lesser(rows, c.padded_dim() <= 128 ? 32 : 16));
+  c.warps = tune("warps", hopper && rows > 16 ? 8 : 4);
+  c.feeders = tune("feeders", 4);
+  c.row_warps = clamped(rows / c.rows, 1, c.warps);
+
+  // Where a token's heads lie side by side, reading several at once keeps memory's bursts long.
+  const int heads = problem.params.cache.heads;
+  const int wanted = tune("heads", ceil_pow2(ceil_div(256, c.row_bytes())));
+  c.heads = std::min({wanted, heads & -heads, c.warps / c.row_warps});
+  const bool full = greater(c.rows, 16) * c.padded_dim() > 16 * 128;
+  c.shared_queries = tune("shared_queries", full && c.warps == 8 ? 1 : 0) != 0;
+  c.slice = tune("slice", c.heads * c.row_bytes() <= 256 || c.row_warps > 2 ? 32 : 16);
+}
+
+void fit_ring(Config& c, const Target& target, const Tuning& tune) {
+  const int least = greater(c.feeders, c.warps / c.heads);
+  const auto fits = [&] { return c.shared_bytes() <= target.shared_bytes; };
+  c.columns = lesser(c.padded_dim(), tune("columns", c.rows == 8 ? 256 : 128));
+  c.stages = least;
+  if (!fits()) c.slice = granule;
+  while (!fits() && c.columns > 32) c.columns = round_up(c.columns / 2, 16);
+  const int wanted = tune("ring_kib", 128) * 1024 / c.stage_bytes();
+  c.stages = clamped(wanted / least * least, least, 64);
+  while (!fits() && c.stages > least) c.stages -= least;
+}
+
+void share_out(Schedule& plan, int blocks, int bytes_per_tile, const Tuning& tune) {
+  const Config& c = plan.config;
+  const auto cost_of = [&](int bytes) {
+    return ceil_div(4 * bytes, 2 * c.slice * c.heads * c.row_bytes());
+  };
+  plan.blocks = tune("blocks", blocks);
+  plan.tile_cost = greater(cost_of(tune("tile_kib", bytes_per_tile / 1024) * 1024), 1);
+  plan.least_share = tune("least_share", 2 * plan.tile_cost);
+  plan.whole_cost = tune("whole_cost", plan.least_share);
+  plan.workspace_bytes = plan.label_bytes() + 2L * plan.blocks * c.part_bytes();
+}
+
+Schedule plan_for_cpu(const Problem& problem, const Tuning& tune) {
+  Schedule plan{cpu_launch("sliced", tune), problem.config};
+  Config& c = plan.config;
+  c.heads = c.row_warps = 1;
+  c.rows = lesser(rows_wanted(problem), CpuSlice::max_rows);
+  c.slice = CpuSlice::keys;
+  share_out(plan, cpu_blocks, 32 * 1024, tune);
+  return plan;
+}
+
+// The lines at the start of each row of the page table that are worth fetching on a guess.
+int table_lines(const Params& p) {
+  const i64 stride = p.batch.page_table.view.stride[1];
+  if (stride != p.batch.page_table.bytes) return 0;
+  const i64 lines = ceil_div<i64>(p.batch.capacity / p.cache.page_size * stride, 128);
+  return static_cast<int>(lesser<i64>(lines, 2048 / greater(p.batch.packing.sequences, 1)));
+}
+
+}  // namespace
+
+Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
+  const Algorithm algorithm = choose_algorithm(problem, target);
+  if (target.arch == 0) return plan_for_cpu(problem, tune);
+
+  const bool hopper = algorithm == Algorithm::hopper;
+  Config c = problem.config;
+  c.bulk = hopper && bulk_refusal(problem) == nullptr && tune("bulk", 1) != 0;
+  c.native_fp8 = c.cache == DType::float8_e4m3fn && target.arch >= 89 && tune("native_fp8", 1) != 0;
+  tile_rows(c, problem, hopper, tune);
+  fit_ring(c, target, tune);
+
+  Schedule plan{{.algorithm = name_of(algorithm),
+                 .kernel = {stream, c},
+                 .threads = c.threads(),
+                 .shared_bytes = c.shared_bytes(),
+                 .dependent = problem.dependent && target.arch >= 90},
+                c};
+  share_out(plan, target.sm_count, 24 * 1024, tune);
+  plan.table_lines = tune("prefetch", 1) * table_lines(problem.params);
+  plan.promotion = tune("promotion", 0);
+  plan.streaming = tune("streaming", 1) != 0;
+
+  Config merging{};
+  merging.merging = true;
+  merging.output = c.output;
+  merging.head_dim = c.head_dim;
+  merging.group = c.group;
+  merging.heads = c.heads;
+  merging.rows = c.tile_rows();
+  merging.row_warps = 1;
+  merging.warps = tune("merge_warps", 4);
+  const int items = c.block_rows() * c.head_dim / 8;
+  plan.merge = {.kernel = {merge, merging},
+                .threads = merging.threads(),
+                .dependent = target.arch >= 90 && tune("merge_pdl", 1) != 0};
+  if (problem.params.batch.packing.sequences_to_visit() > 0) {
+    plan.grid = {plan.blocks, 1, 1};
+    plan.merge.grid = {lesser(ceil_div(items, tune("merge_items", 2) * merging.threads()), 4), 2L * plan.blocks, 1};
+  }
+  return plan;
+}
+
+Params Schedule::complete(const Problem& problem) const {
+  Params p = problem.params;
+  p.blocks = blocks;
+  p.tile_cost = tile_cost;
+  p.least_share = least_share;
+  p.whole_cost = whole_cost;
+  p.table_lines = table_lines;
+  p.streaming = streaming;
+  p.labels = reinterpret_cast<Label*>(problem.workspace.data);
+  p.parts = problem.workspace.data + label_bytes();
+  return p;
+}
+
+std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
+  std::vector<std::string> notes;
+  const int alignment = problem.config.alignment;
+  if (target.arch != 0 && alignment < 16) {
+    notes.push_back(concat("the cache's rows are not aligned to 16 bytes, so they move in pieces of ",
+                           alignment));
+  } else if (const char* reason = bulk_refusal(problem); reason != nullptr && target.arch == 90) {
+    notes.push_back(concat("threads copy the cache, and not the copy engine, since ", reason));
+  }
+  if (problem.dependent && target.arch < 90) {
+    notes.emplace_back("enable_pdl needs sm_90 or later; here the call is ordered as usual");
+  }
+  return notes;
+}
+
+std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*/) {
+  std::vector<Problem> problems;
+  Problem variant = problem;
+  for (const int alignment : {size_of(problem.config.cache), 8, 16}) {
+    if (problem.config.row_bytes() % alignment != 0) continue;
+    variant.config.alignment = alignment;
+    for (const bool mappable : {false, alignment == 16}) {
+      variant.mappable = mappable;
+      for (variant.query_len = 1; variant.query_len <= 256; variant.query_len *= 2) {
+        problems.push_back(variant);
+      }
+    }
+  }
+  return problems;
+}
+
+}  // namespace plait::attention

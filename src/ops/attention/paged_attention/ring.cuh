@@ -1,0 +1,54 @@
+// A block's shared memory: a ring of slices, and what the attending warps exchange.
+#pragma once
+
+#include "device/barrier.cuh"
+#include "device/numbers.cuh"
+#include "ops/attention/paged_attention/partial.h"
+#include "ops/attention/paged_attention/schedule.h"
+
+namespace plait::attention {
+
+template <Config c>
+struct Shared {
+  /// K's granules, then V's.
+  char stages[c.stages][c.stage_bytes()];
+  Chunk desks[c.warps][c.desk_bytes() / 16];
+  Weight weights[c.warps][c.rows];
+  struct Row {
+    float sink, output_scale;
+  } rows[c.block_rows()];
+  Barrier filled[c.stages], emptied[c.stages];
+  i64 warp_costs[c.warps + c.feeders];
+  Start start;
+};
+
+/// The place of the block's n-th slice.
+template <Config c>
+struct Turn {
+  u32 stage;
+  int round;
+
+  explicit PLAIT_INLINE Turn(u32 n) : stage(n % c.stages), round(static_cast<int>(n / c.stages)) {}
+
+  PLAIT_INLINE void advance(int slices) {
+    stage += slices;
+    if (stage >= c.stages) {
+      stage -= c.stages;
+      ++round;
+    }
+  }
+};
+
+/// The offset in a granule of a key's 16-byte `chunk`, in the first head. The swizzle is the copy
+/// engine's, and spreads any eight keys' same chunk over all banks.
+template <Config c>
+PLAIT_INLINE u32 granule_offset(u32 key, u32 chunk) {
+  constexpr u32 per_line = c.line_bytes() / 16;
+  const u32 twist = key * per_line / 8 % per_line;
+  return (chunk / per_line * granule + key) * c.line_bytes() + (chunk % per_line ^ twist) * 16;
+}
+
+template <Config c>
+inline constexpr u32 head_bytes = c.granule_bytes() / c.heads;
+
+}  // namespace plait::attention
