@@ -175,7 +175,9 @@ def within_rounding(cache):
         allowed = (kind.eps + weights.eps) / 2 * size + subnormal * (size > 0)
         wrong = ~((result.double() - reference).norm(dim=-1) <= allowed)
         error = relative_error(result, reference)
-        assert not wrong.any(), f"{name} is off by {error:.2g}, in rows {wrong.nonzero()[:8].tolist()}"
+        assert not wrong.any(), (
+            f"{name} is off by {error:.2g}, in rows {wrong.nonzero()[:8].tolist()}"
+        )
         return None
 
     return compare

@@ -167,7 +167,10 @@ def test_one_high_logit_among_128k_keys(backend, split, high):
     [
         ([15] * 4, [range(11, 20), range(12, 20), range(13, 20), range(14, 20)]),
         # The tree 0 -> 1, 0 -> 2 -> 3: siblings have one position.
-        ([1, 3, 5, 13], [range(11, 17), range(12, 18), [*range(12, 17), 18], [13, 14, 15, 16, 18, 19]]),
+        (
+            [1, 3, 5, 13],
+            [range(11, 17), range(12, 18), [*range(12, 17), 18], [13, 14, 15, 16, 18, 19]],
+        ),
     ],
 )
 def test_each_draft_is_the_mean_over_its_own_keys(backend, masks, visible):
@@ -177,7 +180,9 @@ def test_each_draft_is_the_mean_over_its_own_keys(backend, masks, visible):
     out = run(backend, call)["out"][0, :, 0].float().cpu()
     for row, keys in zip(out, visible, strict=True):
         assert row.nonzero()[:, 0].tolist() == list(keys)
-        torch.testing.assert_close(row[list(keys)] * len(keys), torch.ones(len(keys)), atol=0.01, rtol=0)
+        torch.testing.assert_close(
+            row[list(keys)] * len(keys), torch.ones(len(keys)), atol=0.01, rtol=0
+        )
 
 
 @pytest.mark.parametrize("window", [None, 1, 3])

@@ -168,8 +168,9 @@ void Arguments::read(const char* name, double& number) {
 
 void Arguments::read(const char* name, Scale& scale) {
   PyObject* value = left_.empty() ? Py_None : left_.front();
-  const bool tensor = !PyFloat_CheckExact(value) && (exchange_api(type_of(value)) != nullptr ||
-                                                     PyObject_HasAttrString(value, "__dlpack__") != 0);
+  const bool tensor =
+      !PyFloat_CheckExact(value) &&
+      (exchange_api(type_of(value)) != nullptr || PyObject_HasAttrString(value, "__dlpack__") != 0);
   tensor ? read(name, scale.emplace<Tensor>()) : read(name, scale.emplace<double>());
 }
 

@@ -101,7 +101,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--cache", nargs="+", choices=CACHE_DTYPES, help="KV cache dtypes")
     add("--batch", nargs="+", type=_count(4096), metavar="N", help="batch sizes")
     add("--tokens", nargs="+", type=_count(1 << 16), metavar="T", help="new tokens of a sequence")
-    add("--length", nargs="+", type=_count(1 << 20), metavar="N", help="lengths of prompts or caches")
+    add(
+        "--length",
+        nargs="+",
+        type=_count(1 << 20),
+        metavar="N",
+        help="lengths of prompts or caches",
+    )
     add("--no-peers", action="store_true", help="leave out other libraries")
     add(
         "--json",

@@ -37,7 +37,7 @@ Launch Floor::plan(const Problem& problem, const Target& target, const Tuning& t
   const Config config{.chunks = tune("chunks", 1),
                       .streaming = tune("streaming", 0) != 0,
                       .in_place = p.from.data == p.to.data && p.rows == 1 && p.copies == 1,
- .read_only = p.copies == 0};
+                      .read_only = p.copies == 0};
   const i64 block_bytes = 16L * config.chunks * Config::threads();
   return {.algorithm = "floor",
           .kernel = {floor, config},

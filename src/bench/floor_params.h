@@ -26,10 +26,10 @@ struct Params {
 namespace portable {
 void flip_bytes(const char* from, char* to, i64 bytes);
 void read_bytes(const char* from, i64 bytes);
-}
+}  // namespace portable
 namespace avx2 {
 void flip_bytes(const char* from, char* to, i64 bytes);
 void read_bytes(const char* from, i64 bytes);
-}
+}  // namespace avx2
 
 }  // namespace plait::bench

@@ -94,7 +94,8 @@ PLAIT_INLINE Floats load_eight(const char* from) {
 #else
   Floats values{};
   for (i64 i = 0; i < 8; ++i) {
-    if constexpr (dtype == DType::bfloat16) values[i] = float_of(u32{load<u16>(from + 2 * i)} << 16);
+    if constexpr (dtype == DType::bfloat16)
+      values[i] = float_of(u32{load<u16>(from + 2 * i)} << 16);
     if constexpr (dtype == DType::int8) values[i] = load<signed char>(from + i);
     if constexpr (dtype == DType::float8_e4m3fn) values[i] = widen_e4m3(load<u8>(from + i));
   }
@@ -108,7 +109,8 @@ PLAIT_INLINE Floats powers_of_2(const Floats& x) {
   const Floats rest = (x - (shifted - 0x1.8p23F)) * 0.693147181F;
   Floats series = splat(1);
 #pragma GCC unroll 7
-  for (int term = 7; term > 0; --term) series = series * rest * (1.0F / static_cast<float>(term)) + 1;
+  for (int term = 7; term > 0; --term)
+    series = series * rest * (1.0F / static_cast<float>(term)) + 1;
   const auto whole = reinterpret_cast<Floats>((reinterpret_cast<Words>(shifted) + 127) << 23);
   return x < -126.0F ? Floats{} : series * whole;
 }

@@ -136,7 +136,8 @@ PLAIT_INLINE Chunk load_chunk(const char* address, int bytes = 16) {
     } else if constexpr (alignment == 4) {
       *word = load_bits<DType::int32>(address + offset);
     } else {
-      *word |= load_bits<alignment == 2 ? DType::int16 : DType::int8>(address + offset) << offset % 4 * 8;
+      *word |= load_bits < alignment == 2 ? DType::int16
+                                          : DType::int8 > (address + offset) << offset % 4 * 8;
     }
   }
   return chunk;
@@ -161,7 +162,8 @@ PLAIT_INLINE void store_chunk(char* address, const Chunk& chunk, int bytes = 16)
     } else if constexpr (alignment == 4) {
       store_bits<DType::int32>(address + offset, *word);
     } else {
-      store_bits<alignment == 2 ? DType::int16 : DType::int8>(address + offset, *word >> offset % 4 * 8);
+      store_bits<alignment == 2 ? DType::int16 : DType::int8>(address + offset,
+                                                              *word >> offset % 4 * 8);
     }
   }
 }

@@ -72,8 +72,7 @@ PLAIT_INLINE Packed load_packed(Panel panel) {
   Packed to;
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    load_block<lie == Lie::transposed>(&to.word[4L * step],
-                                               detail::own_block<lie>(panel, step));
+    load_block<lie == Lie::transposed>(&to.word[4L * step], detail::own_block<lie>(panel, step));
   }
   return to;
 }
@@ -103,7 +102,8 @@ struct SynchronousMma {
         load_block<upright>(
             b, detail::block_address<upright>(right, upright ? k : n, upright ? n : k));
         multiply_add<dtype>(to.value[4L * n], to.value[4 * n + 1], &left.word[4L * k], b[0], b[1]);
-        multiply_add<dtype>(to.value[4 * n + 2], to.value[4 * n + 3], &left.word[4L * k], b[2], b[3]);
+        multiply_add<dtype>(to.value[4 * n + 2], to.value[4 * n + 3], &left.word[4L * k], b[2],
+                            b[3]);
       }
     }
   }

@@ -33,11 +33,11 @@ PLAIT_INLINE void multiply_add(float* top, float* bottom, const u32* a, u32 b0, 
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(top[0]), "+f"(top[1]), "+f"(bottom[0]), "+f"(bottom[1])         \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (dtype == DType::bfloat16) {
-      PLAIT_MMA("bf16");
-    } else {
-      PLAIT_MMA("f16");
-    }
+  if constexpr (dtype == DType::bfloat16) {
+    PLAIT_MMA("bf16");
+  } else {
+    PLAIT_MMA("f16");
+  }
 #undef PLAIT_MMA
 }
 

@@ -23,10 +23,10 @@ TensorMap encode(const Driver& driver, char* data, const MapAxis (&axes)[Rank], 
   }
   const int swizzle = box[0] == 64 ? cuda::tensor_map_swizzle_128 : cuda::tensor_map_swizzle_64;
   TensorMap map{};
-  driver.check(
-      driver.cuTensorMapEncodeTiled(&map, cuda::tensor_map_uint16, Rank, data, sizes.data(),
-                                    &strides[1], box.data(), steps.data(), 0, swizzle, promotion, 0),
-      "describing a tensor to the copy engine");
+  driver.check(driver.cuTensorMapEncodeTiled(&map, cuda::tensor_map_uint16, Rank, data,
+                                             sizes.data(), &strides[1], box.data(), steps.data(), 0,
+                                             swizzle, promotion, 0),
+               "describing a tensor to the copy engine");
   return map;
 }
 

@@ -12,7 +12,8 @@ template <int Rank, class Shape>
 bool fits_tensor_map(const View<Rank>& view, const Shape& shape) {
   bool fits = row_alignment(view) == 16 && shape[0] > 0;
   for (int axis = 0; axis + 1 < Rank; ++axis) {
-    fits = fits && (shape[axis] == 1 || (view.stride[axis] > 0 && view.stride[axis] < i64{1} << 40));
+    fits =
+        fits && (shape[axis] == 1 || (view.stride[axis] > 0 && view.stride[axis] < i64{1} << 40));
   }
   return fits;
 }

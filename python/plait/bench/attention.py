@@ -214,5 +214,7 @@ def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     found = [Row(model, cache, (keys,) * n, tokens) for model, cache, tokens, n, keys in cases]
     for row in found:
         if row.tokens > row.lengths[0]:
-            raise ValueError(f"--tokens is {row.tokens}; expected at most --length, {row.lengths[0]}")
+            raise ValueError(
+                f"--tokens is {row.tokens}; expected at most --length, {row.lengths[0]}"
+            )
     return found

@@ -191,7 +191,9 @@ def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     if max(options.tokens or [1]) > 16:
         raise ValueError(f"--tokens is {max(options.tokens)}; for --op decode, expected 1 to 16")
     if options.model or options.tokens or not on_gpu:
-        cases = list(itertools.product(models(options, MAMBA2) or [main_model], options.tokens or [1]))
+        cases = list(
+            itertools.product(models(options, MAMBA2) or [main_model], options.tokens or [1])
+        )
     else:
         cases = [(main_model, 1), ("nemotron-nano-v2", 1), (main_model, 4)]
     batches = sorted(set(options.batch or ((1, 4, 16, 64, 256) if on_gpu else (1, 4, 16))))

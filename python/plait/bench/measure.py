@@ -37,7 +37,9 @@ class Result:
         return min((self.times[name] for name in self.peers), default=None)
 
 
-def _checked_time(workload: Workload, name: str, call: Call, tolerance: float) -> tuple[float, float]:
+def _checked_time(
+    workload: Workload, name: str, call: Call, tolerance: float
+) -> tuple[float, float]:
     error = workload.error(call)
     if not error <= tolerance:
         raise WrongResult(f"{name} is off by {error:.2g}")
@@ -60,7 +62,9 @@ def measure(row: Row, device: torch.device, peers: bool) -> Result:
     workload = row.workload(device)
     result = Result(row, workload.bytes_moved, workload.floor())
     for name, call in workload.contenders():
-        result.times[name], result.errors[name] = _checked_time(workload, name, call, workload.tolerance)
+        result.times[name], result.errors[name] = _checked_time(
+            workload, name, call, workload.tolerance
+        )
     for name, settings in workload.peers().items() if peers else ():
         try:
             result.times[name], result.errors[name] = _best_setting(workload, name, settings())

@@ -23,6 +23,7 @@ MAMBA2 = {
     "falcon-h1-7b": Mamba2Shape(24, 128, 256, 1),
 }
 
+
 class AttentionShape(NamedTuple):
     heads: int
     kv_heads: int

@@ -99,9 +99,10 @@ Factor check_scale(const char* name, const Scale& scale, Axis sequences, Axis he
     const bool present = position >= 0;
     return Axis{axis.name, present && tensor->shape[position] != 1 ? axis.size : 1, present};
   };
-  return {checker.input(name, *tensor, {DType::float32},
-                        {broadcast(sequences, tensor->rank - 2), broadcast(heads, tensor->rank - 1)}),
-          1};
+  return {
+      checker.input(name, *tensor, {DType::float32},
+                    {broadcast(sequences, tensor->rank - 2), broadcast(heads, tensor->rank - 1)}),
+      1};
 }
 
 }  // namespace plait::attention

@@ -10,8 +10,7 @@ Plan explain(const AppendKvArgs& args, const std::optional<Target>& target) {
   return operation::explain<append::Op>(args, target);
 }
 
-std::vector<std::string> precompile(const AppendKvArgs& args,
-                                    const std::optional<Target>& target) {
+std::vector<std::string> precompile(const AppendKvArgs& args, const std::optional<Target>& target) {
   return operation::kernels<append::Op>(args, target).store();
 }
 

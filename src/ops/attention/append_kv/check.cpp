@@ -45,8 +45,9 @@ Problem Op::check(const Args& a) {
   p.k_scale = attention::check_scale("k_scale", a.k_scale, no_axis, s.heads, checker);
   p.v_scale = attention::check_scale("v_scale", a.v_scale, no_axis, s.heads, checker);
   p.head_dim = static_cast<int>(s.head_dim.size);
-  p.aligned = lesser(row_alignment(p.k), row_alignment(p.v)) == 16 &&
-              lesser(row_alignment(p.cache.k), row_alignment(p.cache.v)) >= 8 * size_of(a.k_cache.dtype);
+  p.aligned =
+      lesser(row_alignment(p.k), row_alignment(p.v)) == 16 &&
+      lesser(row_alignment(p.cache.k), row_alignment(p.cache.v)) >= 8 * size_of(a.k_cache.dtype);
   p.dependent = a.enable_pdl;
   return {checker.device(), {a.k.dtype, a.k_cache.dtype}, p};
 }

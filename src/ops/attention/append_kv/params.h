@@ -62,7 +62,8 @@ PLAIT_INLINE Route route_of(const Params& p, i64 row) {
     const int token = route.token - s.first_token;
     const i64 position = greater<i64>(batch.lengths(s.index), 0) - s.tokens + token;
     if (token < 0 || token >= s.tokens || position < 0 || position >= batch.capacity) return route;
-    route.page = live_page(p.cache, batch.page_table(s.index, static_cast<int>(position) / page_size));
+    route.page =
+        live_page(p.cache, batch.page_table(s.index, static_cast<int>(position) / page_size));
     route.token_in_page = static_cast<int>(position) % page_size;
   }
   return route;

@@ -1,5 +1,6 @@
 // The warps that attend. A team has a warp for each head of a tile and each run of its rows; the
-// teams take turns at the slices, never waiting for each other, and add their results up at the end.
+// teams take turns at the slices, never waiting for each other, and add their results up at the
+// end.
 #pragma once
 
 #include "ops/attention/paged_attention/output.cuh"

@@ -22,8 +22,9 @@ void check_operands(const Args& a, const TokenShape& s, Checker& checker, Params
                     to_string(a.q.dtype), " like q, float8_e4m3fn or int8");
   }
   if (s.heads.size % p.cache.heads != 0 || s.heads.size > max_group * p.cache.heads) {
-    fail<ValueError>("q has ", s.heads.size, " heads; expected 1 to ", max_group, " for each of the ",
-                     p.cache.heads, " kv_heads of k_cache, in kv_layout '", a.kv_layout, '\'');
+    fail<ValueError>("q has ", s.heads.size, " heads; expected 1 to ", max_group,
+                     " for each of the ", p.cache.heads, " kv_heads of k_cache, in kv_layout '",
+                     a.kv_layout, '\'');
   }
   p.batch = check_batch(s, a.page_table, a.seq_lens, a.cu_seqlens, p.cache.page_size, checker);
   p.sinks = checker.input("sinks", a.sinks, float_dtypes, {s.heads});
@@ -41,14 +42,16 @@ void check_operands(const Args& a, const TokenShape& s, Checker& checker, Params
 
 void check_numbers(const Args& a, const TokenShape& s, Checker& checker, Params& p) {
   const auto scale = [&](const char* name, const Scale& value) {
-    return check_scale(name, value, {"batch", s.sequences.size}, {"kv_heads", p.cache.heads}, checker);
+    return check_scale(name, value, {"batch", s.sequences.size}, {"kv_heads", p.cache.heads},
+                       checker);
   };
   p.q_scale = scale("q_scale", a.q_scale);
   p.k_scale = scale("k_scale", a.k_scale);
   p.v_scale = scale("v_scale", a.v_scale);
   p.out_scale = scale("out_scale", a.out_scale);
   p.softmax_scale = require_positive(
-      "softmax_scale", a.softmax_scale.value_or(1 / std::sqrt(static_cast<double>(s.head_dim.size))));
+      "softmax_scale",
+      a.softmax_scale.value_or(1 / std::sqrt(static_cast<double>(s.head_dim.size))));
   p.soft_cap = require_positive("soft_cap", a.soft_cap.value_or(1));
   const i64 window = a.sliding_window.value_or(max_length);
   if (window < 1) fail<ValueError>("sliding_window is ", window, "; expected at least 1, or none");
@@ -69,8 +72,8 @@ int expected_query_len(const Args& a, const TokenShape& s) {
 void describe_layout(Problem& problem) {
   Params& p = problem.params;
   Config& c = problem.config;
-  const int alignment =
-      std::min({row_alignment(p.cache.k), row_alignment(p.cache.v), c.row_bytes() & -c.row_bytes()});
+  const int alignment = std::min(
+      {row_alignment(p.cache.k), row_alignment(p.cache.v), c.row_bytes() & -c.row_bytes()});
   c.alignment = alignment >= 8 ? alignment : size_of(c.cache);
   problem.mappable = fits_tensor_map(p.cache.k, problem.cache_bytes()) &&
                      fits_tensor_map(p.cache.v, problem.cache_bytes());

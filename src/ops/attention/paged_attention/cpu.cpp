@@ -1,5 +1,5 @@
-// The CPU back end. It follows the kernels' schedule: threads take blocks' shares, and then merge the
-// tiles that were split. The vector loop is in cpu_slice_simd.cpp.
+// The CPU back end. It follows the kernels' schedule: threads take blocks' shares, and then merge
+// the tiles that were split. The vector loop is in cpu_slice_simd.cpp.
 #include <algorithm>
 
 #include "cpu/numbers.h"
@@ -59,7 +59,8 @@ class Worker {
       std::fill_n(slice_.outputs[row], c_.head_dim, 0.0F);
       slice_.weights[row] = {no_level, 0};
       const int draft = token - tile.first_token;
-      sights_[row] = sight_of(c_, p_, piece.sequence, draft, read_mask(c_, p_, piece.sequence, draft));
+      sights_[row] =
+          sight_of(c_, p_, piece.sequence, draft, read_mask(c_, p_, piece.sequence, draft));
     }
   }
 
@@ -68,9 +69,10 @@ class Worker {
     const Tile& tile = piece.label.tile;
     for (int i = 0; i < c_.slice; ++i) {
       const int key = first_key + i;
-      const int page = piece.sight.any.cover(key, 1)
-                           ? live_page(cache, p_.batch.page_table(tile.sequence, key / cache.page_size))
-                           : no_page;
+      const int page =
+          piece.sight.any.cover(key, 1)
+              ? live_page(cache, p_.batch.page_table(tile.sequence, key / cache.page_size))
+              : no_page;
       const int token = key % cache.page_size;
       slice_.k[i] = page == no_page ? nullptr : cache.k.at(page, token, tile.first_head);
       slice_.v[i] = page == no_page ? nullptr : cache.v.at(page, token, tile.first_head);

@@ -19,7 +19,8 @@ PLAIT_INLINE void widen(const char* const (&from)[keys], int head_dim, Widened& 
   for (int key = 0; key < keys; ++key) {
     for (i64 i = 0; i < head_dim; i += 8) {
       const bool zero = from[key] == nullptr;
-      cpu::store(&to.rows[key][i], zero ? Floats{} : cpu::load_eight<dtype>(from[key] + i * size_of(dtype)));
+      cpu::store(&to.rows[key][i],
+                 zero ? Floats{} : cpu::load_eight<dtype>(from[key] + i * size_of(dtype)));
     }
   }
 }
@@ -59,7 +60,8 @@ PLAIT_INLINE float weigh(CpuSlice& slice, int row, float (&logits)[keys]) {
     Floats logit = cpu::load<Floats>(&logits[8L * h]);
     if (slice.soft_cap != 0) {
       const Floats twice = logit * (2 * log2_e / slice.soft_cap);
-      logit = slice.soft_cap * (1 - 2 / (cpu::powers_of_2(twice > 64.0F ? cpu::splat(64) : twice) + 1));
+      logit =
+          slice.soft_cap * (1 - 2 / (cpu::powers_of_2(twice > 64.0F ? cpu::splat(64) : twice) + 1));
     }
     const Words seen = Words{1, 2, 4, 8, 16, 32, 64, 128} & (slice.visible[row] >> 8 * h);
     halves[h] = seen != 0 ? logit : cpu::splat(-infinity());
@@ -72,7 +74,8 @@ PLAIT_INLINE float weigh(CpuSlice& slice, int row, float (&logits)[keys]) {
   return shrink;
 }
 
-// A slice is summed apart and then added, so that many small weights are not lost beside a large one.
+// A slice is summed apart and then added, so that many small weights are not lost beside a large
+// one.
 template <int rows, int vectors>
 PLAIT_INLINE void accumulate(CpuSlice& slice, int first_row, int channel, const Widened& v,
                              const float (&weights)[rows][keys], const float (&shrinks)[rows]) {
@@ -80,7 +83,8 @@ PLAIT_INLINE void accumulate(CpuSlice& slice, int first_row, int channel, const 
   for (int key = 0; key < keys; ++key) {
 #pragma GCC unroll 8
     for (int n = 0; n < rows * vectors; ++n) {
-      sums[n] += weights[n / vectors][key] * cpu::load<Floats>(&v.rows[key][channel + n % vectors * 8]);
+      sums[n] +=
+          weights[n / vectors][key] * cpu::load<Floats>(&v.rows[key][channel + n % vectors * 8]);
     }
   }
 #pragma GCC unroll 8

@@ -78,7 +78,8 @@ class Feeder {
   static PLAIT_INLINE void copy(u32 to, const View<4>& from, int page, int token, int first_head) {
     constexpr int lanes = c.line_bytes() / 16;
     constexpr bool hot = !c.bulk && c.alignment == 16;
-    const i64 my_row = page == no_page ? 0 : reinterpret_cast<i64>(from.at(page, token, first_head));
+    const i64 my_row =
+        page == no_page ? 0 : reinterpret_cast<i64>(from.at(page, token, first_head));
 #pragma unroll(hot ? 8 : 1)
     for (int first_key = 0; first_key < c.slice; first_key += warp_size / lanes) {
       const int key = first_key + lane_id() / lanes;

@@ -1,8 +1,8 @@
 // Adds up the parts of each tile that was split, in a fixed order, and writes its rows.
 //
-// Bound by latency. A tile in n parts has n slots of the workspace, and each slot's blocks finish one
-// n-th of its outputs from all the parts, so the work stays spread however few the tiles. A team of
-// lanes shares the parts of eight channels.
+// Bound by latency. A tile in n parts has n slots of the workspace, and each slot's blocks finish
+// one n-th of its outputs from all the parts, so the work stays spread however few the tiles. A
+// team of lanes shares the parts of eight channels.
 #pragma once
 
 #include "device/grid.cuh"
@@ -38,7 +38,8 @@ PLAIT_INLINE void merge(const Params& p) {
   const int step = static_cast<int>(gridDim.x) * c.threads() >> shift;
 
 #pragma unroll 1
-  for (int item = label.part * share + (thread >> shift); __any_sync(whole_warp, item < end); item += step) {
+  for (int item = label.part * share + (thread >> shift); __any_sync(whole_warp, item < end);
+       item += step) {
     const int channel = item % across * Partial::channels;
     const int head = item / across % c.heads;
     const int row = item / across / c.heads;
@@ -56,7 +57,8 @@ PLAIT_INLINE void merge(const Params& p) {
 #pragma unroll
       for (const Partial& partial : loaded) sum.add(partial);
     }
-    for (int distance = lanes / 2; distance > 0; distance /= 2) sum.add(from_lane_away(sum, distance));
+    for (int distance = lanes / 2; distance > 0; distance /= 2)
+      sum.add(from_lane_away(sum, distance));
     if (item < end && (thread & (lanes - 1)) == 0) {
       write_output<c>(p, place_of(c, label.tile, head, row), channel, sum);
     }

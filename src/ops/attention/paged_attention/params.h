@@ -68,7 +68,8 @@ struct Config {
 
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
-    return stages * (stage_bytes() + 16) + warps * (desk_bytes() + 8 * rows) + 8 * block_rows() + 256;
+    return stages * (stage_bytes() + 16) + warps * (desk_bytes() + 8 * rows) + 8 * block_rows() +
+           256;
   }
 
   /// A part in the workspace has each row's channels, then each row's Weight.
@@ -80,7 +81,8 @@ struct Tile {
   int sequence, first_token, first_head, first_row, rows;
 };
 
-/// Says what a slot of the workspace holds: part `part` of a tile's keys, or nothing if `parts` is 0.
+/// Says what a slot of the workspace holds: part `part` of a tile's keys, or nothing if `parts` is
+/// 0.
 struct alignas(16) Label {
   Tile tile;
   int part, parts;

@@ -1,4 +1,5 @@
-// A softmax over some of a row's keys, and how two of them add up. The kernels and the CPU use this.
+// A softmax over some of a row's keys, and how two of them add up. The kernels and the CPU use
+// this.
 #pragma once
 
 #include "core/activations.h"

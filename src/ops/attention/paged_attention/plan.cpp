@@ -17,8 +17,9 @@ Algorithm choose_algorithm(const Problem& problem, const Target& target) {
   if (problem.algorithm == Algorithm::automatic) return fastest;
   if (problem.algorithm <= fastest) return problem.algorithm;
   fail<ValueError>("algorithm '", name_of(problem.algorithm), "' cannot serve this call on ",
-                   target.name(), target.arch == 0 ? ": it needs a GPU; 'auto' can"
-                                                   : ": it needs sm_90; 'auto' and 'portable' can");
+                   target.name(),
+                   target.arch == 0 ? ": it needs a GPU; 'auto' can"
+                                    : ": it needs sm_90; 'auto' and 'portable' can");
 }
 
 // Why the copy engine cannot move the cache, or null if it can.
@@ -131,7 +132,8 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
                 .dependent = target.arch >= 90 && tune("merge_pdl", 1) != 0};
   if (problem.params.batch.packing.sequences_to_visit() > 0) {
     plan.grid = {plan.blocks, 1, 1};
-    plan.merge.grid = {lesser(ceil_div(items, tune("merge_items", 2) * merging.threads()), 4), 2L * plan.blocks, 1};
+    plan.merge.grid = {lesser(ceil_div(items, tune("merge_items", 2) * merging.threads()), 4),
+                       2L * plan.blocks, 1};
   }
   return plan;
 }
@@ -153,8 +155,8 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   std::vector<std::string> notes;
   const int alignment = problem.config.alignment;
   if (target.arch != 0 && alignment < 16) {
-    notes.push_back(concat("the cache's rows are not aligned to 16 bytes, so they move in pieces of ",
-                           alignment));
+    notes.push_back(concat(
+        "the cache's rows are not aligned to 16 bytes, so they move in pieces of ", alignment));
   } else if (const char* reason = bulk_refusal(problem); reason != nullptr && target.arch == 90) {
     notes.push_back(concat("threads copy the cache, and not the copy engine, since ", reason));
   }

@@ -60,7 +60,8 @@ class Queries {
   // A lane reads four neighbouring channels of an 8-bit key at once, so its queries follow suit.
   static PLAIT_INLINE int channel_of(int pair) {
     const int lane = lane_id() % 4;
-    return pair / 2 * 16 + (size_of(c.cache) == 1 ? 4 * lane + pair % 2 * 2 : pair % 2 * 8 + 2 * lane);
+    return pair / 2 * 16 +
+           (size_of(c.cache) == 1 ? 4 * lane + pair % 2 * 2 : pair % 2 * 8 + 2 * lane);
   }
 
   template <int elements>
@@ -74,7 +75,8 @@ class Queries {
       const char* address = p.q.at(sequence, token, query_head) + channel_of(0) * size;
 #pragma unroll
       for (int i = 0; i < 2 * steps; ++i) {
-        const bool live = row < tile.rows && (c.padded_dim() == c.head_dim || channel_of(i) < c.head_dim);
+        const bool live =
+            row < tile.rows && (c.padded_dim() == c.head_dim || channel_of(i) < c.head_dim);
         const int offset = (channel_of(i) - channel_of(0)) * size;
         pairs[r][i] = load_chunk<elements * size>(address + offset, live ? 2 * size : 0).word[0];
       }
@@ -88,7 +90,8 @@ class Queries {
       float largest = 0x1p-40F;
 #pragma unroll
       for (const u32 pair : pairs) {
-        largest = fmaxf(largest, fmaxf(fabsf(widen<c.query>(pair, 0)), fabsf(widen<c.query>(pair, 1))));
+        largest =
+            fmaxf(largest, fmaxf(fabsf(widen<c.query>(pair, 0)), fabsf(widen<c.query>(pair, 1))));
       }
       return float_of(((2 * 127 + 14U) << 23) - (bits_of(team_max<4>(largest)) & 0x7f800000U));
     }

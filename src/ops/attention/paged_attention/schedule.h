@@ -1,8 +1,8 @@
 // Shares a batch's work equally among a fixed number of blocks, from lengths on the device.
 //
 // The tiles of all sequences are laid end to end, each as long as its cost, and that line is cut
-// into equal shares. A tile that a cut falls in is split by keys. Its parts go to the workspace, and
-// are merged afterwards. Only a block's first and last piece can be such parts.
+// into equal shares. A tile that a cut falls in is split by keys. Its parts go to the workspace,
+// and are merged afterwards. Only a block's first and last piece can be such parts.
 #pragma once
 
 #include "ops/attention/paged_attention/sight.h"

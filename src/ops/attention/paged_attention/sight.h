@@ -52,8 +52,8 @@ struct TileSight {
   Keys any, all;
 };
 
-PLAIT_INLINE TileSight tile_sight(const Config& c, const Params& p, const Sequence& s, int first_row,
-                                  int rows) {
+PLAIT_INLINE TileSight tile_sight(const Config& c, const Params& p, const Sequence& s,
+                                  int first_row, int rows) {
   const bool masked = is_masked(c, s);
   // One past the positions of the tile's first token and its last.
   const int low = s.past() + 1 + (masked ? 0 : first_row / c.group);

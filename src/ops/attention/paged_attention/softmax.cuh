@@ -128,7 +128,8 @@ class RunningSoftmax {
       }
       u32 words[2 * granules][2];
 #pragma unroll
-      for (int g = 0; g < granules; ++g) load_block<false>(words[2L * g], span_address(keys, g, span));
+      for (int g = 0; g < granules; ++g)
+        load_block<false>(words[2L * g], span_address(keys, g, span));
 #pragma unroll
       for (int i = 0; i < steps * 2 * granules; ++i) {
         const int step = i / (2 * granules);
@@ -140,7 +141,8 @@ class RunningSoftmax {
         }
 #pragma unroll
         for (int band = 0; band < bands; ++band) {
-          multiply_add<c.operand()>(scores[band][n][0], scores[band][n][1], q[band][step].word, low, high);
+          multiply_add<c.operand()>(scores[band][n][0], scores[band][n][1], q[band][step].word, low,
+                                    high);
         }
       }
     }
@@ -152,7 +154,8 @@ class RunningSoftmax {
   PLAIT_INLINE void raise_levels(const Params& p, Scores& scores) {
     float largest[rows];
     for_rows([&](int r) { largest[r] = -infinity(); });
-    for_scores(scores, [&](int r, int /*key*/, float score) { largest[r] = fmaxf(largest[r], score); });
+    for_scores(scores,
+               [&](int r, int /*key*/, float score) { largest[r] = fmaxf(largest[r], score); });
     bool passed = false;
     for_rows([&](int r) { passed |= fmaf(largest[r], slope(p, r), -weights_[r].level) > 15; });
     if (!__any_sync(whole_warp, passed)) return;

@@ -1,10 +1,10 @@
 // out = softmax(scale * q . K) V, over the keys that each row sees.
 //
-// Bound by memory up to about 100 rows for each byte of a cache element, so the aim is never to stop
-// reading. One block stays on each multiprocessor and takes an equal share of the batch
+// Bound by memory up to about 100 rows for each byte of a cache element, so the aim is never to
+// stop reading. One block stays on each multiprocessor and takes an equal share of the batch
 // (schedule.h). Its last warps stream slices of K and V through a ring in shared memory (feed.cuh);
-// the others attend to them with mma.sync (attend.cuh), widening 8-bit numbers to fp16 in registers,
-// which is exact. Tiles that were split are finished by merge.cuh.
+// the others attend to them with mma.sync (attend.cuh), widening 8-bit numbers to fp16 in
+// registers, which is exact. Tiles that were split are finished by merge.cuh.
 #pragma once
 
 #include "ops/attention/paged_attention/attend.cuh"
@@ -12,7 +12,8 @@
 
 namespace plait::attention {
 
-/// The pages of a share are known only after the lengths, so meanwhile the blocks bring in the table.
+/// The pages of a share are known only after the lengths, so meanwhile the blocks bring in the
+/// table.
 PLAIT_INLINE void prefetch_page_table(const Params& p) {
   if (p.table_lines == 0) return;
   const u32 line = thread_id() * p.blocks + grid_across();
@@ -66,7 +67,8 @@ PLAIT_INLINE void zero_unowned_rows(const Params& p) {
   p.batch.packing.for_unowned(static_cast<int>(grid_across()), p.blocks, [&](i64 token) {
 #pragma unroll 1
     for (int i = thread_id(); i < p.cache.heads * c.group * across; i += Attender<c>::threads) {
-      write_output<c>(p, {0, static_cast<int>(token), i / across}, i % across * Partial::channels, {});
+      write_output<c>(p, {0, static_cast<int>(token), i / across}, i % across * Partial::channels,
+                      {});
     }
   });
 }
