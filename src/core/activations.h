@@ -22,12 +22,17 @@ PLAIT_INLINE float power_of_2(float x) {
   return result;
 }
 
+PLAIT_INLINE float log_2(float x) {
+  float result = 0;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 PLAIT_INLINE float exponential(float x) { return power_of_2(x * log2_e); }
 
 /// For x >= 0. Near 0, where forming 1 + x would lose x's digits, it is the Taylor series.
 PLAIT_INLINE float log_one_plus(float x) {
-  float log2 = 0;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log2) : "f"(1.0F + x));
+  const float log2 = log_2(1.0F + x);
   float series = 0;
 #pragma unroll
   for (int term = 8; term > 0; --term) series = fmaf(series, -x, 1.0F / static_cast<float>(term));
@@ -39,6 +44,7 @@ PLAIT_INLINE float quotient(float a, float b) { return __fdividef(a, b); }
 #else
 
 PLAIT_INLINE float power_of_2(float x) { return std::exp2(x); }
+PLAIT_INLINE float log_2(float x) { return std::log2(x); }
 PLAIT_INLINE float exponential(float x) { return std::exp(x); }
 PLAIT_INLINE float log_one_plus(float x) { return std::log1p(x); }
 PLAIT_INLINE float quotient(float a, float b) { return a / b; }

@@ -12,6 +12,11 @@ PLAIT_INLINE void fence_for_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/// Between `Barrier::init` and the block's barrier, for barriers that bulk copies complete.
+PLAIT_INLINE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 /// Global to shared. The barrier must be expecting the bytes.
 PLAIT_INLINE void bulk_load(void* to, const char* from, int bytes, Barrier& barrier) {
   asm volatile(

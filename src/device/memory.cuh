@@ -168,16 +168,16 @@ PLAIT_INLINE void store_chunk(char* address, const Chunk& chunk, int bytes = 16)
   }
 }
 
-/// Eight elements of one or two bytes, in one access if they are `aligned` to their joint size.
-template <DType dtype>
-PLAIT_INLINE Chunk load_eight(const char* address, bool aligned) {
-  constexpr int bytes = 8 * size_of(dtype);
+/// Up to a chunk of elements, in one access if they are `aligned` to their joint size.
+template <DType dtype, int count>
+PLAIT_INLINE Chunk load_elements(const char* address, bool aligned) {
+  constexpr int bytes = count * size_of(dtype);
   return aligned ? load_chunk<bytes>(address, bytes) : load_chunk<size_of(dtype)>(address, bytes);
 }
 
-template <DType dtype>
-PLAIT_INLINE void store_eight(char* address, const Chunk& chunk, bool aligned) {
-  constexpr int bytes = 8 * size_of(dtype);
+template <DType dtype, int count>
+PLAIT_INLINE void store_elements(char* address, const Chunk& chunk, bool aligned) {
+  constexpr int bytes = count * size_of(dtype);
   if (aligned) return store_chunk<bytes>(address, chunk, bytes);
   store_chunk<size_of(dtype)>(address, chunk, bytes);
 }

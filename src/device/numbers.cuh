@@ -87,26 +87,15 @@ PLAIT_INLINE void widen(const Chunk& chunk, float (&values)[chunk_elements<dtype
   }
 }
 
-/// Eight elements of one or two bytes, from the start of a chunk.
-template <DType dtype>
-PLAIT_INLINE Chunk narrow_eight(const float (&values)[8]) {
-  constexpr int pair_bits = 16 * size_of(dtype);
+/// An even number of elements, from the start of a chunk.
+template <DType dtype, int count>
+PLAIT_INLINE Chunk narrow(const float (&values)[count]) {
+  constexpr int step = dtype == DType::float32 ? 1 : 2;
+  constexpr int bits = 8 * size_of(dtype);
   Chunk chunk{};
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    chunk.word[i * pair_bits / 32] |= narrow<dtype>(values[2L * i], values[2 * i + 1])
-                                      << i * pair_bits % 32;
-  }
-  return chunk;
-}
-
-template <DType dtype>
-PLAIT_INLINE Chunk narrow(const float (&values)[chunk_elements<dtype>]) {
-  constexpr int per_word = chunk_elements<dtype> / 4;
-  Chunk chunk;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    chunk.word[i] = narrow<dtype>(values[i * per_word], values[(i + 1) * per_word - 1]);
+  for (int i = 0; i < count; i += step) {
+    chunk.word[i * bits / 32] |= narrow<dtype>(values[i], values[i + step - 1]) << i * bits % 32;
   }
   return chunk;
 }

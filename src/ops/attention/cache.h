@@ -1,6 +1,7 @@
 // The paged cache and the sequences in it, as the family's kernels and CPU back ends see them.
 #pragma once
 
+#include "core/divisor.h"
 #include "core/packing.h"
 
 namespace plait::attention {
@@ -12,7 +13,9 @@ inline constexpr int max_length = 1 << 30;
 
 struct Cache {
   View<4> k, v;  ///< [page, token, head, channel]
-  int pages, page_size, heads;
+  int pages;
+  Divisor page_size;
+  int heads;
 };
 
 /// A Scale.

@@ -64,7 +64,7 @@ Cache check_cache(const Tensor& k_cache, const Tensor& v_cache, std::string_view
   return {check("k_cache", k_cache,
                 {DType::bfloat16, DType::float16, DType::float8_e4m3fn, DType::int8}),
           check("v_cache", v_cache, {k_cache.dtype}), static_cast<int>(pages.size),
-          static_cast<int>(tokens.size), static_cast<int>(heads.size)};
+          Divisor::of(static_cast<int>(tokens.size)), static_cast<int>(heads.size)};
 }
 
 Batch check_batch(const TokenShape& shape, const Tensor& page_table, const Tensor& seq_lens,

@@ -46,7 +46,7 @@ PLAIT_INLINE int sequence_at(const Packing& packing, i64 token) {
 /// A token with nowhere to go has `no_page`.
 PLAIT_INLINE Route route_of(const Params& p, i64 row) {
   const attention::Batch& batch = p.batch;
-  const int page_size = p.cache.page_size;
+  const int page_size = p.cache.page_size.value;
   const bool ragged = batch.packing.offsets.view.data != nullptr;
   Route route{ragged ? sequence_at(batch.packing, row) : static_cast<int>(row / batch.tokens),
               static_cast<int>(row % batch.tokens), no_page, 0};

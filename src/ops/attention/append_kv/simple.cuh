@@ -16,7 +16,7 @@ PLAIT_INLINE Chunk quantise(const Chunk& chunk, float scale) {
   widen<c.input>(chunk, values);
 #pragma unroll
   for (float& value : values) value /= scale;
-  return narrow_eight<c.cache>(values);
+  return narrow<c.cache>(values);
 }
 
 template <Config c>
@@ -34,15 +34,15 @@ PLAIT_INLINE void simple(const Params& p) {
   // Packed inputs have no stride between sequences, so this needs no search.
   const i64 sequence = row / p.batch.tokens;
   const i64 token = row % p.batch.tokens;
-  const Chunk k = load_eight<c.input>(p.k.at(sequence, token, head, channel), p.aligned);
-  const Chunk v = load_eight<c.input>(p.v.at(sequence, token, head, channel), p.aligned);
+  const Chunk k = load_elements<c.input, 8>(p.k.at(sequence, token, head, channel), p.aligned);
+  const Chunk v = load_elements<c.input, 8>(p.v.at(sequence, token, head, channel), p.aligned);
   const float k_scale = p.k_scale(0, head);
   const float v_scale = p.v_scale(0, head);
   const Route route = route_of(p, row);
   if (route.page == no_page) return;
-  store_eight<c.cache>(p.cache.k.at(route.page, route.token_in_page, head, channel),
+  store_elements<c.cache, 8>(p.cache.k.at(route.page, route.token_in_page, head, channel),
                        quantise<c>(k, k_scale), p.aligned);
-  store_eight<c.cache>(p.cache.v.at(route.page, route.token_in_page, head, channel),
+  store_elements<c.cache, 8>(p.cache.v.at(route.page, route.token_in_page, head, channel),
                        quantise<c>(v, v_scale), p.aligned);
 }
 

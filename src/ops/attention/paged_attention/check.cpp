@@ -26,7 +26,7 @@ void check_operands(const Args& a, const TokenShape& s, Checker& checker, Params
                      " for each of the ", p.cache.heads, " kv_heads of k_cache, in kv_layout '",
                      a.kv_layout, '\'');
   }
-  p.batch = check_batch(s, a.page_table, a.seq_lens, a.cu_seqlens, p.cache.page_size, checker);
+  p.batch = check_batch(s, a.page_table, a.seq_lens, a.cu_seqlens, p.cache.page_size.value, checker);
   p.sinks = checker.input("sinks", a.sinks, float_dtypes, {s.heads});
   p.draft_mask = checker.input("draft_mask", a.draft_mask, {DType::int32}, {s.sequences, s.tokens});
   if (a.draft_mask && !a.cu_seqlens && s.tokens.size > max_drafts) {
@@ -78,7 +78,7 @@ void describe_layout(Problem& problem) {
   problem.mappable = fits_tensor_map(p.cache.k, problem.cache_bytes()) &&
                      fits_tensor_map(p.cache.v, problem.cache_bytes());
   p.aligned =
-      row_alignment(p.q) >= 8 * size_of(c.query) && row_alignment(p.out) >= 8 * size_of(c.output);
+      row_alignment(p.q) >= 4 * size_of(c.query) && row_alignment(p.out) >= 4 * size_of(c.output);
 }
 
 }  // namespace
@@ -103,6 +103,7 @@ Problem Op::check(const Args& a) {
   c.sinks = dtype_of(a.sinks);
   c.head_dim = static_cast<int>(s.head_dim.size);
   c.group = static_cast<int>(s.heads.size / problem.params.cache.heads);
+  c.single = !a.cu_seqlens && s.tokens.size == 1;
   c.ragged = a.cu_seqlens.has_value();
   c.tree = a.draft_mask.has_value();
   c.capped = a.soft_cap.has_value();

@@ -11,20 +11,13 @@
 namespace plait::attention {
 namespace {
 
-Partial load_partial(const Weight& weight, const float* values) {
-  Partial partial{weight};
-  std::copy_n(values, Partial::channels, partial.values);
-  return partial;
-}
-
 void write_output(const Config& c, const Params& p, const Place& place, int channel,
-                  Partial partial) {
+                  const Partial& partial) {
   const auto [sequence, token, head] = place;
-  partial.normalise();
-  cpu::narrow(c.output, partial.values, Partial::channels, p.out.at(sequence, token, head, channel),
+  cpu::narrow(c.output, partial.output().values, Channels::count, p.out.at(sequence, token, head, channel),
               size_of(c.output));
   if (channel == 0 && p.lse.data != nullptr) {
-    *reinterpret_cast<float*>(p.lse.at(sequence, token, head)) = partial.log_sum_exp();
+    *reinterpret_cast<float*>(p.lse.at(sequence, token, head)) = partial.weight.log_sum_exp();
   }
 }
 
@@ -71,9 +64,9 @@ class Worker {
       const int key = first_key + i;
       const int page =
           piece.sight.any.cover(key, 1)
-              ? live_page(cache, p_.batch.page_table(tile.sequence, key / cache.page_size))
+              ? live_page(cache, p_.batch.page_table(tile.sequence, cache.page_size.quotient(key)))
               : no_page;
-      const int token = key % cache.page_size;
+      const int token = cache.page_size.remainder(key);
       slice_.k[i] = page == no_page ? nullptr : cache.k.at(page, token, tile.first_head);
       slice_.v[i] = page == no_page ? nullptr : cache.v.at(page, token, tile.first_head);
     }
@@ -87,7 +80,8 @@ class Worker {
   }
 
   void finish(const Label& label, int slot) const {
-    const float scale = output_scale(p_, label.tile.sequence, label.tile.first_head);
+    const Tile& tile = label.tile;
+    const float scale = p_.v_scale(tile.sequence, tile.first_head) / p_.out_scale(tile.sequence, tile.first_head);
     if (label.parts > 1) p_.labels[slot] = label;
     for (int row = 0; row < label.tile.rows; ++row) {
       const Place place = place_of(c_, label.tile, 0, row);
@@ -96,15 +90,15 @@ class Worker {
       if (c_.sinks != DType::none && label.part == 0) {
         cpu::widen(c_.sinks, p_.sinks.at(place.head), 0, 1, &sink);
       }
-      for (int channel = 0; channel < c_.head_dim; channel += Partial::channels) {
-        Partial sum = Partial::of_sink(sink);
-        sum.add(load_partial(slice_.weights[row], &slice_.outputs[row][channel]));
-        sum.multiply(scale);
+      const Weight total = sum_of({slice_.weights[row], Weight::of_sink(sink)});
+      const float factor = total.factor_for(slice_.weights[row]) * scale;
+      if (label.parts > 1) *part.weight = total;
+      for (int channel = 0; channel < c_.head_dim; channel += Channels::count) {
+        const Channels channels = Channels::at(&slice_.outputs[row][channel]).times(factor);
         if (label.parts == 1) {
-          write_output(c_, p_, place, channel, sum);
+          write_output(c_, p_, place, channel, {total, channels});
         } else {
-          *part.weight = sum.weight;
-          std::copy_n(sum.values, Partial::channels, part.values + channel);
+          std::copy_n(channels.values, Channels::count, part.values + channel);
         }
       }
     }
@@ -122,11 +116,11 @@ void merge(const Config& c, const Params& p, int slot) {
   const Label& label = p.labels[slot];
   if (label.parts == 0) return;
   for (int row = label.part; row < label.tile.rows; row += label.parts) {
-    for (int channel = 0; channel < c.head_dim; channel += Partial::channels) {
+    for (int channel = 0; channel < c.head_dim; channel += Channels::count) {
       Partial sum;
       for (int part = 0; part < label.parts; ++part) {
         const PartRow from = part_row(c, p, slot_of(slot / 2 - label.part + part, part), 0, row);
-        sum.add(load_partial(*from.weight, from.values + channel));
+        sum = sum_of({sum, Partial{*from.weight, Channels::at(from.values + channel)}});
       }
       write_output(c, p, place_of(c, label.tile, 0, row), channel, sum);
     }
@@ -138,7 +132,7 @@ void merge(const Config& c, const Params& p, int slot) {
 void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
   const Config& c = plan.config;
   const Params p = plan.complete(problem);
-  const auto cost_of = [&](int i) { return load_of(c, p, p.batch.sequence(c.ragged, i)).total(); };
+  const auto cost_of = [&](int i) { return load_of(c, p, sequence_of(c, p, i)).total(); };
   i64 total = 0;
   for (int i = 0; i < p.batch.packing.sequences; ++i) total += cost_of(i);
   const i64 share = share_of(p, total);
@@ -148,12 +142,12 @@ void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
   parallel_for(blocks, 1, [&](i64 begin, i64 end) {
     const FlushDenormals flush;
     Worker worker(plan, p);
-    Start start{share, 0, 0};
+    int sequence = 0;
+    i64 before = 0;
     for (int block = static_cast<int>(begin); block < end; ++block) {
-      while (start.before + cost_of(start.sequence) <= block * share) {
-        start.before += cost_of(start.sequence++);
-      }
-      for_pieces(c, p, start, block, [&](const Piece& piece) { worker.attend(piece, block); });
+      while (before + cost_of(sequence) <= block * share) before += cost_of(sequence++);
+      const Start start{share, block * share - before, sequence_of(c, p, sequence)};
+      for_pieces(c, p, start, [&](const Piece& piece) { worker.attend(piece, block); });
     }
   });
   parallel_for(2 * blocks, grain_for_bytes(c.part_bytes()), [&](i64 begin, i64 end) {
@@ -161,7 +155,7 @@ void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
   });
   p.batch.packing.for_unowned(0, 1, [&](i64 token) {
     for (int head = 0; head < p.cache.heads * c.group; ++head) {
-      for (int channel = 0; channel < c.head_dim; channel += Partial::channels) {
+      for (int channel = 0; channel < c.head_dim; channel += Channels::count) {
         write_output(c, p, {0, static_cast<int>(token), head}, channel, {});
       }
     }

@@ -24,23 +24,34 @@ class Feeder {
       const Indices::Raw next = read_entry(piece, slice + c.feeders);
       issue_loads_now();
       if (turn.round > 0) shared_.emptied[turn.stage].wait(turn.round - 1);
+      throttle(turn);
       fill(piece, slice, entry, turn.stage);
       entry = next;
     }
   }
 
  private:
+  // More bytes on their way than keep memory busy only make queues, in which every other load waits.
+  PLAIT_INLINE void throttle(const Turn<c>& turn) const {
+    if constexpr (c.in_flight < c.stages) {
+      static_assert(c.in_flight % c.feeders == 0);
+      const bool wraps = turn.stage < c.in_flight;
+      if (wraps && turn.round == 0) return;
+      shared_.filled[turn.stage - c.in_flight + (wraps ? c.stages : 0)].wait(turn.round - (wraps ? 1 : 0));
+    }
+  }
+
   // Each lane looks one key of the slice up.
   static PLAIT_INLINE int key_of(int slice) { return slice * c.slice + lane_id() % c.slice; }
 
   // The entry of a key that no row sees may hold anything, or lie past the table, so is not read.
   PLAIT_INLINE Indices::Raw read_entry(const Piece& piece, int slice) const {
     if (slice >= piece.slices.end || !piece.sight.any.cover(key_of(slice), 1)) return {~0U, -1};
-    const u32 column = static_cast<u32>(key_of(slice)) / p_.cache.page_size;
-    return p_.batch.page_table.read(piece.sequence.index, static_cast<int>(column));
+    return p_.batch.page_table.read(piece.sequence.index, p_.cache.page_size.quotient(key_of(slice)));
   }
 
   PLAIT_INLINE void prefetch_queries(const Tile& tile) const {
+#pragma unroll 1
     for (int i = thread_id() - 32 * c.warps; i < tile.rows * c.heads; i += 32 * c.feeders) {
       const auto [sequence, token, head] = place_of(c, tile, i % c.heads, i / c.heads);
       for (int offset = 0; offset < c.head_dim * size_of(c.query); offset += 128) {
@@ -51,7 +62,7 @@ class Feeder {
 
   PLAIT_INLINE void fill(const Piece& piece, int slice, Indices::Raw entry, u32 stage) const {
     const int page = live_page(p_.cache, p_.batch.page_table.value(entry));
-    const int token = static_cast<int>(static_cast<u32>(key_of(slice)) % p_.cache.page_size);
+    const int token = p_.cache.page_size.remainder(key_of(slice));
     const int head = piece.label.tile.first_head;
     const u32 keys = shared_address(shared_.stages[stage]);
     const u32 values = keys + c.stage_bytes() / 2;

@@ -22,7 +22,7 @@ struct Problem {
   Algorithm algorithm;
 
   std::array<i64, 4> cache_bytes() const {
-    return {params.cache.pages, params.cache.page_size, params.cache.heads, config.row_bytes()};
+    return {params.cache.pages, params.cache.page_size.value, params.cache.heads, config.row_bytes()};
   }
 };
 
@@ -30,7 +30,7 @@ struct Schedule : Launch {
   Config config{};
   int blocks = 0, tile_cost = 0, least_share = 0, whole_cost = 0;
   int table_lines = 0, promotion = 0;
-  bool streaming = false;
+  bool streaming = false, late_release = false;
   Launch merge{};
 
   std::vector<Kernel> kernels() const { return {kernel, merge.kernel}; }

@@ -19,6 +19,7 @@ struct Config {
   DType query, cache, output, sinks;
   int head_dim;
   int group;      ///< Query heads to a KV head.
+  bool single;  ///< Each sequence has one token.
   bool ragged;    ///< cu_seqlens
   bool tree;      ///< draft_mask
   bool capped;    ///< soft_cap
@@ -28,22 +29,24 @@ struct Config {
   int heads;
   int rows;       ///< To a warp: 8, 16 or 32.
   int row_warps;  ///< The most warps that a head's rows are spread over.
+  bool one_tile;  ///< No sequence has more rows than a tile.
   int warps;      ///< That attend. Those that a tile's rows leave over take turns at its slices.
   int feeders;    ///< Warps that copy.
   int slice;      ///< Keys: one granule or two.
   int stages;     ///< Slices in the ring.
+  int in_flight;  ///< Slices that may be on their way at once.
   int columns;    ///< Channels of the output that go through shared memory at once.
   bool shared_queries;  ///< They stay in shared memory, since the outputs fill the registers.
   bool bulk;            ///< Whole slices move by tensor map.
   bool native_fp8;
   bool merging;  ///< The second kernel.
 
-  PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, ragged, tree, capped, alignment, heads,
-               rows, row_warps, warps, feeders, slice, stages, columns, shared_queries, bulk,
+  PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped, alignment, heads,
+               rows, row_warps, one_tile, warps, feeders, slice, stages, in_flight, columns, shared_queries, bulk,
                native_fp8, merging)
 
   constexpr int threads() const { return 32 * (warps + feeders); }
-  static constexpr int blocks_per_sm() { return 1; }
+  constexpr int blocks_per_sm() const { return merging ? 768 / threads() : 1; }
   constexpr int tile_rows() const { return rows * row_warps; }
   constexpr int block_rows() const { return heads * tile_rows(); }
 
@@ -60,15 +63,18 @@ struct Config {
   constexpr int stage_bytes() const { return 2 * slice / granule * granule_bytes(); }
 
   constexpr int exchange_rows() const { return lesser(rows, 16); }
+  /// Padded, so that the rows that a warp writes together fall in different banks.
+  constexpr int desk_width() const { return columns + 16 / size_of(cache); }
   /// A warp's own shared memory holds its queries, and afterwards its outputs.
   constexpr int desk_bytes() const {
     return greater(shared_queries ? greater(rows, 16) * padded_dim() * 2 : 0,
-                   exchange_rows() * (columns + 8) * 4);
+                   exchange_rows() * desk_width() * 4);
   }
 
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
-    return stages * (stage_bytes() + 16) + warps * (desk_bytes() + 8 * rows) + 8 * block_rows() +
+    if (merging) return 24 * threads();
+    return stages * (stage_bytes() + 16) + warps * (desk_bytes() + 8 * rows) + 32 * block_rows() +
            256;
   }
 
@@ -91,13 +97,16 @@ struct alignas(16) Label {
 struct Params {
   TensorMap k_map, v_map;
   Batch batch;
-  Cache cache;
   int window;
   /// For the schedule. A slice costs 4, or more where its rows outlast its bytes.
-  int blocks, tile_cost, least_share, whole_cost;
-  int table_lines;  ///< Of each row of the page table, to prefetch.
-  bool aligned;     ///< The rows of q and out, to eight elements.
-  bool streaming;
+  int blocks, head_tiles, tile_cost, least_share, whole_cost;
+  double per_block;
+  /// How much of the page table to prefetch.
+  int table_rows;
+  Divisor table_lines;
+  bool aligned;  ///< The rows of q and out, to four elements.
+  bool streaming, late_release;
+  Cache cache;
   View<4> q, out;  ///< [sequence, token, head, channel]
   View<3> lse;
   View<2> draft_mask;
@@ -107,5 +116,12 @@ struct Params {
   Label* labels;  ///< Two slots for each block.
   char* parts;
 };
+
+PLAIT_INLINE Sequence sequence_of(const Config& c, const Params& p, int index) {
+  return p.batch.sequence(c.ragged, index);
+}
+
+/// A constant where it can be, since much of the schedule then folds away.
+PLAIT_INLINE int tokens_of(const Config& c, const Sequence& s) { return c.single ? 1 : s.tokens; }
 
 }  // namespace plait::attention

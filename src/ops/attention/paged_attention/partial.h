@@ -13,37 +13,63 @@ inline constexpr float no_level = -1e30F;
 /// Logits are kept in base 2. `sum` is that of 2^(logit - level).
 struct alignas(8) Weight {
   float level, sum;
-};
-
-/// With eight channels of the sum of 2^(logit - level) * v.
-struct Partial {
-  static constexpr int channels = 8;
-
-  Weight weight{no_level, 0};
-  float values[channels] = {};
 
   /// A sink is a key whose value is zero. Minus infinity stands for none.
-  static PLAIT_INLINE Partial of_sink(float logit) {
-    return {{greater(logit * log2_e, no_level), logit * log2_e <= no_level ? 0.0F : 1.0F}, {}};
+  static PLAIT_INLINE Weight of_sink(float logit) {
+    return {greater(logit * log2_e, no_level), logit * log2_e <= no_level ? 0.0F : 1.0F};
   }
 
-  PLAIT_INLINE void add(const Partial& other) {
-    const float level = greater(weight.level, other.weight.level);
-    const float mine = power_of_2(weight.level - level);
-    const float theirs = power_of_2(other.weight.level - level);
-    weight = {level, weight.sum * mine + other.weight.sum * theirs};
-    for (int i = 0; i < channels; ++i) values[i] = values[i] * mine + other.values[i] * theirs;
-  }
+  /// What brings sums at another's level to this one.
+  PLAIT_INLINE float factor_for(const Weight& other) const { return power_of_2(other.level - level); }
 
-  PLAIT_INLINE void multiply(float factor) {
-    for (float& value : values) value *= factor;
-  }
+  /// Zero for a row that saw nothing.
+  PLAIT_INLINE float reciprocal() const { return sum == 0 ? 0 : quotient(1, sum); }
 
-  /// Turns the values into the output. A row that saw nothing gives zeros.
-  PLAIT_INLINE void normalise() { multiply(weight.sum == 0 ? 0 : quotient(1, weight.sum)); }
-
-  PLAIT_INLINE float log_sum_exp() const { return (weight.level + log2f(weight.sum)) / log2_e; }
+  PLAIT_INLINE float log_sum_exp() const { return (level + log_2(sum)) * (1 / log2_e); }
 };
+
+struct alignas(16) Channels {
+  static constexpr int count = 4;
+
+  float values[count];
+
+  static PLAIT_INLINE Channels at(const float* aligned) {
+    return *reinterpret_cast<const Channels*>(aligned);
+  }
+
+  PLAIT_INLINE void add(const Channels& other, float factor) {
+    for (int i = 0; i < count; ++i) values[i] += other.values[i] * factor;
+  }
+
+  PLAIT_INLINE Channels times(float factor) const {
+    return {values[0] * factor, values[1] * factor, values[2] * factor, values[3] * factor};
+  }
+};
+
+/// With some channels of the sum of 2^(logit - level) * v.
+struct Partial {
+  Weight weight{no_level, 0};
+  Channels channels{};
+
+  PLAIT_INLINE Channels output() const { return channels.times(weight.reciprocal()); }
+};
+
+template <int count>
+PLAIT_INLINE Weight sum_of(const Weight (&weights)[count]) {
+  Weight total{no_level, 0};
+  for (const Weight& weight : weights) total.level = fmaxf(total.level, weight.level);
+  for (const Weight& weight : weights) total.sum += weight.sum * total.factor_for(weight);
+  return total;
+}
+
+template <int count>
+PLAIT_INLINE Partial sum_of(const Partial (&partials)[count]) {
+  Weight weights[count];
+  for (int i = 0; i < count; ++i) weights[i] = partials[i].weight;
+  Partial total{sum_of(weights)};
+  for (const auto& [weight, channels] : partials) total.channels.add(channels, total.weight.factor_for(weight));
+  return total;
+}
 
 /// Where a row lies in q, out and lse.
 struct Place {
@@ -72,10 +98,6 @@ PLAIT_INLINE PartRow part_row(const Config& c, const Params& p, int slot, int he
 /// What multiplies q . k, in the stored types, to give a logit.
 PLAIT_INLINE float logit_scale(const Params& p, int sequence, int kv_head) {
   return p.softmax_scale * p.q_scale(sequence, kv_head) * p.k_scale(sequence, kv_head);
-}
-
-PLAIT_INLINE float output_scale(const Params& p, int sequence, int kv_head) {
-  return p.v_scale(sequence, kv_head) / p.out_scale(sequence, kv_head);
 }
 
 }  // namespace plait::attention

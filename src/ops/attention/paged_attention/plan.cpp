@@ -24,7 +24,7 @@ Algorithm choose_algorithm(const Problem& problem, const Target& target) {
 
 // Why the copy engine cannot move the cache, or null if it can.
 const char* bulk_refusal(const Problem& problem) {
-  if (problem.params.cache.page_size % granule != 0) return "its pages hold one token";
+  if (problem.params.cache.page_size.value % granule != 0) return "its pages hold one token";
   if (problem.config.row_bytes() % 64 != 0) return "its rows are not a multiple of 64 bytes";
   return problem.mappable ? nullptr : "its strides are not positive multiples of 16 bytes";
 }
@@ -41,6 +41,8 @@ void tile_rows(Config& c, const Problem& problem, bool hopper, const Tuning& tun
   c.warps = tune("warps", hopper && rows > 16 ? 8 : 4);
   c.feeders = tune("feeders", 4);
   c.row_warps = clamped(rows / c.rows, 1, c.warps);
+
+  c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
 
   // Where a token's heads lie side by side, reading several at once keeps memory's bursts long.
   const int heads = problem.params.cache.heads;
@@ -61,6 +63,7 @@ void fit_ring(Config& c, const Target& target, const Tuning& tune) {
   const int wanted = tune("ring_kib", 128) * 1024 / c.stage_bytes();
   c.stages = clamped(wanted / least * least, least, 64);
   while (!fits() && c.stages > least) c.stages -= least;
+  c.in_flight = round_up(ceil_div(tune("flight_kib", 64) * 1024, c.stage_bytes()), c.feeders);
 }
 
 void share_out(Schedule& plan, int blocks, int bytes_per_tile, const Tuning& tune) {
@@ -89,7 +92,7 @@ Schedule plan_for_cpu(const Problem& problem, const Tuning& tune) {
 int table_lines(const Params& p) {
   const i64 stride = p.batch.page_table.view.stride[1];
   if (stride != p.batch.page_table.bytes) return 0;
-  const i64 lines = ceil_div<i64>(p.batch.capacity / p.cache.page_size * stride, 128);
+  const i64 lines = ceil_div<i64>(p.batch.capacity / p.cache.page_size.value * stride, 128);
   return static_cast<int>(lesser<i64>(lines, 2048 / greater(p.batch.packing.sequences, 1)));
 }
 
@@ -114,7 +117,8 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
                 c};
   share_out(plan, target.sm_count, 24 * 1024, tune);
   plan.table_lines = tune("prefetch", 1) * table_lines(problem.params);
-  plan.promotion = tune("promotion", 0);
+  plan.late_release = tune("late", 1) != 0;
+  plan.promotion = tune("promotion", c.heads * c.row_bytes() >= 128 ? 2 : 0);
   plan.streaming = tune("streaming", 1) != 0;
 
   Config merging{};
@@ -125,10 +129,11 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   merging.heads = c.heads;
   merging.rows = c.tile_rows();
   merging.row_warps = 1;
-  merging.warps = tune("merge_warps", 4);
-  const int items = c.block_rows() * c.head_dim / 8;
+  merging.warps = tune("merge_warps", 8);
+  const int items = c.block_rows() * c.head_dim / 4;
   plan.merge = {.kernel = {merge, merging},
                 .threads = merging.threads(),
+ .shared_bytes = merging.shared_bytes(),
                 .dependent = target.arch >= 90 && tune("merge_pdl", 1) != 0};
   if (problem.params.batch.packing.sequences_to_visit() > 0) {
     plan.grid = {plan.blocks, 1, 1};
@@ -144,7 +149,11 @@ Params Schedule::complete(const Problem& problem) const {
   p.tile_cost = tile_cost;
   p.least_share = least_share;
   p.whole_cost = whole_cost;
-  p.table_lines = table_lines;
+  p.head_tiles = p.cache.heads / config.heads;
+  p.per_block = 1.0 / blocks;
+  p.table_rows = table_lines > 0 ? p.batch.packing.sequences : 0;
+  p.table_lines = Divisor::of(greater(table_lines, 1));
+  p.late_release = late_release;
   p.streaming = streaming;
   p.labels = reinterpret_cast<Label*>(problem.workspace.data);
   p.parts = problem.workspace.data + label_bytes();
@@ -175,6 +184,7 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*
     for (const bool mappable : {false, alignment == 16}) {
       variant.mappable = mappable;
       for (variant.query_len = 1; variant.query_len <= 256; variant.query_len *= 2) {
+        variant.config.single = variant.query_len == 1 && !variant.config.ragged;
         problems.push_back(variant);
       }
     }

@@ -34,7 +34,7 @@ class Queries {
 #pragma unroll
     for (int r = 0; r < Rows<c>::of_lane; ++r) {
       const float factor = factor_of(pairs[r]);
-      scales[r] = fmaxf(fabsf(scale) / factor, 0x1p-120F);
+      scales[r] = fmaxf(quotient(fabsf(scale), factor), 0x1p-120F);
       const float signed_factor = scale < 0 ? -factor : factor;
 #pragma unroll
       for (int i = 0; i < 2 * steps; ++i) {
@@ -70,13 +70,13 @@ class Queries {
     constexpr int size = size_of(c.query);
 #pragma unroll
     for (int r = 0; r < Rows<c>::of_lane; ++r) {
-      const int row = first_row + Rows<c>::row(r);
+      // Rows past the last repeat it, which spares each load a test.
+      const int row = lesser(first_row + Rows<c>::row(r), tile.rows - 1);
       const auto [sequence, token, query_head] = place_of(c, tile, head, row);
       const char* address = p.q.at(sequence, token, query_head) + channel_of(0) * size;
 #pragma unroll
       for (int i = 0; i < 2 * steps; ++i) {
-        const bool live =
-            row < tile.rows && (c.padded_dim() == c.head_dim || channel_of(i) < c.head_dim);
+        const bool live = c.padded_dim() == c.head_dim || channel_of(i) < c.head_dim;
         const int offset = (channel_of(i) - channel_of(0)) * size;
         pairs[r][i] = load_chunk<elements * size>(address + offset, live ? 2 * size : 0).word[0];
       }

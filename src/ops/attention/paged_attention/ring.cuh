@@ -14,8 +14,10 @@ struct Shared {
   char stages[c.stages][c.stage_bytes()];
   Chunk desks[c.warps][c.desk_bytes() / 16];
   Weight weights[c.warps][c.rows];
-  struct Row {
-    float sink, output_scale;
+  /// Where a row's results go: to out and lse, or to the workspace. Null if nowhere.
+  struct alignas(16) Row {
+    char *values, *weight;
+    float sink, v_scale, out_scale;
   } rows[c.block_rows()];
   Barrier filled[c.stages], emptied[c.stages];
   i64 warp_costs[c.warps + c.feeders];

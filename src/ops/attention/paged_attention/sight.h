@@ -25,6 +25,10 @@ struct Sight {
   }
 };
 
+PLAIT_INLINE int token_of(const Config& c, int row) {
+  return c.single ? 0 : static_cast<int>(static_cast<u32>(row) / c.group);
+}
+
 /// A sequence with more tokens than a mask has bits is a prefill chunk, and causal.
 PLAIT_INLINE bool is_masked(const Config& c, const Sequence& s) {
   return c.tree && s.tokens <= max_drafts;
@@ -56,8 +60,8 @@ PLAIT_INLINE TileSight tile_sight(const Config& c, const Params& p, const Sequen
                                   int first_row, int rows) {
   const bool masked = is_masked(c, s);
   // One past the positions of the tile's first token and its last.
-  const int low = s.past() + 1 + (masked ? 0 : first_row / c.group);
-  const int high = masked ? s.length : s.past() + 1 + (first_row + rows - 1) / c.group;
+  const int low = s.past() + 1 + (masked ? 0 : token_of(c, first_row));
+  const int high = masked ? s.length : s.past() + 1 + token_of(c, first_row + rows - 1);
   const int first = greater(low - p.window, 0);
   return {.any = {first, rows > 0 ? greater(high, first) : first},
           .all = {high - p.window, masked ? s.past() : low}};

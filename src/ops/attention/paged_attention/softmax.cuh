@@ -19,7 +19,7 @@ class RunningSoftmax {
         value_address_(head * head_bytes<c> + granule_offset<c>(lane_id() % 16, lane_id() / 16)) {
     for_rows([&](int r) {
       weights_[r] = {no_level, 0};
-      masks_[r] = read_mask(c, p, piece.sequence, token_of(r));
+      masks_[r] = read_mask(c, p, piece.sequence, token_at(r));
     });
   }
 
@@ -35,7 +35,7 @@ class RunningSoftmax {
     }
     if (!piece.sight.all.cover(first_key, c.slice)) {
       Sight sights[rows];
-      for_rows([&](int r) { sights[r] = sight_of(c, p, piece.sequence, token_of(r), masks_[r]); });
+      for_rows([&](int r) { sights[r] = sight_of(c, p, piece.sequence, token_at(r), masks_[r]); });
       for_scores(scores, [&](int r, int key, float& score) {
         if (!sights[r].sees(c, first_key + key)) score = -infinity();
       });
@@ -55,24 +55,25 @@ class RunningSoftmax {
     });
   }
 
-  /// Writes `c.columns` channels of a band's rows, from `first_channel`.
-  PLAIT_INLINE void publish_outputs(int band, int first_channel, float (*to)[c.columns + 8]) const {
+  /// Writes `c.columns` channels of a band's rows, from `first_channel`, each row times its factor.
+  PLAIT_INLINE void publish_outputs(int band, int first_channel, const float* factors,
+                                    float (*to)[c.desk_width()]) const {
     struct alignas(8) Pair {
       float low, high;
     };
 #pragma unroll
     for (int half = 0; half < c.exchange_rows() / 8; ++half) {
-      auto* row = reinterpret_cast<Pair*>(to[Rows<c>::row(half)]);
+      float* row = to[Rows<c>::row(half)];
 #pragma unroll
       for (int n = 0; n < c.columns / 8 && first_channel + 8 * n < c.padded_dim(); n += 2) {
         const float* first = outputs_[band][first_channel / 8 + n][half];
         const float* second = outputs_[band][first_channel / 8 + n + 1][half];
-        if constexpr (size_of(c.cache) == 1) {  // The even channels of 16, and the odd ones.
-          row[4 * n + lane_id() % 4 * 2] = {first[0], second[0]};
-          row[4 * n + lane_id() % 4 * 2 + 1] = {first[1], second[1]};
+        const Channels mixed = Channels{first[0], second[0], first[1], second[1]}.times(factors[2 * band + half]);
+        if constexpr (size_of(c.cache) == 1) {  // The two hold the even channels of 16, and the odd.
+          reinterpret_cast<Channels*>(row)[2 * n + lane_id() % 4] = mixed;
         } else {
-          row[4 * n + lane_id() % 4] = {first[0], first[1]};
-          row[4 * n + 4 + lane_id() % 4] = {second[0], second[1]};
+          reinterpret_cast<Pair*>(row)[4 * n + lane_id() % 4] = {mixed.values[0], mixed.values[2]};
+          reinterpret_cast<Pair*>(row)[4 * n + 4 + lane_id() % 4] = {mixed.values[1], mixed.values[3]};
         }
       }
     }
@@ -87,7 +88,7 @@ class RunningSoftmax {
   // [band, eight keys, upper or lower eight rows, key]
   using Scores = float[bands][2 * granules][2][2];
 
-  PLAIT_INLINE int token_of(int r) const { return (first_row_ + Rows<c>::row(r)) / c.group; }
+  PLAIT_INLINE int token_at(int r) const { return token_of(c, first_row_ + Rows<c>::row(r)); }
 
   // What turns a score into a logit in base 2.
   PLAIT_INLINE float slope(const Params& p, int r) const {

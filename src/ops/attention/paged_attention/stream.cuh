@@ -1,10 +1,10 @@
 // out = softmax(scale * q . K) V, over the keys that each row sees.
 //
-// Bound by memory up to about 100 rows for each byte of a cache element, so the aim is never to
-// stop reading. One block stays on each multiprocessor and takes an equal share of the batch
+// Bound by memory up to about 100 rows for each byte of a cache element, so the aim is never to stop
+// reading. One block stays on each multiprocessor and takes an equal share of the batch
 // (schedule.h). Its last warps stream slices of K and V through a ring in shared memory (feed.cuh);
-// the others attend to them with mma.sync (attend.cuh), widening 8-bit numbers to fp16 in
-// registers, which is exact. Tiles that were split are finished by merge.cuh.
+// the others attend to them with mma.sync (attend.cuh), widening 8-bit numbers to fp16 in registers,
+// which is exact. Tiles that were split are finished by merge.cuh.
 #pragma once
 
 #include "ops/attention/paged_attention/attend.cuh"
@@ -12,50 +12,68 @@
 
 namespace plait::attention {
 
-/// The pages of a share are known only after the lengths, so meanwhile the blocks bring in the
-/// table.
+/// The pages of a share are known only after the lengths, so meanwhile the blocks bring in the table.
 PLAIT_INLINE void prefetch_page_table(const Params& p) {
-  if (p.table_lines == 0) return;
-  const u32 line = thread_id() * p.blocks + grid_across();
-  const u32 sequence = line / p.table_lines;
-  if (sequence >= static_cast<u32>(p.batch.packing.sequences)) return;
-  prefetch_line(p.batch.page_table.view.at(sequence) + line % p.table_lines * 128L);
+  const int line = lane_id() * p.blocks + static_cast<int>(grid_across());
+  const int sequence = p.table_lines.quotient(line);
+  if (sequence >= p.table_rows) return;
+  prefetch_line(p.batch.page_table.view.at(sequence) + p.table_lines.remainder(line) * 128L);
+}
+
+/// For all warps but the first, which goes straight for the lengths. A warp can set up only one
+/// barrier at a time.
+template <Config c>
+PLAIT_INLINE void prepare(const Params& p, Shared<c>& shared) {
+  constexpr int warps = c.warps + c.feeders;
+  if (warp_id() == warps - 1) prefetch_page_table(p);
+  if (lane_id() != 0) return;
+  if (c.bulk && warp_id() >= warps - 2) prefetch_map(warp_id() % 2 == 0 ? p.k_map : p.v_map);
+#pragma unroll 1
+  for (int stage = warp_id() - 1; stage < c.stages; stage += warps - 1) {
+    shared.filled[stage].init(warp_size);
+    shared.emptied[stage].init(Attender<c>::threads);
+  }
+  if constexpr (c.bulk) publish_barriers();
 }
 
 /// Every block sums all sequences' costs for itself; each thread has a run of them.
 template <Config c>
 PLAIT_INLINE Start find_start(const Params& p, Shared<c>& shared) {
   const int sequences = p.batch.packing.sequences;
-  const int run = ceil_div(sequences, c.threads());
-  const int first = lesser(thread_id() * run, sequences);
-  const int end = lesser(first + run, sequences);
-  const auto cost_of = [&](int i) { return load_of(c, p, p.batch.sequence(c.ragged, i)).total(); };
-  i64 mine = 0;
+  const int run = static_cast<int>(ceil_div<u32>(sequences, c.threads()));
+  Sequence first{thread_id() * run, 0, 0, 0};
+  if (first.index < sequences) first = sequence_of(c, p, first.index);
+  const int end = lesser(first.index + run, sequences);
+  i64 cost = first.index < end ? load_of(c, p, first).total() : 0;
+  i64 mine = cost;
 #pragma unroll 1
-  for (int i = first; i < end; ++i) mine += cost_of(i);
-  i64 before = running_sum(mine);
-  if (lane_id() == warp_size - 1) shared.warp_costs[warp_id()] = before;
-  if (thread_id() == 0) shared.start = {1, 0, sequences};
-  __syncthreads();
+  for (int i = first.index + 1; i < end; ++i) mine += load_of(c, p, sequence_of(c, p, i)).total();
 
+  const int warps = run == 1 ? ceil_div(sequences, warp_size) : c.warps + c.feeders;
+  i64 before = sequences > 1 ? running_sum(mine) : mine;
+  i64 total = __shfl_sync(whole_warp, before, sequences > 1 ? warp_size - 1 : 0);
   before -= mine;
-  i64 total = 0;
+  if (warps > 1) {
+    if (lane_id() == 0) shared.warp_costs[warp_id()] = total;
+    __syncthreads();
+    total = 0;
 #pragma unroll
-  for (int warp = 0; warp < c.warps + c.feeders; ++warp) {
-    total += shared.warp_costs[warp];
-    if (warp < warp_id()) before += shared.warp_costs[warp];
+    for (int warp = 0; warp < c.warps + c.feeders; ++warp) {
+      total += shared.warp_costs[warp];
+      if (warp < warp_id()) before += shared.warp_costs[warp];
+    }
   }
   const i64 share = share_of(p, total);
-  const i64 begin = grid_across() * share;
-  if (begin >= before && begin < before + mine) {
-    int sequence = first;
+  i64 skipped = grid_across() * share - before;
+  if (thread_id() == 0 && skipped >= total) shared.start.sequence.index = sequences;
+  if (skipped >= 0 && skipped < mine) {
 #pragma unroll 1
-    for (; sequence + 1 < end; ++sequence) {
-      const i64 cost = cost_of(sequence);
-      if (begin < before + cost) break;
-      before += cost;
+    while (skipped >= cost) {
+      skipped -= cost;
+      first = sequence_of(c, p, first.index + 1);
+      cost = load_of(c, p, first).total();
     }
-    shared.start = {share, before, sequence};
+    shared.start = {share, skipped, first};
   }
   __syncthreads();
   return shared.start;
@@ -63,12 +81,11 @@ PLAIT_INLINE Start find_start(const Params& p, Shared<c>& shared) {
 
 template <Config c>
 PLAIT_INLINE void zero_unowned_rows(const Params& p) {
-  constexpr int across = c.head_dim / Partial::channels;
+  constexpr int across = c.head_dim / Channels::count;
   p.batch.packing.for_unowned(static_cast<int>(grid_across()), p.blocks, [&](i64 token) {
 #pragma unroll 1
     for (int i = thread_id(); i < p.cache.heads * c.group * across; i += Attender<c>::threads) {
-      write_output<c>(p, {0, static_cast<int>(token), i / across}, i % across * Partial::channels,
-                      {});
+      write_output<c>(p, {0, static_cast<int>(token), i / across}, i % across * Channels::count, {});
     }
   });
 }
@@ -78,33 +95,26 @@ PLAIT_INLINE void stream(const Params& p) {
   static_assert(sizeof(Shared<c>) <= c.shared_bytes());
   // A barrier tells only odd rounds from even, so a stage must always go to the same warps.
   static_assert(c.stages % c.feeders == 0 && c.stages % (c.warps / c.heads) == 0);
-  auto& ring = shared_in_register<Shared<c>>();
-  const int block = static_cast<int>(grid_across());
-  if (const int stage = c.threads() - 1 - thread_id(); stage < c.stages) {
-    ring.filled[stage].init(warp_size);
-    ring.emptied[stage].init(Attender<c>::threads);
-    if constexpr (c.bulk) {
-      if (stage < 2) prefetch_map(stage == 0 ? p.k_map : p.v_map);
-      fence_for_copy_engine();
-    }
-  }
-  prefetch_page_table(p);
+  auto& ring = shared<Shared<c>>();
+  if (warp_id() > 0) prepare(p, ring);
   wait_for_previous_kernel();
-  release_next_kernel();
-  if (thread_id() == 0) p.labels[2L * block].parts = p.labels[2 * block + 1].parts = 0;
+  if (!p.late_release) release_next_kernel();
   const Start start = find_start(p, ring);
 
   // Twelve warps start with 168 registers each, too few for some tiles' outputs.
   constexpr bool crowded = c.warps == 8 && c.feeders == 4;
   if (warp_id() >= c.warps) {
     if constexpr (crowded) change_registers<168, 56>();
-    Feeder<c> feeder(p, ring);
-    for_pieces(c, p, start, block, [&](const Piece& piece) { feeder.feed(piece); });
+    Feeder<c> feeder(p, shared_in_register<Shared<c>>());
+    for_pieces(c, p, start, [&](const Piece& piece) { feeder.feed(piece); });
+    // No sooner, or the merge's blocks pile up on whichever multiprocessors have room.
+    release_next_kernel();
     wait_for_own_copies();
   } else {
     if constexpr (crowded) change_registers<168, 224>();
-    Attender<c> attender(p, ring);
-    for_pieces(c, p, start, block, [&](const Piece& piece) { attender.attend(piece); });
+    if (thread_id() == 0) p.labels[2L * grid_across()].parts = p.labels[2 * grid_across() + 1].parts = 0;
+    Attender<c> attender(p, shared_in_register<Shared<c>>());
+    for_pieces(c, p, start, [&](const Piece& piece) { attender.attend(piece); });
     if (c.ragged) zero_unowned_rows<c>(p);
   }
 }
