@@ -60,6 +60,12 @@ PLAIT_INLINE void page_box_load(u32 to, const TensorMap& map, int page, int toke
       : "memory");
 }
 
+PLAIT_INLINE void page_box_prefetch(const TensorMap& map, int page, int token, int head) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];" ::"l"(&map),
+               "r"(token), "r"(head), "r"(page)
+               : "memory");
+}
+
 /// What lies outside the tensor is not written.
 PLAIT_INLINE void box_store(const TensorMap& map, int token, int head, int channel, u32 from) {
   asm volatile(

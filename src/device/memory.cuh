@@ -168,6 +168,15 @@ PLAIT_INLINE void store_chunk(char* address, const Chunk& chunk, int bytes = 16)
   }
 }
 
+PLAIT_INLINE Chunk load_shared_chunk(u32 address) {
+  Chunk chunk;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+               : "r"(address)
+               : "memory");
+  return chunk;
+}
+
 /// Up to a chunk of elements, in one access if they are `aligned` to their joint size.
 template <DType dtype, int count>
 PLAIT_INLINE Chunk load_elements(const char* address, bool aligned) {

@@ -42,13 +42,7 @@ class PanelCopier {
 
   PLAIT_INLINE void store(const Window& window, Panel panel) const {
     for_chunks(panel, window, [&](u32 from, char* to, bool live) {
-      Chunk chunk;
-      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]),
-                     "=r"(chunk.word[3])
-                   : "r"(from)
-                   : "memory");
-      store_chunk<alignment>(to, chunk, live ? 16 : 0);
+      store_chunk<alignment>(to, load_shared_chunk(from), live ? 16 : 0);
     });
   }
 

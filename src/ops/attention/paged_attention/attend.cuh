@@ -30,7 +30,7 @@ class Attender {
     const Row row = read_row(piece.label);
     RunningSoftmax<c> softmax(p_, piece, member() % c.heads, first_row, shared_.desks[warp_id()]);
     if (thread_id() < c.block_rows()) shared_.rows[thread_id()] = row;
-    if (piece.label.parts > 1 && thread_id() == 0) p_.labels[slot(piece.label)] = piece.label;
+    if (piece.label.parts > 1 && thread_id() == 0) p_.labels[label_of(block(), piece.label.part)] = piece.label;
     const bool split = piece.label.parts > 1;
 
     Turn<c> turn(taken_ + team);
@@ -52,12 +52,13 @@ class Attender {
   using Desk = float (*)[c.desk_width()];
   static constexpr int most_teams = c.warps / c.heads / (c.ragged ? 1 : c.row_warps);
 
+  /// That share a row, when the teams add up.
+  static constexpr int row_lanes = greater(warp_size * most_teams / c.exchange_rows(), 8);
+
   PLAIT_INLINE int member() const { return warp_id() & (team_size_ - 1); }
   PLAIT_INLINE Desk desk(int warp) const { return reinterpret_cast<Desk>(shared_.desks[warp]); }
 
-  static PLAIT_INLINE int slot(const Label& label) {
-    return slot_of(static_cast<int>(grid_across()), label.part);
-  }
+  static PLAIT_INLINE int block() { return static_cast<int>(grid_across()); }
 
   // The block's rows lie in the order of a team's warps. Each thread sees to one. Only a tile's first
   // part has the sinks.
@@ -74,79 +75,76 @@ class Attender {
              p_.v_scale(sequence, label.tile.first_head + head),
              p_.out_scale(sequence, label.tile.first_head + head)};
     if (label.parts > 1) {
-      const PartRow part = part_row(c, p_, slot(label), head, row);
+      const PartRow part = part_row(c, p_, slot_of(block(), label.part), head, row);
       read.values = reinterpret_cast<char*>(part.values);
       read.weight = reinterpret_cast<char*>(part.weight);
     }
     return read;
   }
 
-  // The teams agree on each row's level first, so that their outputs then only need adding.
   PLAIT_INLINE void finish(const RunningSoftmax<c>& softmax, bool split) {
     softmax.publish_weights(shared_.weights[warp_id()]);
-    sync_threads<1, threads>();
-    float factors[Rows<c>::of_lane];
-#pragma unroll
-    for (int r = 0; r < Rows<c>::of_lane; ++r) factors[r] = settle(8 * r + static_cast<int>(thread_id_here() % warp_size / 4), split);
+    if (c.shared_queries) __syncwarp();  // They have been read, and the desk is free.
 #pragma unroll
     for (int band = 0; band < Rows<c>::bands; ++band) {
 #pragma unroll
       for (int first_channel = 0; first_channel < c.head_dim; first_channel += c.columns) {
-        softmax.publish_outputs(band, first_channel, factors, desk(warp_id()));
+        softmax.publish_outputs(band, first_channel, desk(warp_id()));
         sync_threads<1, threads>();
-        add_up(16 * band, first_channel, split);
+        const u32 thread = thread_id_here();
+#pragma unroll 1
+        for (u32 row = thread / row_lanes; row < team_size_ * c.exchange_rows(); row += threads / row_lanes) {
+          add_up(row / c.exchange_rows(), 16 * band, row % c.exchange_rows(), first_channel, thread % row_lanes, split);
+        }
         sync_threads<1, threads>();
       }
     }
   }
 
-  // Writes the weight of one of the warp's rows, and returns what its outputs are to be multiplied by.
-  PLAIT_INLINE float settle(int row, bool split) const {
-    const Row& to = shared_.rows[member() * c.rows + row];
+  // Takes one lane's channels of a row from each team's desk, in a fixed order, and writes them.
+  PLAIT_INLINE void add_up(u32 member, int band_row, u32 row, int first_channel, u32 lane, bool split) const {
+    const Row to = shared_.rows[member * c.rows + band_row + row];
+    const auto warp_of = [&](int team) { return team * team_size_ + member; };
+    const auto exists = [&](int team) { return team * team_size_ < c.warps; };
     Weight weights[most_teams + 1];
 #pragma unroll
     for (int team = 0; team < most_teams; ++team) {
-      const int warp = team * team_size_ + member();
-      weights[team] = team * team_size_ < c.warps ? shared_.weights[warp][row] : Weight{no_level, 0};
+      weights[team] = exists(team) ? shared_.weights[warp_of(team)][band_row + row] : Weight{no_level, 0};
     }
-    weights[most_teams] = Weight::of_sink(to.sink);
+    weights[most_teams] = c.sinks == DType::none ? Weight{no_level, 0} : Weight::of_sink(to.sink);
     const Weight total = sum_of(weights);
-    if (warp_id() < team_size_ && lane_id() % 4 == 0 && to.weight != nullptr) {
-      if (split) {
-        *reinterpret_cast<Weight*>(to.weight) = total;
-      } else {
-        *reinterpret_cast<float*>(to.weight) = total.log_sum_exp();
-      }
-    }
-    return total.factor_for(shared_.weights[warp_id()][row]) * (split ? 1 : total.reciprocal()) *
-           quotient(to.v_scale, to.out_scale);
-  }
+    const float scale = (split ? 1 : total.reciprocal()) * quotient(to.v_scale, to.out_scale);
 
-  // A thread takes four channels of a row from each team's desks, in a fixed order.
-  PLAIT_INLINE void add_up(int band_row, int first_channel, bool split) const {
-    constexpr u32 across = c.columns / Channels::count;
-    const u32 items = team_size_ * c.exchange_rows() * across;
-    const u32 thread = thread_id_here();
-#pragma unroll 2
-    for (u32 first = 0; first < items; first += threads) {
-      const u32 item = first + thread;
-      if (c.exchange_rows() * across * c.heads % threads != 0 && item >= items) break;
-      const u32 column = item % across * Channels::count;
-      const u32 row = item / across % c.exchange_rows();
-      const int warp = static_cast<int>(item / across / c.exchange_rows());
-      char* to = shared_.rows[warp * c.rows + band_row + row].values;
-      Channels sum = Channels::at(&desk(warp)[row][column]);
+    constexpr int step = row_lanes * Channels::count;
+    const int column = static_cast<int>(lane) * Channels::count;
+    const auto for_channels = [&](auto visit) {
 #pragma unroll
-      for (int team = 1; team < most_teams; ++team) {
-        if (team * team_size_ < c.warps) sum.add(Channels::at(&desk(team * team_size_ + warp)[row][column]), 1);
+      for (int i = 0; i * step < c.columns; ++i) {
+        const int width = lesser(c.columns, c.head_dim - first_channel);
+        if ((i + 1) * step <= width || i * step + column < width) visit(i, i * step + column);
       }
-      const i64 channel = first_channel + column;
-      if (to == nullptr || (c.head_dim % c.columns != 0 && channel >= c.head_dim)) continue;
-      if (split) {
-        store_channels<DType::float32>(to + channel * 4, sum, true);
-      } else {
-        store_channels<c.output>(to + channel * size_of(c.output), sum, p_.aligned);
-      }
+    };
+    Channels sums[ceil_div(c.columns, step)] = {};
+#pragma unroll
+    for (int team = 0; team < most_teams; ++team) {
+      if (!exists(team)) break;
+      const float factor = total.factor_for(weights[team]) * scale;
+      for_channels([&](int i, int at) { sums[i].add(Channels::at(&desk(warp_of(team))[row][at]), factor); });
+    }
+
+    if (to.values == nullptr) return;
+    const auto store = [&]<DType dtype>(bool aligned) {
+      for_channels([&](int i, i64 at) {
+        store_channels<dtype>(to.values + (first_channel + at) * size_of(dtype), sums[i], aligned);
+      });
+    };
+    const bool first = first_channel == 0 && lane == 0 && to.weight != nullptr;
+    if (split) {
+      store.template operator()<DType::float32>(true);
+      if (first) store_pair<DType::float32, true>(to.weight, {total.level, total.sum});
+    } else {
+      p_.aligned ? store.template operator()<c.output>(true) : store.template operator()<c.output>(false);
+      if (first) store_float<DType::float32>(to.weight, total.log_sum_exp());
     }
   }
 

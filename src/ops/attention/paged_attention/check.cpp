@@ -78,7 +78,7 @@ void describe_layout(Problem& problem) {
   problem.mappable = fits_tensor_map(p.cache.k, problem.cache_bytes()) &&
                      fits_tensor_map(p.cache.v, problem.cache_bytes());
   p.aligned =
-      row_alignment(p.q) >= 4 * size_of(c.query) && row_alignment(p.out) >= 4 * size_of(c.output);
+      row_alignment(p.q) >= 8 * size_of(c.query) && row_alignment(p.out) >= 8 * size_of(c.output);
 }
 
 }  // namespace

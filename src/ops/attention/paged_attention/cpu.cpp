@@ -36,7 +36,7 @@ class Worker {
       aim(piece, slice * c_.slice);
       attend_slice_(slice_);
     }
-    finish(piece.label, slot_of(block, piece.label.part));
+    finish(piece.label, block);
   }
 
  private:
@@ -79,13 +79,13 @@ class Worker {
     }
   }
 
-  void finish(const Label& label, int slot) const {
+  void finish(const Label& label, int block) const {
     const Tile& tile = label.tile;
     const float scale = p_.v_scale(tile.sequence, tile.first_head) / p_.out_scale(tile.sequence, tile.first_head);
-    if (label.parts > 1) p_.labels[slot] = label;
+    if (label.parts > 1) p_.labels[label_of(block, label.part)] = label;
     for (int row = 0; row < label.tile.rows; ++row) {
       const Place place = place_of(c_, label.tile, 0, row);
-      const PartRow part = part_row(c_, p_, slot, 0, row);
+      const PartRow part = part_row(c_, p_, slot_of(block, label.part), 0, row);
       float sink = -infinity();
       if (c_.sinks != DType::none && label.part == 0) {
         cpu::widen(c_.sinks, p_.sinks.at(place.head), 0, 1, &sink);
@@ -111,15 +111,15 @@ class Worker {
   CpuSlice slice_;
 };
 
-// Finishes the rows that fall to a slot.
-void merge(const Config& c, const Params& p, int slot) {
-  const Label& label = p.labels[slot];
+// Finishes the rows that fall to one label.
+void merge(const Config& c, const Params& p, int index) {
+  const Label& label = p.labels[index];
   if (label.parts == 0) return;
   for (int row = label.part; row < label.tile.rows; row += label.parts) {
     for (int channel = 0; channel < c.head_dim; channel += Channels::count) {
       Partial sum;
       for (int part = 0; part < label.parts; ++part) {
-        const PartRow from = part_row(c, p, slot_of(slot / 2 - label.part + part, part), 0, row);
+        const PartRow from = part_row(c, p, slot_of(index / 2 - label.part + part, part), 0, row);
         sum = sum_of({sum, Partial{*from.weight, Channels::at(from.values + channel)}});
       }
       write_output(c, p, place_of(c, label.tile, 0, row), channel, sum);
@@ -151,7 +151,7 @@ void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
     }
   });
   parallel_for(2 * blocks, grain_for_bytes(c.part_bytes()), [&](i64 begin, i64 end) {
-    for (i64 slot = begin; slot < end; ++slot) merge(c, p, static_cast<int>(slot));
+    for (i64 index = begin; index < end; ++index) merge(c, p, static_cast<int>(index));
   });
   p.batch.packing.for_unowned(0, 1, [&](i64 token) {
     for (int head = 0; head < p.cache.heads * c.group; ++head) {

@@ -53,12 +53,14 @@ struct Config {
   /// What the tensor cores multiply. fp16 holds every 8-bit number exactly.
   constexpr DType operand() const { return cache == DType::bfloat16 ? cache : DType::float16; }
   constexpr int row_bytes() const { return head_dim * size_of(cache); }
-  /// A warp reads rows 32 bytes at a time.
+  /// A warp reads values 32 bytes at a time.
   constexpr int padded_dim() const { return round_up(row_bytes(), 32) / size_of(cache); }
 
   /// In the ring a granule lies as [head, line of the row, key, line_bytes()], swizzled.
   constexpr int line_bytes() const { return round_up(row_bytes(), 64) % 128 == 0 ? 128 : 64; }
   constexpr int lines() const { return ceil_div(row_bytes(), line_bytes()); }
+  /// Keys are read in whole lines.
+  constexpr int key_dim() const { return lines() * line_bytes() / size_of(cache); }
   constexpr int granule_bytes() const { return heads * lines() * granule * line_bytes(); }
   constexpr int stage_bytes() const { return 2 * slice / granule * granule_bytes(); }
 
@@ -67,13 +69,12 @@ struct Config {
   constexpr int desk_width() const { return columns + 16 / size_of(cache); }
   /// A warp's own shared memory holds its queries, and afterwards its outputs.
   constexpr int desk_bytes() const {
-    return greater(shared_queries ? greater(rows, 16) * padded_dim() * 2 : 0,
+    return greater(shared_queries ? greater(rows, 16) * key_dim() * 2 : 0,
                    exchange_rows() * desk_width() * 4);
   }
 
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
-    if (merging) return 24 * threads();
     return stages * (stage_bytes() + 16) + warps * (desk_bytes() + 8 * rows) + 32 * block_rows() +
            256;
   }
@@ -104,7 +105,10 @@ struct Params {
   /// How much of the page table to prefetch.
   int table_rows;
   Divisor table_lines;
-  bool aligned;  ///< The rows of q and out, to four elements.
+  /// Warps that bring a granule into L2 before the schedule is known.
+  int scouts;
+  Divisor scouted_heads, scouted_sequences;
+  bool aligned;  ///< The rows of q and out, to eight elements.
   bool streaming, late_release;
   Cache cache;
   View<4> q, out;  ///< [sequence, token, head, channel]
@@ -113,7 +117,7 @@ struct Params {
   View<1> sinks;
   Factor q_scale, k_scale, v_scale, out_scale;
   float softmax_scale, soft_cap;
-  Label* labels;  ///< Two slots for each block.
+  Label* labels;  ///< Two for each block, like the slots for parts.
   char* parts;
 };
 

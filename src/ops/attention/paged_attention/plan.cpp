@@ -63,7 +63,7 @@ void fit_ring(Config& c, const Target& target, const Tuning& tune) {
   const int wanted = tune("ring_kib", 128) * 1024 / c.stage_bytes();
   c.stages = clamped(wanted / least * least, least, 64);
   while (!fits() && c.stages > least) c.stages -= least;
-  c.in_flight = round_up(ceil_div(tune("flight_kib", 64) * 1024, c.stage_bytes()), c.feeders);
+  c.in_flight = round_up(ceil_div(tune("flight_kib", 96) * 1024, c.stage_bytes()), c.feeders);
 }
 
 void share_out(Schedule& plan, int blocks, int bytes_per_tile, const Tuning& tune) {
@@ -115,8 +115,10 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
                  .shared_bytes = c.shared_bytes(),
                  .dependent = problem.dependent && target.arch >= 90},
                 c};
-  share_out(plan, target.sm_count, 24 * 1024, tune);
+  share_out(plan, target.sm_count, 48 * 1024, tune);
   plan.table_lines = tune("prefetch", 1) * table_lines(problem.params);
+  const bool whole_sight = problem.params.window == max_length && problem.params.batch.packing.sequences > 0;
+  plan.scouts = whole_sight ? tune("scout_kib", 32) * 1024 / (2 * c.granule_bytes()) : 0;
   plan.late_release = tune("late", 1) != 0;
   plan.promotion = tune("promotion", c.heads * c.row_bytes() >= 128 ? 2 : 0);
   plan.streaming = tune("streaming", 1) != 0;
@@ -129,16 +131,13 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   merging.heads = c.heads;
   merging.rows = c.tile_rows();
   merging.row_warps = 1;
-  merging.warps = tune("merge_warps", 8);
-  const int items = c.block_rows() * c.head_dim / 4;
+  merging.warps = tune("merge_warps", c.block_rows() * c.head_dim > 4096 ? 12 : 8);
   plan.merge = {.kernel = {merge, merging},
                 .threads = merging.threads(),
- .shared_bytes = merging.shared_bytes(),
                 .dependent = target.arch >= 90 && tune("merge_pdl", 1) != 0};
   if (problem.params.batch.packing.sequences_to_visit() > 0) {
     plan.grid = {plan.blocks, 1, 1};
-    plan.merge.grid = {lesser(ceil_div(items, tune("merge_items", 2) * merging.threads()), 4),
-                       2L * plan.blocks, 1};
+    plan.merge.grid = {2L * plan.blocks, 1, 1};
   }
   return plan;
 }
@@ -153,6 +152,9 @@ Params Schedule::complete(const Problem& problem) const {
   p.per_block = 1.0 / blocks;
   p.table_rows = table_lines > 0 ? p.batch.packing.sequences : 0;
   p.table_lines = Divisor::of(greater(table_lines, 1));
+  p.scouts = scouts;
+  p.scouted_heads = Divisor::of(p.head_tiles);
+  p.scouted_sequences = Divisor::of(greater(p.batch.packing.sequences, 1));
   p.late_release = late_release;
   p.streaming = streaming;
   p.labels = reinterpret_cast<Label*>(problem.workspace.data);

@@ -19,8 +19,16 @@ struct Rows {
 template <Config c>
 class Queries {
  public:
+  /// Of a key's row, that a lane reads.
+  static constexpr int chunks = c.lines() * c.line_bytes() / 64;
   /// Of 16 channels.
-  static constexpr int steps = c.padded_dim() / 16;
+  static constexpr int steps = c.key_dim() / 16;
+
+  /// A sum may take its channels in any order, so a lane takes whole chunks, of keys and queries alike.
+  static PLAIT_INLINE int chunk_of(int i) {
+    constexpr int per_line = c.line_bytes() / 64;
+    return (i / per_line * 4 + lane_id() % 4) * per_line + i % per_line;
+  }
 
   /// Reads rows `first_row` onwards of one of the tile's heads. Sets `scales`, which are positive,
   /// to what turns each row's products into logits.
@@ -28,7 +36,7 @@ class Queries {
                        float (&scales)[Rows<c>::of_lane])
       : desk_(desk + lane_id()) {
     u32 pairs[Rows<c>::of_lane][2 * steps];
-    p.aligned ? load<2>(p, tile, head, first_row, pairs) : load<1>(p, tile, head, first_row, pairs);
+    p.aligned ? load<true>(p, tile, head, first_row, pairs) : load<false>(p, tile, head, first_row, pairs);
     const float scale = logit_scale(p, tile.sequence, tile.first_head + head);
     Chunk operands[Rows<c>::bands][steps] = {};
 #pragma unroll
@@ -57,28 +65,24 @@ class Queries {
  private:
   static constexpr int kept = c.shared_queries ? 1 : Rows<c>::bands * steps;
 
-  // A lane reads four neighbouring channels of an 8-bit key at once, so its queries follow suit.
-  static PLAIT_INLINE int channel_of(int pair) {
-    const int lane = lane_id() % 4;
-    return pair / 2 * 16 +
-           (size_of(c.cache) == 1 ? 4 * lane + pair % 2 * 2 : pair % 2 * 8 + 2 * lane);
-  }
-
-  template <int elements>
+  template <bool aligned>
   static PLAIT_INLINE void load(const Params& p, const Tile& tile, int head, int first_row,
                                 u32 (&pairs)[Rows<c>::of_lane][2 * steps]) {
     constexpr int size = size_of(c.query);
+    constexpr int eights = 2 / size_of(c.cache);  // In a chunk of a key.
 #pragma unroll
     for (int r = 0; r < Rows<c>::of_lane; ++r) {
       // Rows past the last repeat it, which spares each load a test.
       const int row = lesser(first_row + Rows<c>::row(r), tile.rows - 1);
       const auto [sequence, token, query_head] = place_of(c, tile, head, row);
-      const char* address = p.q.at(sequence, token, query_head) + channel_of(0) * size;
+      const char* address = p.q.at(sequence, token, query_head);
 #pragma unroll
-      for (int i = 0; i < 2 * steps; ++i) {
-        const bool live = c.padded_dim() == c.head_dim || channel_of(i) < c.head_dim;
-        const int offset = (channel_of(i) - channel_of(0)) * size;
-        pairs[r][i] = load_chunk<elements * size>(address + offset, live ? 2 * size : 0).word[0];
+      for (int i = 0; i < chunks * eights; ++i) {
+        const i64 channel = (chunk_of(i / eights) * eights + i % eights) * 8L;
+        const bool live = c.key_dim() == c.head_dim || channel < c.head_dim;
+        const Chunk chunk = load_chunk<aligned ? 8 * size : size>(address + channel * size, live ? 8 * size : 0);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) pairs[r][4 * i + j] = chunk.word[j * size / 2] >> j * size % 2 * 16;
       }
     }
   }

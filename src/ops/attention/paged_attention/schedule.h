@@ -61,8 +61,12 @@ struct Piece {
   Slices slices;
 };
 
-/// The slot in the workspace for `part` of a tile, when `block` has that part.
-PLAIT_INLINE int slot_of(int block, int part) { return 2 * block + (part == 0 ? 1 : 0); }
+/// Where the label goes when `block` has that `part` of a tile.
+PLAIT_INLINE int label_of(int block, int part) { return 2 * block + (part == 0 ? 1 : 0); }
+
+/// Likewise the part itself. A tile's parts are neighbours, and end before those of the next tile,
+/// which starts in its last block at the soonest.
+PLAIT_INLINE int slot_of(int block, int part) { return label_of(block - part, 0) + part; }
 
 /// Takes `before` and `after`, in cost, off the ends of a whole tile.
 PLAIT_INLINE void trim(Piece& piece, int cost, int before, int after, i64 share) {

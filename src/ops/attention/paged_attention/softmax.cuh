@@ -14,8 +14,7 @@ class RunningSoftmax {
                               Chunk* desk)
       : queries_(p, piece.label.tile, head, first_row, desk, scales_),
         first_row_(piece.label.tile.first_row + first_row),
-        key_address_(head * head_bytes<c> +
-                     granule_offset<c>(lane_id() / 16 * 8 + lane_id() % 8, lane_id() / 8 % 2)),
+        key_address_(head * head_bytes<c> + granule_offset<c>(lane_id() / 4, Queries<c>::chunk_of(0))),
         value_address_(head * head_bytes<c> + granule_offset<c>(lane_id() % 16, lane_id() / 16)) {
     for_rows([&](int r) {
       weights_[r] = {no_level, 0};
@@ -55,8 +54,8 @@ class RunningSoftmax {
     });
   }
 
-  /// Writes `c.columns` channels of a band's rows, from `first_channel`, each row times its factor.
-  PLAIT_INLINE void publish_outputs(int band, int first_channel, const float* factors,
+  /// Writes `c.columns` channels of a band's rows, from `first_channel`.
+  PLAIT_INLINE void publish_outputs(int band, int first_channel,
                                     float (*to)[c.desk_width()]) const {
     struct alignas(8) Pair {
       float low, high;
@@ -68,12 +67,11 @@ class RunningSoftmax {
       for (int n = 0; n < c.columns / 8 && first_channel + 8 * n < c.padded_dim(); n += 2) {
         const float* first = outputs_[band][first_channel / 8 + n][half];
         const float* second = outputs_[band][first_channel / 8 + n + 1][half];
-        const Channels mixed = Channels{first[0], second[0], first[1], second[1]}.times(factors[2 * band + half]);
         if constexpr (size_of(c.cache) == 1) {  // The two hold the even channels of 16, and the odd.
-          reinterpret_cast<Channels*>(row)[2 * n + lane_id() % 4] = mixed;
+          reinterpret_cast<Channels*>(row)[2 * n + lane_id() % 4] = {first[0], second[0], first[1], second[1]};
         } else {
-          reinterpret_cast<Pair*>(row)[4 * n + lane_id() % 4] = {mixed.values[0], mixed.values[2]};
-          reinterpret_cast<Pair*>(row)[4 * n + 4 + lane_id() % 4] = {mixed.values[1], mixed.values[3]};
+          reinterpret_cast<Pair*>(row)[4 * n + lane_id() % 4] = {first[0], first[1]};
+          reinterpret_cast<Pair*>(row)[4 * n + 4 + lane_id() % 4] = {second[0], second[1]};
         }
       }
     }
@@ -119,31 +117,32 @@ class RunningSoftmax {
   }
 
   PLAIT_INLINE void score(u32 keys, Scores& scores) const {
-    constexpr int steps = 2 / size_of(c.cache);  // In a span.
+    constexpr int per_line = c.line_bytes() / 64;
+    constexpr int steps = 4 / size_of(c.cache);  // In a chunk.
 #pragma unroll
-    for (int span = 0; span < spans; ++span) {
-      Chunk q[bands][steps];
+    for (int i = 0; i < Queries<c>::chunks; ++i) {
+      Chunk chunks[2 * granules];
 #pragma unroll
-      for (int i = 0; i < bands * steps; ++i) {
-        q[i / steps][i % steps] = queries_.operand(i / steps, span * steps + i % steps);
+      for (int n = 0; n < 2 * granules; ++n) {
+        chunks[n] = load_shared_chunk((keys ^ i % per_line * 16) + n / 2 * c.granule_bytes() +
+                                      (i / per_line * granule + n % 2 * 8) * c.line_bytes());
       }
-      u32 words[2 * granules][2];
 #pragma unroll
-      for (int g = 0; g < granules; ++g)
-        load_block<false>(words[2L * g], span_address(keys, g, span));
+      for (int step = 0; step < steps; ++step) {
+        Chunk q[bands];
 #pragma unroll
-      for (int i = 0; i < steps * 2 * granules; ++i) {
-        const int step = i / (2 * granules);
-        const int n = i % (2 * granules);
-        u32 low = words[n][0];
-        u32 high = words[n][1];
-        if constexpr (steps == 2) {
-          bytes_to_float16<c.cache, false, c.native_fp8>(words[n][step], low, high);
-        }
+        for (int band = 0; band < bands; ++band) q[band] = queries_.operand(band, i * steps + step);
 #pragma unroll
-        for (int band = 0; band < bands; ++band) {
-          multiply_add<c.operand()>(scores[band][n][0], scores[band][n][1], q[band][step].word, low,
-                                    high);
+        for (int n = 0; n < 2 * granules; ++n) {
+          u32 low = chunks[n].word[2 * step % 4];
+          u32 high = chunks[n].word[2 * step % 4 + 1];
+          if constexpr (size_of(c.cache) == 1) {
+            bytes_to_float16<c.cache, false, c.native_fp8>(chunks[n].word[step], low, high);
+          }
+#pragma unroll
+          for (int band = 0; band < bands; ++band) {
+            multiply_add<c.operand()>(scores[band][n][0], scores[band][n][1], q[band].word, low, high);
+          }
         }
       }
     }

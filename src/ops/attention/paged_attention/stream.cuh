@@ -36,13 +36,47 @@ PLAIT_INLINE void prepare(const Params& p, Shared<c>& shared) {
   if constexpr (c.bulk) publish_barriers();
 }
 
+/// Memory would be idle while the blocks find their shares. So meanwhile some warps each bring one of
+/// the sequences' first granules into L2, for whichever block turns out to need it.
+template <Config c>
+class Scout {
+ public:
+  explicit PLAIT_INLINE Scout(const Params& p) {
+    const int scout = c.warps + c.feeders - 1 - warp_id();
+    if (!c.bulk || scout >= p.scouts) return;
+    const int index = scout * p.blocks + static_cast<int>(grid_across());
+    const int granule_index = p.scouted_heads.quotient(index);
+    const int sequence = p.scouted_sequences.remainder(granule_index);
+    head_ = p.scouted_heads.remainder(index) * c.heads;
+    key_ = p.scouted_sequences.quotient(granule_index) * granule;
+    if (key_ >= p.batch.capacity) return;
+    length_ = p.batch.lengths.read(sequence);
+    entry_ = p.batch.page_table.read(sequence, p.cache.page_size.quotient(key_));
+  }
+
+  PLAIT_INLINE void prefetch(const Params& p) const {
+    if constexpr (c.bulk) {
+      if (lane_id() != 0 || key_ >= p.batch.lengths.value(here(length_))) return;
+      const int page = static_cast<int>(entry_.low);  // The map ignores one outside the pool.
+      page_box_prefetch(p.k_map, page, p.cache.page_size.remainder(key_), head_);
+      page_box_prefetch(p.v_map, page, p.cache.page_size.remainder(key_), head_);
+    }
+  }
+
+ private:
+  Indices::Raw length_{}, entry_{};
+  int head_ = 0, key_ = 0;
+};
+
 /// Every block sums all sequences' costs for itself; each thread has a run of them.
 template <Config c>
 PLAIT_INLINE Start find_start(const Params& p, Shared<c>& shared) {
   const int sequences = p.batch.packing.sequences;
   const int run = static_cast<int>(ceil_div<u32>(sequences, c.threads()));
   Sequence first{thread_id() * run, 0, 0, 0};
+  const Scout<c> scout(p);
   if (first.index < sequences) first = sequence_of(c, p, first.index);
+  scout.prefetch(p);
   const int end = lesser(first.index + run, sequences);
   i64 cost = first.index < end ? load_of(c, p, first).total() : 0;
   i64 mine = cost;
