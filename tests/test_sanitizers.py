@@ -37,9 +37,23 @@ PREFILL = """
     for call in [make_call([65]), make_call([500, 1], head_dim=72), every_argument()]:
         check(GPU_BACKENDS[{}], call)
 """
-PROGRAMS = {"decode": DECODE} | {
-    f"prefill-{backend}": PREFILL.format(i) for i, backend in enumerate(GPU_BACKENDS)
-}
+
+ATTENTION = """
+    import test_append_kv as append
+    from attention import GPU_BACKENDS, SPLIT, check, every_argument, make_call
+    from harness import FP8
+
+    backend = GPU_BACKENDS[{}]
+    check(backend, make_call((65, 0, 1500)), **SPLIT)
+    check(backend, make_call((65, 1200), head_dim=72, cache=FP8, page_size=1), blocks=2)
+    check(backend, every_argument(), blocks=3)
+    append.check("cuda", append.by_table((3, 5), (18, 2, 50)))
+"""
+PROGRAMS = (
+    {"decode": DECODE}
+    | {f"attention-{i}": ATTENTION.format(i) for i in (0, 1)}
+    | {f"prefill-{backend}": PREFILL.format(i) for i, backend in enumerate(GPU_BACKENDS)}
+)
 
 
 @pytest.mark.gpu

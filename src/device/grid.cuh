@@ -12,8 +12,8 @@ PLAIT_INLINE int thread_id() { return static_cast<int>(threadIdx.x); }
 PLAIT_INLINE int lane_id() { return static_cast<int>(threadIdx.x % warp_size); }
 PLAIT_INLINE int warp_id() { return static_cast<int>(threadIdx.x / warp_size); }
 
-/// `thread_id()`, read anew. What is worked out from it cannot be moved out of an enclosing loop, to
-/// take up registers all through that.
+/// `thread_id()`, read anew. What is worked out from it cannot be moved out of an enclosing loop,
+/// to take up registers all through that.
 PLAIT_INLINE u32 thread_id_here() {
   u32 thread = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));

@@ -15,7 +15,8 @@ void check_destination(const AppendKvArgs& a, const attention::TokenShape& s, Ch
                      " page_table was given; expected one of them");
   }
   if (a.page_table && a.seq_lens) {
-    p.batch = check_batch(s, *a.page_table, *a.seq_lens, a.cu_seqlens, p.cache.page_size.value, checker);
+    p.batch =
+        check_batch(s, *a.page_table, *a.seq_lens, a.cu_seqlens, p.cache.page_size.value, checker);
   } else if (a.slot_mapping) {
     p.slots = checker.indices("slot_mapping", *a.slot_mapping, s.sequences, s.tokens);
     p.batch.tokens = static_cast<int>(s.tokens.size);

@@ -41,9 +41,9 @@ PLAIT_INLINE void simple(const Params& p) {
   const Route route = route_of(p, row);
   if (route.page == no_page) return;
   store_elements<c.cache, 8>(p.cache.k.at(route.page, route.token_in_page, head, channel),
-                       quantise<c>(k, k_scale), p.aligned);
+                             quantise<c>(k, k_scale), p.aligned);
   store_elements<c.cache, 8>(p.cache.v.at(route.page, route.token_in_page, head, channel),
-                       quantise<c>(v, v_scale), p.aligned);
+                             quantise<c>(v, v_scale), p.aligned);
 }
 
 }  // namespace plait::append

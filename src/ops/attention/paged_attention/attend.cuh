@@ -1,5 +1,6 @@
 // The warps that attend. A team has a warp for each head of a tile and each run of its rows; the
-// teams take turns at the slices, never waiting for each other, and add their results up at the end.
+// teams take turns at the slices, never waiting for each other, and add their results up at the
+// end.
 #pragma once
 
 #include "ops/attention/paged_attention/output.cuh"
@@ -27,10 +28,12 @@ class Attender {
     const int team = warp_id() >> count_ones(team_size_ - 1);
     const int first_row = member() / c.heads * c.rows;
 
-    const Row row = read_row(piece.label);
-    RunningSoftmax<c> softmax(p_, piece, member() % c.heads, first_row, shared_.desks[warp_id()]);
-    if (thread_id() < c.block_rows()) shared_.rows[thread_id()] = row;
-    if (piece.label.parts > 1 && thread_id() == 0) p_.labels[label_of(block(), piece.label.part)] = piece.label;
+    if (piece.label.parts > 1 && thread_id() == 0)
+      p_.labels[label_of(block(), piece.label.part)] = piece.label;
+#pragma unroll 1
+    for (int i = warp_id(); i < team_size_ * Rows<c>::of_lane; i += c.warps) stage_rows(piece, i);
+    sync_threads<1, threads>();
+    RunningSoftmax<c> softmax(piece, shared_, member());
     const bool split = piece.label.parts > 1;
 
     Turn<c> turn(taken_ + team);
@@ -49,52 +52,59 @@ class Attender {
 
  private:
   using Row = typename Shared<c>::Row;
-  using Desk = float (*)[c.desk_width()];
   static constexpr int most_teams = c.warps / c.heads / (c.ragged ? 1 : c.row_warps);
 
   /// That share a row, when the teams add up.
   static constexpr int row_lanes = greater(warp_size * most_teams / c.exchange_rows(), 8);
 
   PLAIT_INLINE int member() const { return warp_id() & (team_size_ - 1); }
-  PLAIT_INLINE Desk desk(int warp) const { return reinterpret_cast<Desk>(shared_.desks[warp]); }
 
   static PLAIT_INLINE int block() { return static_cast<int>(grid_across()); }
 
-  // The block's rows lie in the order of a team's warps. Each thread sees to one. Only a tile's first
-  // part has the sinks.
-  PLAIT_INLINE Row read_row(const Label& label) const {
-    static_assert(c.block_rows() <= threads);
-    const u32 thread = thread_id_here();
-    const int head = static_cast<int>(thread / c.rows % c.heads);
-    const int row = static_cast<int>(thread / c.rows / c.heads * c.rows + thread % c.rows);
-    if (row >= label.tile.rows) return {nullptr, nullptr, -infinity(), 1, 1};
-    const auto [sequence, token, query_head] = place_of(c, label.tile, head, row);
-    const bool sunk = c.sinks != DType::none && label.part == 0;
-    Row read{p_.out.at(sequence, token, query_head), p_.lse.at(sequence, token, query_head),
-             sunk ? load_float<c.sinks>(p_.sinks.at(query_head)) : -infinity(),
-             p_.v_scale(sequence, label.tile.first_head + head),
-             p_.out_scale(sequence, label.tile.first_head + head)};
-    if (label.parts > 1) {
-      const PartRow part = part_row(c, p_, slot_of(block(), label.part), head, row);
-      read.values = reinterpret_cast<char*>(part.values);
-      read.weight = reinterpret_cast<char*>(part.weight);
-    }
-    return read;
+  // Prepares the block's `index`-th eight rows. Those past the tile's last repeat it, and go
+  // nowhere.
+  PLAIT_INLINE void stage_rows(const Piece& piece, int index) const {
+    const Label& label = piece.label;
+    const u32 lane = thread_id_here() % warp_size;
+    const u32 in_block = index * 8 + lane / 4;
+    const int head = static_cast<int>(in_block / c.rows % c.heads);
+    const int row = static_cast<int>(in_block / c.rows / c.heads * c.rows + in_block % c.rows);
+    const auto [sequence, token, query_head] =
+        place_of(c, label.tile, head, lesser(row, label.tile.rows - 1));
+    const int kv_head = label.tile.first_head + head;
+
+    const QueryRows<c> queries(p_.q.at(sequence, token, query_head), p_.aligned);
+    const u32 sink = load_bits<c.sinks>(p_.sinks.at(query_head));
+    const u32 mask = read_mask(c, p_, piece.sequence, token - label.tile.first_token);
+    const Scales scales = scales_of(p_, sequence, kv_head);
+    const PartRow part = part_row(c, p_, slot_of(block(), label.part), head, row);
+    Row staged{p_.out.at(sequence, token, query_head), p_.lse.at(sequence, token, query_head)};
+    if (label.parts > 1)
+      staged = {reinterpret_cast<char*>(part.values), reinterpret_cast<char*>(part.weight)};
+    if (row >= label.tile.rows) staged = {};
+
+    staged.logit_scale = queries.stage(scales.logit, shared_.queries[index]);
+    staged.output_scale = scales.output;
+    staged.sink = label.part == 0 ? widen<c.sinks>(sink) : -infinity();  // Once for the whole row.
+    staged.mask = mask;
+    if (lane % 4 == 0) shared_.rows[in_block] = staged;
   }
 
   PLAIT_INLINE void finish(const RunningSoftmax<c>& softmax, bool split) {
     softmax.publish_weights(shared_.weights[warp_id()]);
-    if (c.shared_queries) __syncwarp();  // They have been read, and the desk is free.
+    sync_threads<1, threads>();  // No warp needs the queries any more.
 #pragma unroll
     for (int band = 0; band < Rows<c>::bands; ++band) {
 #pragma unroll
       for (int first_channel = 0; first_channel < c.head_dim; first_channel += c.columns) {
-        softmax.publish_outputs(band, first_channel, desk(warp_id()));
+        softmax.publish_outputs(band, first_channel, shared_.desks[warp_id()]);
         sync_threads<1, threads>();
         const u32 thread = thread_id_here();
 #pragma unroll 1
-        for (u32 row = thread / row_lanes; row < team_size_ * c.exchange_rows(); row += threads / row_lanes) {
-          add_up(row / c.exchange_rows(), 16 * band, row % c.exchange_rows(), first_channel, thread % row_lanes, split);
+        for (u32 row = thread / row_lanes; row < team_size_ * c.exchange_rows();
+             row += threads / row_lanes) {
+          add_up(row / c.exchange_rows(), 16 * band, row % c.exchange_rows(), first_channel,
+                 thread % row_lanes, split);
         }
         sync_threads<1, threads>();
       }
@@ -102,18 +112,20 @@ class Attender {
   }
 
   // Takes one lane's channels of a row from each team's desk, in a fixed order, and writes them.
-  PLAIT_INLINE void add_up(u32 member, int band_row, u32 row, int first_channel, u32 lane, bool split) const {
+  PLAIT_INLINE void add_up(u32 member, int band_row, u32 row, int first_channel, u32 lane,
+                           bool split) const {
     const Row to = shared_.rows[member * c.rows + band_row + row];
     const auto warp_of = [&](int team) { return team * team_size_ + member; };
     const auto exists = [&](int team) { return team * team_size_ < c.warps; };
     Weight weights[most_teams + 1];
 #pragma unroll
     for (int team = 0; team < most_teams; ++team) {
-      weights[team] = exists(team) ? shared_.weights[warp_of(team)][band_row + row] : Weight{no_level, 0};
+      weights[team] =
+          exists(team) ? shared_.weights[warp_of(team)][band_row + row] : Weight{no_level, 0};
     }
     weights[most_teams] = c.sinks == DType::none ? Weight{no_level, 0} : Weight::of_sink(to.sink);
     const Weight total = sum_of(weights);
-    const float scale = (split ? 1 : total.reciprocal()) * quotient(to.v_scale, to.out_scale);
+    const float scale = (split ? 1 : total.reciprocal()) * to.output_scale;
 
     constexpr int step = row_lanes * Channels::count;
     const int column = static_cast<int>(lane) * Channels::count;
@@ -129,7 +141,9 @@ class Attender {
     for (int team = 0; team < most_teams; ++team) {
       if (!exists(team)) break;
       const float factor = total.factor_for(weights[team]) * scale;
-      for_channels([&](int i, int at) { sums[i].add(Channels::at(&desk(warp_of(team))[row][at]), factor); });
+      for_channels([&](int i, int at) {
+        sums[i].add(Channels::at(&shared_.desks[warp_of(team)][row][at]), factor);
+      });
     }
 
     if (to.values == nullptr) return;
@@ -143,7 +157,8 @@ class Attender {
       store.template operator()<DType::float32>(true);
       if (first) store_pair<DType::float32, true>(to.weight, {total.level, total.sum});
     } else {
-      p_.aligned ? store.template operator()<c.output>(true) : store.template operator()<c.output>(false);
+      p_.aligned ? store.template operator()<c.output>(true)
+                 : store.template operator()<c.output>(false);
       if (first) store_float<DType::float32>(to.weight, total.log_sum_exp());
     }
   }

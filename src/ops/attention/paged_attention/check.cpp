@@ -26,7 +26,8 @@ void check_operands(const Args& a, const TokenShape& s, Checker& checker, Params
                      " for each of the ", p.cache.heads, " kv_heads of k_cache, in kv_layout '",
                      a.kv_layout, '\'');
   }
-  p.batch = check_batch(s, a.page_table, a.seq_lens, a.cu_seqlens, p.cache.page_size.value, checker);
+  p.batch =
+      check_batch(s, a.page_table, a.seq_lens, a.cu_seqlens, p.cache.page_size.value, checker);
   p.sinks = checker.input("sinks", a.sinks, float_dtypes, {s.heads});
   p.draft_mask = checker.input("draft_mask", a.draft_mask, {DType::int32}, {s.sequences, s.tokens});
   if (a.draft_mask && !a.cu_seqlens && s.tokens.size > max_drafts) {

@@ -14,8 +14,8 @@ namespace {
 void write_output(const Config& c, const Params& p, const Place& place, int channel,
                   const Partial& partial) {
   const auto [sequence, token, head] = place;
-  cpu::narrow(c.output, partial.output().values, Channels::count, p.out.at(sequence, token, head, channel),
-              size_of(c.output));
+  cpu::narrow(c.output, partial.output().values, Channels::count,
+              p.out.at(sequence, token, head, channel), size_of(c.output));
   if (channel == 0 && p.lse.data != nullptr) {
     *reinterpret_cast<float*>(p.lse.at(sequence, token, head)) = partial.weight.log_sum_exp();
   }
@@ -42,7 +42,7 @@ class Worker {
  private:
   void start(const Piece& piece) {
     const Tile& tile = piece.label.tile;
-    const float scale = logit_scale(p_, tile.sequence, tile.first_head) * log2_e;
+    const float scale = scales_of(p_, tile.sequence, tile.first_head).logit * log2_e;
     slice_.rows = tile.rows;
     for (int row = 0; row < tile.rows; ++row) {
       const auto [sequence, token, head] = place_of(c_, tile, 0, row);
@@ -80,8 +80,7 @@ class Worker {
   }
 
   void finish(const Label& label, int block) const {
-    const Tile& tile = label.tile;
-    const float scale = p_.v_scale(tile.sequence, tile.first_head) / p_.out_scale(tile.sequence, tile.first_head);
+    const float scale = scales_of(p_, label.tile.sequence, label.tile.first_head).output;
     if (label.parts > 1) p_.labels[label_of(block, label.part)] = label;
     for (int row = 0; row < label.tile.rows; ++row) {
       const Place place = place_of(c_, label.tile, 0, row);
@@ -132,7 +131,7 @@ void merge(const Config& c, const Params& p, int index) {
 void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
   const Config& c = plan.config;
   const Params p = plan.complete(problem);
-  const auto cost_of = [&](int i) { return load_of(c, p, sequence_of(c, p, i)).total(); };
+  const auto cost_of = [&](int i) { return load_of(c, p, sequence_of(c, p, i)).total; };
   i64 total = 0;
   for (int i = 0; i < p.batch.packing.sequences; ++i) total += cost_of(i);
   const i64 share = share_of(p, total);

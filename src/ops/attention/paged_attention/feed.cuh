@@ -31,13 +31,15 @@ class Feeder {
   }
 
  private:
-  // More bytes on their way than keep memory busy only make queues, in which every other load waits.
+  // More bytes on their way than keep memory busy only make queues, in which every other load
+  // waits.
   PLAIT_INLINE void throttle(const Turn<c>& turn) const {
     if constexpr (c.in_flight < c.stages) {
       static_assert(c.in_flight % c.feeders == 0);
       const bool wraps = turn.stage < c.in_flight;
       if (wraps && turn.round == 0) return;
-      shared_.filled[turn.stage - c.in_flight + (wraps ? c.stages : 0)].wait(turn.round - (wraps ? 1 : 0));
+      shared_.filled[turn.stage - c.in_flight + (wraps ? c.stages : 0)].wait(turn.round -
+                                                                             (wraps ? 1 : 0));
     }
   }
 
@@ -47,7 +49,8 @@ class Feeder {
   // The entry of a key that no row sees may hold anything, or lie past the table, so is not read.
   PLAIT_INLINE Indices::Raw read_entry(const Piece& piece, int slice) const {
     if (slice >= piece.slices.end || !piece.sight.any.cover(key_of(slice), 1)) return {~0U, -1};
-    return p_.batch.page_table.read(piece.sequence.index, p_.cache.page_size.quotient(key_of(slice)));
+    return p_.batch.page_table.read(piece.sequence.index,
+                                    p_.cache.page_size.quotient(key_of(slice)));
   }
 
   PLAIT_INLINE void prefetch_queries(const Tile& tile) const {

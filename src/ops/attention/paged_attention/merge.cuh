@@ -1,8 +1,8 @@
 // Adds up the parts of each tile that was split, in a fixed order, and writes its rows.
 //
-// Bound by latency. Each of a tile's n parts has a block, which finishes one n-th of the outputs from
-// all the parts, so the work stays spread however few the tiles. A lane requests four channels of a
-// batch of parts at once; more parts take more layers of a warp's lanes.
+// Bound by latency. Each of a tile's n parts has a block, which finishes one n-th of the outputs
+// from all the parts, so the work stays spread however few the tiles. A lane requests four channels
+// of a batch of parts at once; more parts take more layers of a warp's lanes.
 #pragma once
 
 #include "device/grid.cuh"
@@ -45,38 +45,51 @@ PLAIT_INLINE Partial sum_over_layers(const Partial& mine, int width) {
   return {total, sum};
 }
 
-template <Config c, int batch>
+/// A lane takes `columns` items at a time.
+template <Config c, int batch, int columns>
 PLAIT_INLINE void merge_share(const Params& p, const Label& label) {
   constexpr u32 across = c.head_dim / Channels::count;
-  constexpr i64 stride = c.part_bytes();
   const int layer_bits = batch < merge_batch ? 0 : lesser(32 - __clz((label.parts - 1) / batch), 4);
   const int width = warp_size >> layer_bits;
   const int layer = (lane_id() << layer_bits) / warp_size;
   const int first_slot = slot_of(static_cast<int>(grid_across() / 2), label.part) - label.part;
   const u32 items = label.tile.rows * c.heads * across;
+  const u32 step = c.warps * label.parts * width;
+  const auto for_items = [&](u32 first, auto visit) {
+#pragma unroll
+    for (int column = 0; column < columns; ++column) {
+      const u32 item = first + column * step + (lane_id() & (width - 1));
+      visit(column, item < items, static_cast<int>(item / across % c.heads),
+            static_cast<int>(item / across / c.heads),
+            static_cast<int>(item % across * Channels::count));
+    }
+  };
 
 #pragma unroll 1
   for (u32 first = (warp_id() * label.parts + label.part) * width; first < items;
-       first += c.warps * label.parts * width) {
-    const u32 item = first + (lane_id() & (width - 1));
-    const int channel = static_cast<int>(item % across * Channels::count);
-    const int head = static_cast<int>(item / across % c.heads);
-    const int row = static_cast<int>(item / across / c.heads);
-    Partial partials[batch + 1];
+       first += columns * step) {
+    Partial partials[columns][batch + 1];
 #pragma unroll 1
-    for (int part = layer * batch; part < (item < items ? label.parts : 0); part += batch << layer_bits) {
-      const PartRow from = part_row(c, p, first_slot + part, head, row);
+    for (int part = layer; part < label.parts; part += batch << layer_bits) {
+      for_items(first, [&](int column, bool live, int head, int row, int channel) {
+        const PartRow from = part_row(c, p, first_slot + part, head, row);
 #pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        partials[i] = load_partial(from.weight + i * stride / sizeof(Weight),
-                                   from.values + channel + i * stride / sizeof(float),
-                                   part + i < label.parts);
-      }
-      partials[batch] = sum_of(partials);
+        for (int i = 0; i < batch; ++i) {
+          const int further = i << layer_bits;
+          partials[column][i] = load_partial(from.weight + further,
+                                             from.values + channel + further * (c.part_bytes() / 4),
+                                             live && part + further < label.parts);
+        }
+      });
+#pragma unroll
+      for (auto& column : partials) column[batch] = sum_of(column);
       if (batch < merge_batch) break;
     }
-    const Partial sum = layer_bits > 0 ? sum_over_layers(partials[batch], width) : partials[batch];
-    if (layer == 0 && item < items) write_output<c>(p, place_of(c, label.tile, head, row), channel, sum);
+    for_items(first, [&](int column, bool live, int head, int row, int channel) {
+      const Partial& mine = partials[column][batch];
+      const Partial sum = layer_bits > 0 ? sum_over_layers(mine, width) : mine;
+      if (layer == 0 && live) write_output<c>(p, place_of(c, label.tile, head, row), channel, sum);
+    });
   }
 }
 
@@ -87,7 +100,10 @@ PLAIT_INLINE void merge(const Params& p) {
   wait_for_previous_kernel();
   const Label label = *address;
   if (label.parts == 0) return;
-  label.parts <= 3 ? merge_share<c, 3>(p, label) : merge_share<c, merge_batch>(p, label);
+  constexpr int half_a_tile = c.block_rows() * c.head_dim / Channels::count / 2;
+  constexpr int columns = lesser(ceil_div(half_a_tile, c.threads()), 3);
+  label.parts <= 3 ? merge_share<c, 3, columns>(p, label)
+                   : merge_share<c, merge_batch, 1>(p, label);
 }
 
 }  // namespace plait::attention

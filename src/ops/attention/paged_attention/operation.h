@@ -22,19 +22,22 @@ struct Problem {
   Algorithm algorithm;
 
   std::array<i64, 4> cache_bytes() const {
-    return {params.cache.pages, params.cache.page_size.value, params.cache.heads, config.row_bytes()};
+    return {params.cache.pages, params.cache.page_size.value, params.cache.heads,
+            config.row_bytes()};
   }
 };
 
 struct Schedule : Launch {
   Config config{};
-  int blocks = 0, tile_cost = 0, least_share = 0, whole_cost = 0;
+  int blocks = 0, gap = 0, least_share = 0, whole_cost = 0;
   int table_lines = 0, scouts = 0, promotion = 0;
-  bool streaming = false, late_release = false;
+  bool streaming = false;
   Launch merge{};
 
   std::vector<Kernel> kernels() const { return {kernel, merge.kernel}; }
-  i64 label_bytes() const { return round_up<i64>(2L * blocks * sizeof(Label), 128); }
+  // The workspace has labels, weights and parts, in that order.
+  i64 weights_offset() const { return round_up<i64>(2L * blocks * sizeof(Label), 128); }
+  i64 parts_offset() const { return weights_offset() + 16L * blocks * config.block_rows(); }
 
   /// The problem's Params, with all that the plan adds but the tensor maps.
   Params complete(const Problem& problem) const;

@@ -13,7 +13,8 @@ PLAIT_INLINE void store_channels(char* to, const Channels& channels, bool aligne
 }
 
 template <Config c>
-PLAIT_INLINE void write_output(const Params& p, const Place& place, int channel, const Partial& partial) {
+PLAIT_INLINE void write_output(const Params& p, const Place& place, int channel,
+                               const Partial& partial) {
   const auto [sequence, token, head] = place;
   store_channels<c.output>(p.out.at(sequence, token, head) + channel * size_of(c.output),
                            partial.output(), p.aligned);

@@ -19,7 +19,7 @@ struct Config {
   DType query, cache, output, sinks;
   int head_dim;
   int group;      ///< Query heads to a KV head.
-  bool single;  ///< Each sequence has one token.
+  bool single;    ///< Each sequence has one token.
   bool ragged;    ///< cu_seqlens
   bool tree;      ///< draft_mask
   bool capped;    ///< soft_cap
@@ -41,9 +41,9 @@ struct Config {
   bool native_fp8;
   bool merging;  ///< The second kernel.
 
-  PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped, alignment, heads,
-               rows, row_warps, one_tile, warps, feeders, slice, stages, in_flight, columns, shared_queries, bulk,
-               native_fp8, merging)
+  PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
+               alignment, heads, rows, row_warps, one_tile, warps, feeders, slice, stages,
+               in_flight, columns, shared_queries, bulk, native_fp8, merging)
 
   constexpr int threads() const { return 32 * (warps + feeders); }
   constexpr int blocks_per_sm() const { return merging ? 768 / threads() : 1; }
@@ -67,20 +67,18 @@ struct Config {
   constexpr int exchange_rows() const { return lesser(rows, 16); }
   /// Padded, so that the rows that a warp writes together fall in different banks.
   constexpr int desk_width() const { return columns + 16 / size_of(cache); }
-  /// A warp's own shared memory holds its queries, and afterwards its outputs.
-  constexpr int desk_bytes() const {
-    return greater(shared_queries ? greater(rows, 16) * key_dim() * 2 : 0,
-                   exchange_rows() * desk_width() * 4);
+  constexpr int exchange_bytes() const {
+    return greater(block_rows() * key_dim() * 2, warps * exchange_rows() * desk_width() * 4);
   }
 
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
-    return stages * (stage_bytes() + 16) + warps * (desk_bytes() + 8 * rows) + 32 * block_rows() +
+    return stages * (stage_bytes() + 16) + exchange_bytes() + 8 * warps * rows + 32 * block_rows() +
            256;
   }
 
-  /// A part in the workspace has each row's channels, then each row's Weight.
-  constexpr i64 part_bytes() const { return round_up(block_rows() * (head_dim * 4L + 8), 128L); }
+  /// Of a part in the workspace.
+  constexpr i64 part_bytes() const { return 4L * block_rows() * head_dim; }
 };
 
 /// Some rows of some heads of one sequence.
@@ -100,7 +98,7 @@ struct Params {
   Batch batch;
   int window;
   /// For the schedule. A slice costs 4, or more where its rows outlast its bytes.
-  int blocks, head_tiles, tile_cost, least_share, whole_cost;
+  int blocks, head_tiles, gap, least_share, whole_cost;
   double per_block;
   /// How much of the page table to prefetch.
   int table_rows;
@@ -109,7 +107,7 @@ struct Params {
   int scouts;
   Divisor scouted_heads, scouted_sequences;
   bool aligned;  ///< The rows of q and out, to eight elements.
-  bool streaming, late_release;
+  bool streaming;
   Cache cache;
   View<4> q, out;  ///< [sequence, token, head, channel]
   View<3> lse;
@@ -118,7 +116,8 @@ struct Params {
   Factor q_scale, k_scale, v_scale, out_scale;
   float softmax_scale, soft_cap;
   Label* labels;  ///< Two for each block, like the slots for parts.
-  char* parts;
+  char* parts;    ///< [slot, row, channel]
+  char* weights;  ///< [row, slot], since the merge reads all of a row's at once
 };
 
 PLAIT_INLINE Sequence sequence_of(const Config& c, const Params& p, int index) {

@@ -20,7 +20,9 @@ struct alignas(8) Weight {
   }
 
   /// What brings sums at another's level to this one.
-  PLAIT_INLINE float factor_for(const Weight& other) const { return power_of_2(other.level - level); }
+  PLAIT_INLINE float factor_for(const Weight& other) const {
+    return power_of_2(other.level - level);
+  }
 
   /// Zero for a row that saw nothing.
   PLAIT_INLINE float reciprocal() const { return sum == 0 ? 0 : quotient(1, sum); }
@@ -67,7 +69,8 @@ PLAIT_INLINE Partial sum_of(const Partial (&partials)[count]) {
   Weight weights[count];
   for (int i = 0; i < count; ++i) weights[i] = partials[i].weight;
   Partial total{sum_of(weights)};
-  for (const auto& [weight, channels] : partials) total.channels.add(channels, total.weight.factor_for(weight));
+  for (const auto& [weight, channels] : partials)
+    total.channels.add(channels, total.weight.factor_for(weight));
   return total;
 }
 
@@ -89,15 +92,22 @@ struct PartRow {
 };
 
 PLAIT_INLINE PartRow part_row(const Config& c, const Params& p, int slot, int head, int row) {
-  auto* values = reinterpret_cast<float*>(p.parts + slot * c.part_bytes());
-  const i64 index = head * c.tile_rows() + row;
-  return {values + index * c.head_dim,
-          reinterpret_cast<Weight*>(values + i64{c.block_rows()} * c.head_dim) + index};
+  const int index = head * c.tile_rows() + row;
+  return {reinterpret_cast<float*>(p.parts + slot * c.part_bytes()) + index * c.head_dim,
+          reinterpret_cast<Weight*>(p.weights) + (index * 2 * p.blocks + slot)};
 }
 
-/// What multiplies q . k, in the stored types, to give a logit.
-PLAIT_INLINE float logit_scale(const Params& p, int sequence, int kv_head) {
-  return p.softmax_scale * p.q_scale(sequence, kv_head) * p.k_scale(sequence, kv_head);
+struct Scales {
+  float logit;   ///< Turns q . k, in the stored types, into a logit.
+  float output;  ///< Turns a mean of stored values into one to store.
+};
+
+PLAIT_INLINE Scales scales_of(const Params& p, int sequence, int kv_head) {
+  const float q = p.q_scale(sequence, kv_head);
+  const float k = p.k_scale(sequence, kv_head);
+  const float v = p.v_scale(sequence, kv_head);
+  const float out = p.out_scale(sequence, kv_head);
+  return {p.softmax_scale * q * k, quotient(v, out)};
 }
 
 }  // namespace plait::attention

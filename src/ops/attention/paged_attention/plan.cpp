@@ -46,10 +46,13 @@ void tile_rows(Config& c, const Problem& problem, bool hopper, const Tuning& tun
 
   // Where a token's heads lie side by side, reading several at once keeps memory's bursts long.
   const int heads = problem.params.cache.heads;
-  const int wanted = tune("heads", ceil_pow2(ceil_div(256, c.row_bytes())));
+  const int wanted = tune(
+      "heads",
+      ceil_pow2(ceil_div(rows <= 16 && problem.params.batch.packing.sequences >= 16 ? 256 : 128,
+                         c.row_bytes())));
   c.heads = std::min({wanted, heads & -heads, c.warps / c.row_warps});
   const bool full = greater(c.rows, 16) * c.padded_dim() > 16 * 128;
-  c.shared_queries = tune("shared_queries", full && c.warps == 8 ? 1 : 0) != 0;
+  c.shared_queries = tune("shared_queries", full ? 1 : 0) != 0;
   c.slice = tune("slice", c.heads * c.row_bytes() <= 256 || c.row_warps > 2 ? 32 : 16);
 }
 
@@ -63,19 +66,19 @@ void fit_ring(Config& c, const Target& target, const Tuning& tune) {
   const int wanted = tune("ring_kib", 128) * 1024 / c.stage_bytes();
   c.stages = clamped(wanted / least * least, least, 64);
   while (!fits() && c.stages > least) c.stages -= least;
-  c.in_flight = round_up(ceil_div(tune("flight_kib", 96) * 1024, c.stage_bytes()), c.feeders);
+  c.in_flight = round_up(ceil_div(tune("flight_kib", 64) * 1024, c.stage_bytes()), c.feeders);
 }
 
-void share_out(Schedule& plan, int blocks, int bytes_per_tile, const Tuning& tune) {
+void share_out(Schedule& plan, int blocks, int gap_kib, const Tuning& tune) {
   const Config& c = plan.config;
   const auto cost_of = [&](int bytes) {
     return ceil_div(4 * bytes, 2 * c.slice * c.heads * c.row_bytes());
   };
   plan.blocks = tune("blocks", blocks);
-  plan.tile_cost = greater(cost_of(tune("tile_kib", bytes_per_tile / 1024) * 1024), 1);
-  plan.least_share = tune("least_share", 2 * plan.tile_cost);
+  plan.gap = cost_of(tune("gap_kib", gap_kib) * 1024);
+  plan.least_share = tune("least_share", cost_of(64 * 1024));
   plan.whole_cost = tune("whole_cost", plan.least_share);
-  plan.workspace_bytes = plan.label_bytes() + 2L * plan.blocks * c.part_bytes();
+  plan.workspace_bytes = plan.parts_offset() + 2L * plan.blocks * c.part_bytes();
 }
 
 Schedule plan_for_cpu(const Problem& problem, const Tuning& tune) {
@@ -84,7 +87,7 @@ Schedule plan_for_cpu(const Problem& problem, const Tuning& tune) {
   c.heads = c.row_warps = 1;
   c.rows = lesser(rows_wanted(problem), CpuSlice::max_rows);
   c.slice = CpuSlice::keys;
-  share_out(plan, cpu_blocks, 32 * 1024, tune);
+  share_out(plan, cpu_blocks, 32, tune);
   return plan;
 }
 
@@ -115,11 +118,11 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
                  .shared_bytes = c.shared_bytes(),
                  .dependent = problem.dependent && target.arch >= 90},
                 c};
-  share_out(plan, target.sm_count, 48 * 1024, tune);
+  share_out(plan, target.sm_count, c.rows == 32 ? 96 : 48, tune);
   plan.table_lines = tune("prefetch", 1) * table_lines(problem.params);
-  const bool whole_sight = problem.params.window == max_length && problem.params.batch.packing.sequences > 0;
-  plan.scouts = whole_sight ? tune("scout_kib", 32) * 1024 / (2 * c.granule_bytes()) : 0;
-  plan.late_release = tune("late", 1) != 0;
+  const bool whole_sight =
+      problem.params.window == max_length && problem.params.batch.packing.sequences > 0;
+  plan.scouts = whole_sight ? tune("scout_kib", 48) * 1024 / (2 * c.granule_bytes()) : 0;
   plan.promotion = tune("promotion", c.heads * c.row_bytes() >= 128 ? 2 : 0);
   plan.streaming = tune("streaming", 1) != 0;
 
@@ -132,9 +135,8 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   merging.rows = c.tile_rows();
   merging.row_warps = 1;
   merging.warps = tune("merge_warps", c.block_rows() * c.head_dim > 4096 ? 12 : 8);
-  plan.merge = {.kernel = {merge, merging},
-                .threads = merging.threads(),
-                .dependent = target.arch >= 90 && tune("merge_pdl", 1) != 0};
+  plan.merge = {
+      .kernel = {merge, merging}, .threads = merging.threads(), .dependent = target.arch >= 90};
   if (problem.params.batch.packing.sequences_to_visit() > 0) {
     plan.grid = {plan.blocks, 1, 1};
     plan.merge.grid = {2L * plan.blocks, 1, 1};
@@ -145,7 +147,7 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
 Params Schedule::complete(const Problem& problem) const {
   Params p = problem.params;
   p.blocks = blocks;
-  p.tile_cost = tile_cost;
+  p.gap = gap;
   p.least_share = least_share;
   p.whole_cost = whole_cost;
   p.head_tiles = p.cache.heads / config.heads;
@@ -155,10 +157,10 @@ Params Schedule::complete(const Problem& problem) const {
   p.scouts = scouts;
   p.scouted_heads = Divisor::of(p.head_tiles);
   p.scouted_sequences = Divisor::of(greater(p.batch.packing.sequences, 1));
-  p.late_release = late_release;
   p.streaming = streaming;
   p.labels = reinterpret_cast<Label*>(problem.workspace.data);
-  p.parts = problem.workspace.data + label_bytes();
+  p.weights = problem.workspace.data + weights_offset();
+  p.parts = problem.workspace.data + parts_offset();
   return p;
 }
 
@@ -187,7 +189,10 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*
       variant.mappable = mappable;
       for (variant.query_len = 1; variant.query_len <= 256; variant.query_len *= 2) {
         variant.config.single = variant.query_len == 1 && !variant.config.ragged;
-        problems.push_back(variant);
+        for (const int sequences : {1, static_cast<int>(max_batch)}) {
+          variant.params.batch.packing.sequences = sequences;
+          problems.push_back(variant);
+        }
       }
     }
   }

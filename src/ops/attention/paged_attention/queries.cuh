@@ -1,8 +1,12 @@
-// A warp's rows of q, as left operands of the tensor cores.
+// A tile's rows of q, on their way to being left operands of the tensor cores.
+//
+// Every team needs them all, so the block converts them once, into shared memory. There each eight
+// rows are a run of 8 x 8 matrices.
 #pragma once
 
 #include "device/memory.cuh"
 #include "device/reduce.cuh"
+#include "device/warp_mma.cuh"
 #include "ops/attention/paged_attention/ring.cuh"
 
 namespace plait::attention {
@@ -16,93 +20,102 @@ struct Rows {
   static PLAIT_INLINE int row(int r) { return 8 * r + lane_id() / 4; }
 };
 
+/// A sum may take its channels in any order, so a lane takes whole chunks of a key, and the queries
+/// follow suit.
 template <Config c>
-class Queries {
- public:
-  /// Of a key's row, that a lane reads.
-  static constexpr int chunks = c.lines() * c.line_bytes() / 64;
-  /// Of 16 channels.
-  static constexpr int steps = c.key_dim() / 16;
+struct KeyChunks {
+  static constexpr int per_line = c.line_bytes() / 64;
+  static constexpr int count = c.lines() * per_line;
 
-  /// A sum may take its channels in any order, so a lane takes whole chunks, of keys and queries alike.
-  static PLAIT_INLINE int chunk_of(int i) {
-    constexpr int per_line = c.line_bytes() / 64;
+  static PLAIT_INLINE int chunk(int i) {
     return (i / per_line * 4 + lane_id() % 4) * per_line + i % per_line;
   }
+};
 
-  /// Reads rows `first_row` onwards of one of the tile's heads. Sets `scales`, which are positive,
-  /// to what turns each row's products into logits.
-  PLAIT_INLINE Queries(const Params& p, const Tile& tile, int head, int first_row, Chunk* desk,
-                       float (&scales)[Rows<c>::of_lane])
-      : desk_(desk + lane_id()) {
-    u32 pairs[Rows<c>::of_lane][2 * steps];
-    p.aligned ? load<true>(p, tile, head, first_row, pairs) : load<false>(p, tile, head, first_row, pairs);
-    const float scale = logit_scale(p, tile.sequence, tile.first_head + head);
-    Chunk operands[Rows<c>::bands][steps] = {};
-#pragma unroll
-    for (int r = 0; r < Rows<c>::of_lane; ++r) {
-      const float factor = factor_of(pairs[r]);
-      scales[r] = fmaxf(quotient(fabsf(scale), factor), 0x1p-120F);
-      const float signed_factor = scale < 0 ? -factor : factor;
-#pragma unroll
-      for (int i = 0; i < 2 * steps; ++i) {
-        operands[r / 2][i / 2].word[i % 2 * 2 + r % 2] =
-            narrow<c.operand()>(widen<c.query>(pairs[r][i], 0) * signed_factor,
-                                widen<c.query>(pairs[r][i], 1) * signed_factor);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < Rows<c>::bands * steps; ++i) {
-      (c.shared_queries ? desk_[i * 32L] : kept_[i % kept]) = operands[i / steps][i % steps];
-    }
+/// Eight rows, of which a lane has a quarter of one.
+template <Config c>
+class QueryRows {
+ public:
+  PLAIT_INLINE QueryRows(const char* row, bool aligned) {
+    aligned ? load<true>(row) : load<false>(row);
   }
 
-  PLAIT_INLINE Chunk operand(int band, int step) const {
-    const int i = band * steps + step;
-    return c.shared_queries ? desk_[i * 32L] : kept_[i % kept];
+  /// Returns what turns the row's products into logits, which is positive whatever `scale` is.
+  PLAIT_INLINE float stage(float scale, u32 (&to)[c.key_dim() / 8][warp_size]) const {
+    const float factor = range_factor();
+    const float signed_factor = scale < 0 ? -factor : factor;
+#pragma unroll
+    for (int i = 0; i < pairs; ++i) {
+      to[i][lane_id()] = narrow<c.operand()>(widen<c.query>(pairs_[i], 0) * signed_factor,
+                                             widen<c.query>(pairs_[i], 1) * signed_factor);
+    }
+    return fmaxf(quotient(fabsf(scale), factor), 0x1p-120F);
   }
 
  private:
-  static constexpr int kept = c.shared_queries ? 1 : Rows<c>::bands * steps;
+  static constexpr int pairs = c.key_dim() / 8;
 
   template <bool aligned>
-  static PLAIT_INLINE void load(const Params& p, const Tile& tile, int head, int first_row,
-                                u32 (&pairs)[Rows<c>::of_lane][2 * steps]) {
+  PLAIT_INLINE void load(const char* row) {
     constexpr int size = size_of(c.query);
     constexpr int eights = 2 / size_of(c.cache);  // In a chunk of a key.
 #pragma unroll
-    for (int r = 0; r < Rows<c>::of_lane; ++r) {
-      // Rows past the last repeat it, which spares each load a test.
-      const int row = lesser(first_row + Rows<c>::row(r), tile.rows - 1);
-      const auto [sequence, token, query_head] = place_of(c, tile, head, row);
-      const char* address = p.q.at(sequence, token, query_head);
+    for (int i = 0; i < pairs / 4; ++i) {
+      const i64 channel = (KeyChunks<c>::chunk(i / eights) * eights + i % eights) * 8L;
+      const bool live = c.key_dim() == c.head_dim || channel < c.head_dim;
+      const Chunk chunk =
+          load_chunk<(aligned ? 8 * size : size)>(row + channel * size, live ? 8 * size : 0);
 #pragma unroll
-      for (int i = 0; i < chunks * eights; ++i) {
-        const i64 channel = (chunk_of(i / eights) * eights + i % eights) * 8L;
-        const bool live = c.key_dim() == c.head_dim || channel < c.head_dim;
-        const Chunk chunk = load_chunk<aligned ? 8 * size : size>(address + channel * size, live ? 8 * size : 0);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) pairs[r][4 * i + j] = chunk.word[j * size / 2] >> j * size % 2 * 16;
-      }
+      for (int j = 0; j < 4; ++j) pairs_[4 * i + j] = chunk.word[j * size / 2] >> j * size % 2 * 16;
     }
   }
 
   // bf16 has fewer digits than fp16 but more range. This power of 2 takes a row's largest element
   // to 2^14 or so, where fp16 holds exactly all that is within 2^-31 of it.
-  static PLAIT_INLINE float factor_of(const u32 (&pairs)[2 * steps]) {
+  PLAIT_INLINE float range_factor() const {
     if constexpr (c.query == DType::bfloat16 && c.operand() == DType::float16) {
-      float largest = 0x1p-40F;
+      float largest[2] = {0x1p-40F, 0};
 #pragma unroll
-      for (const u32 pair : pairs) {
-        largest =
-            fmaxf(largest, fmaxf(fabsf(widen<c.query>(pair, 0)), fabsf(widen<c.query>(pair, 1))));
-      }
-      return float_of(((2 * 127 + 14U) << 23) - (bits_of(team_max<4>(largest)) & 0x7f800000U));
+      for (int i = 0; i < 2 * pairs; ++i)
+        largest[i % 2] = fmaxf(largest[i % 2], fabsf(widen<c.query>(pairs_[i / 2], i % 2)));
+      const u32 exponent = bits_of(team_max<4>(fmaxf(largest[0], largest[1]))) & 0x7f800000U;
+      return float_of(((2 * 127 + 14U) << 23) - exponent);
     }
     return 1;
   }
 
-  Chunk* desk_;
+  u32 pairs_[pairs];
+};
+
+/// A warp's rows, once staged.
+template <Config c>
+class Queries {
+ public:
+  /// `staged` is where its first eight rows are.
+  explicit PLAIT_INLINE Queries(const void* staged)
+      : address_(shared_address(staged) + lane_id() / 16 * 128 + lane_id() % 8 * 16 +
+                 (c.rows > 8 ? lane_id() / 8 % 2 * eight_rows : 0)) {
+#pragma unroll
+    for (int i = 0; i < kept && !c.shared_queries; ++i) kept_[i] = read(i / steps, i % steps);
+  }
+
+  /// A step is 16 channels. A band of only eight rows has them twice.
+  PLAIT_INLINE Chunk operand(int band, int step) const {
+    return c.shared_queries ? read(band, step) : kept_[(band * steps + step) % kept];
+  }
+
+ private:
+  static constexpr int steps = c.key_dim() / 16;
+  static constexpr int eight_rows = 8 * c.key_dim() * 2;
+  static constexpr int kept = c.shared_queries ? 1 : Rows<c>::bands * steps;
+
+  PLAIT_INLINE Chunk read(int band, int step) const {
+    Chunk chunk;
+    load_block<false>(chunk.word, address_ + band * 2 * eight_rows + step * 256);
+    return chunk;
+  }
+
+  u32 address_;
   Chunk kept_[kept];
 };
 

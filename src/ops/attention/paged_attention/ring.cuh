@@ -12,12 +12,18 @@ template <Config c>
 struct Shared {
   /// K's granules, then V's.
   char stages[c.stages][c.stage_bytes()];
-  Chunk desks[c.warps][c.desk_bytes() / 16];
+  union {
+    u32 queries[c.block_rows() / 8][c.key_dim() / 8][warp_size];
+    /// Once the queries are done with, each warp's outputs.
+    float desks[c.warps][c.exchange_rows()][c.desk_width()];
+  };
   Weight weights[c.warps][c.rows];
-  /// Where a row's results go: to out and lse, or to the workspace. Null if nowhere.
+  /// In the order of a team's warps.
   struct alignas(16) Row {
+    /// Where its results go: to out and lse, or to the workspace. Null if nowhere.
     char *values, *weight;
-    float sink, v_scale, out_scale;
+    float sink, output_scale, logit_scale;
+    u32 mask;
   } rows[c.block_rows()];
   Barrier filled[c.stages], emptied[c.stages];
   i64 warp_costs[c.warps + c.feeders];

@@ -1,8 +1,9 @@
 // Shares a batch's work equally among a fixed number of blocks, from lengths on the device.
 //
-// The tiles of all sequences are laid end to end, each as long as its cost, and that line is cut
-// into equal shares. A tile that a cut falls in is split by keys. Its parts go to the workspace, and
-// are merged afterwards. Only a block's first and last piece can be such parts.
+// The tiles of all sequences are laid end to end, each as long as its cost and with a gap before it
+// for the cost of changing tiles, and that line is cut into equal shares. A tile that a cut falls
+// in is split by keys. Its parts go to the workspace, and are merged afterwards. Only a block's
+// first and last piece can be such parts.
 //
 // No key is requested until a block has found its first piece, so that path avoids divisions.
 #pragma once
@@ -18,20 +19,21 @@ struct Slices {
 
 PLAIT_INLINE Slices slices_of(const Config& c, const Keys& keys) {
   const int first = static_cast<int>(static_cast<u32>(keys.first) / c.slice);
-  return {first, keys.end > keys.first ? static_cast<int>(ceil_div<u32>(keys.end, c.slice)) : first};
+  return {first,
+          keys.end > keys.first ? static_cast<int>(ceil_div<u32>(keys.end, c.slice)) : first};
 }
 
 /// A sequence's tiles. All are given their mean cost, so that finding one takes no search.
 struct Load {
-  int row_tiles, tiles, cost;
-
-  PLAIT_INLINE i64 total() const { return i64{tiles} * cost; }
+  int row_tiles, cost;
+  i64 total;
 };
 
 PLAIT_INLINE Load load_of(const Config& c, const Params& p, Sequence s) {
   s.tokens = tokens_of(c, s);
   const u32 rows = s.tokens * c.group;
-  const int row_tiles = c.one_tile ? 1 : static_cast<int>(greater(ceil_div<u32>(rows, c.tile_rows()), 1U));
+  const int row_tiles =
+      c.one_tile ? 1 : static_cast<int>(greater(ceil_div<u32>(rows, c.tile_rows()), 1U));
   const auto slices_at = [&](int row) {
     const int count = static_cast<int>(lesser<u32>(rows - row, c.tile_rows()));
     const auto [first, end] = slices_of(c, tile_sight(c, p, s, row, count).any);
@@ -40,11 +42,13 @@ PLAIT_INLINE Load load_of(const Config& c, const Params& p, Sequence s) {
   int slices = slices_at(0);
   if (row_tiles > 1) slices = (slices + slices_at((row_tiles - 1) * c.tile_rows()) + 1) >> 1;
   const u32 slice_cost = greater(lesser<u32>(rows, c.tile_rows()) / (16 * size_of(c.cache)), 4U);
-  return {row_tiles, row_tiles * p.head_tiles, slices * static_cast<int>(slice_cost) + p.tile_cost};
+  const int cost = greater(slices * static_cast<int>(slice_cost), 1);
+  return {row_tiles, cost, i64{row_tiles * p.head_tiles} * (cost + p.gap)};
 }
 
 PLAIT_INLINE i64 share_of(const Params& p, i64 total) {
-  return greater<i64>(static_cast<i64>(static_cast<double>(total) * p.per_block) + 1, p.least_share);
+  return greater<i64>(static_cast<i64>(static_cast<double>(total) * p.per_block) + 1,
+                      p.least_share);
 }
 
 /// A block's share, and the sequence that it starts in, `skipped` from that one's start.
@@ -93,13 +97,15 @@ PLAIT_INLINE void for_pieces(const Config& c, const Params& p, const Start& star
     const bool whole = load.cost <= p.whole_cost;  // It goes to the block that it starts in.
     for (int head = 0; head < p.cache.heads; head += c.heads) {
       for (int turn = 0; turn < load.row_tiles; ++turn, at += load.cost) {
+        at += p.gap;
         if (at >= start.share) return;
         if (at + (whole ? 1 : load.cost) <= 0) continue;
         // Causal tiles grow along a sequence, so they are taken from both ends in turn.
         const int row = (turn % 2 == 0 ? load.row_tiles - 1 - turn / 2 : turn / 2) * c.tile_rows();
         const int rows = lesser(s.tokens * c.group - row, c.tile_rows());
         const TileSight sight = tile_sight(c, p, s, row, rows);
-        Piece piece{s, {{s.index, s.first_token, head, row, rows}, 0, 1}, sight, slices_of(c, sight.any)};
+        Piece piece{
+            s, {{s.index, s.first_token, head, row, rows}, 0, 1}, sight, slices_of(c, sight.any)};
         if (!whole) {
           trim(piece, load.cost, static_cast<int>(greater<i64>(-at, 0)),
                static_cast<int>(greater<i64>(at + load.cost - start.share, 0)), start.share);
@@ -107,7 +113,7 @@ PLAIT_INLINE void for_pieces(const Config& c, const Params& p, const Start& star
         visit(piece);
       }
     }
-    if (at >= start.share || s.index + 1 == p.batch.packing.sequences) return;
+    if (at + p.gap >= start.share || s.index + 1 == p.batch.packing.sequences) return;
     s = sequence_of(c, p, s.index + 1);
   }
 }

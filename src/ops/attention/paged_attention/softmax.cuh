@@ -10,15 +10,18 @@ namespace plait::attention {
 template <Config c>
 class RunningSoftmax {
  public:
-  PLAIT_INLINE RunningSoftmax(const Params& p, const Piece& piece, int head, int first_row,
-                              Chunk* desk)
-      : queries_(p, piece.label.tile, head, first_row, desk, scales_),
-        first_row_(piece.label.tile.first_row + first_row),
-        key_address_(head * head_bytes<c> + granule_offset<c>(lane_id() / 4, Queries<c>::chunk_of(0))),
-        value_address_(head * head_bytes<c> + granule_offset<c>(lane_id() % 16, lane_id() / 16)) {
+  /// For one `member` of a team, once the queries are staged.
+  PLAIT_INLINE RunningSoftmax(const Piece& piece, const Shared<c>& shared, int member)
+      : queries_(shared.queries[member * Rows<c>::of_lane]),
+        first_row_(piece.label.tile.first_row + member / c.heads * c.rows),
+        key_address_(member % c.heads * head_bytes<c> +
+                     granule_offset<c>(lane_id() / 4, KeyChunks<c>::chunk(0))),
+        value_address_(member % c.heads * head_bytes<c> +
+                       granule_offset<c>(lane_id() % 16, lane_id() / 16)),
+        rows_(&shared.rows[member * c.rows]) {
     for_rows([&](int r) {
       weights_[r] = {no_level, 0};
-      masks_[r] = read_mask(c, p, piece.sequence, token_at(r));
+      scales_[r] = rows_[Rows<c>::row(r)].logit_scale;
     });
   }
 
@@ -34,7 +37,9 @@ class RunningSoftmax {
     }
     if (!piece.sight.all.cover(first_key, c.slice)) {
       Sight sights[rows];
-      for_rows([&](int r) { sights[r] = sight_of(c, p, piece.sequence, token_at(r), masks_[r]); });
+      for_rows([&](int r) {
+        sights[r] = sight_of(c, p, piece.sequence, token_at(r), rows_[Rows<c>::row(r)].mask);
+      });
       for_scores(scores, [&](int r, int key, float& score) {
         if (!sights[r].sees(c, first_key + key)) score = -infinity();
       });
@@ -67,8 +72,10 @@ class RunningSoftmax {
       for (int n = 0; n < c.columns / 8 && first_channel + 8 * n < c.padded_dim(); n += 2) {
         const float* first = outputs_[band][first_channel / 8 + n][half];
         const float* second = outputs_[band][first_channel / 8 + n + 1][half];
-        if constexpr (size_of(c.cache) == 1) {  // The two hold the even channels of 16, and the odd.
-          reinterpret_cast<Channels*>(row)[2 * n + lane_id() % 4] = {first[0], second[0], first[1], second[1]};
+        if constexpr (size_of(c.cache) ==
+                      1) {  // The two hold the even channels of 16, and the odd.
+          reinterpret_cast<Channels*>(row)[2 * n + lane_id() % 4] = {first[0], second[0], first[1],
+                                                                     second[1]};
         } else {
           reinterpret_cast<Pair*>(row)[4 * n + lane_id() % 4] = {first[0], first[1]};
           reinterpret_cast<Pair*>(row)[4 * n + 4 + lane_id() % 4] = {second[0], second[1]};
@@ -117,10 +124,10 @@ class RunningSoftmax {
   }
 
   PLAIT_INLINE void score(u32 keys, Scores& scores) const {
-    constexpr int per_line = c.line_bytes() / 64;
+    constexpr int per_line = KeyChunks<c>::per_line;
     constexpr int steps = 4 / size_of(c.cache);  // In a chunk.
 #pragma unroll
-    for (int i = 0; i < Queries<c>::chunks; ++i) {
+    for (int i = 0; i < KeyChunks<c>::count; ++i) {
       Chunk chunks[2 * granules];
 #pragma unroll
       for (int n = 0; n < 2 * granules; ++n) {
@@ -141,7 +148,8 @@ class RunningSoftmax {
           }
 #pragma unroll
           for (int band = 0; band < bands; ++band) {
-            multiply_add<c.operand()>(scores[band][n][0], scores[band][n][1], q[band].word, low, high);
+            multiply_add<c.operand()>(scores[band][n][0], scores[band][n][1], q[band].word, low,
+                                      high);
           }
         }
       }
@@ -216,7 +224,7 @@ class RunningSoftmax {
   Queries<c> queries_;
   int first_row_;
   u32 key_address_, value_address_;
-  u32 masks_[rows];
+  const typename Shared<c>::Row* rows_;
   Weight weights_[rows];
   float outputs_[bands][c.padded_dim() / 8][2][2] = {};
 };

@@ -1,10 +1,10 @@
 // out = softmax(scale * q . K) V, over the keys that each row sees.
 //
-// Bound by memory up to about 100 rows for each byte of a cache element, so the aim is never to stop
-// reading. One block stays on each multiprocessor and takes an equal share of the batch
+// Bound by memory up to about 100 rows for each byte of a cache element, so the aim is never to
+// stop reading. One block stays on each multiprocessor and takes an equal share of the batch
 // (schedule.h). Its last warps stream slices of K and V through a ring in shared memory (feed.cuh);
-// the others attend to them with mma.sync (attend.cuh), widening 8-bit numbers to fp16 in registers,
-// which is exact. Tiles that were split are finished by merge.cuh.
+// the others attend to them with mma.sync (attend.cuh), widening 8-bit numbers to fp16 in
+// registers, which is exact. Tiles that were split are finished by merge.cuh.
 #pragma once
 
 #include "ops/attention/paged_attention/attend.cuh"
@@ -12,7 +12,8 @@
 
 namespace plait::attention {
 
-/// The pages of a share are known only after the lengths, so meanwhile the blocks bring in the table.
+/// The pages of a share are known only after the lengths, so meanwhile the blocks bring in the
+/// table.
 PLAIT_INLINE void prefetch_page_table(const Params& p) {
   const int line = lane_id() * p.blocks + static_cast<int>(grid_across());
   const int sequence = p.table_lines.quotient(line);
@@ -36,8 +37,8 @@ PLAIT_INLINE void prepare(const Params& p, Shared<c>& shared) {
   if constexpr (c.bulk) publish_barriers();
 }
 
-/// Memory would be idle while the blocks find their shares. So meanwhile some warps each bring one of
-/// the sequences' first granules into L2, for whichever block turns out to need it.
+/// Memory would be idle while the blocks find their shares. So meanwhile some warps each bring one
+/// of the sequences' first granules into L2, for whichever block turns out to need it.
 template <Config c>
 class Scout {
  public:
@@ -78,10 +79,10 @@ PLAIT_INLINE Start find_start(const Params& p, Shared<c>& shared) {
   if (first.index < sequences) first = sequence_of(c, p, first.index);
   scout.prefetch(p);
   const int end = lesser(first.index + run, sequences);
-  i64 cost = first.index < end ? load_of(c, p, first).total() : 0;
+  i64 cost = first.index < end ? load_of(c, p, first).total : 0;
   i64 mine = cost;
 #pragma unroll 1
-  for (int i = first.index + 1; i < end; ++i) mine += load_of(c, p, sequence_of(c, p, i)).total();
+  for (int i = first.index + 1; i < end; ++i) mine += load_of(c, p, sequence_of(c, p, i)).total;
 
   const int warps = run == 1 ? ceil_div(sequences, warp_size) : c.warps + c.feeders;
   i64 before = sequences > 1 ? running_sum(mine) : mine;
@@ -105,7 +106,7 @@ PLAIT_INLINE Start find_start(const Params& p, Shared<c>& shared) {
     while (skipped >= cost) {
       skipped -= cost;
       first = sequence_of(c, p, first.index + 1);
-      cost = load_of(c, p, first).total();
+      cost = load_of(c, p, first).total;
     }
     shared.start = {share, skipped, first};
   }
@@ -119,7 +120,8 @@ PLAIT_INLINE void zero_unowned_rows(const Params& p) {
   p.batch.packing.for_unowned(static_cast<int>(grid_across()), p.blocks, [&](i64 token) {
 #pragma unroll 1
     for (int i = thread_id(); i < p.cache.heads * c.group * across; i += Attender<c>::threads) {
-      write_output<c>(p, {0, static_cast<int>(token), i / across}, i % across * Channels::count, {});
+      write_output<c>(p, {0, static_cast<int>(token), i / across}, i % across * Channels::count,
+                      {});
     }
   });
 }
@@ -132,7 +134,6 @@ PLAIT_INLINE void stream(const Params& p) {
   auto& ring = shared<Shared<c>>();
   if (warp_id() > 0) prepare(p, ring);
   wait_for_previous_kernel();
-  if (!p.late_release) release_next_kernel();
   const Start start = find_start(p, ring);
 
   // Twelve warps start with 168 registers each, too few for some tiles' outputs.
@@ -146,7 +147,8 @@ PLAIT_INLINE void stream(const Params& p) {
     wait_for_own_copies();
   } else {
     if constexpr (crowded) change_registers<168, 224>();
-    if (thread_id() == 0) p.labels[2L * grid_across()].parts = p.labels[2 * grid_across() + 1].parts = 0;
+    if (thread_id() == 0)
+      p.labels[2L * grid_across()].parts = p.labels[2 * grid_across() + 1].parts = 0;
     Attender<c> attender(p, shared_in_register<Shared<c>>());
     for_pieces(c, p, start, [&](const Piece& piece) { attender.attend(piece); });
     if (c.ragged) zero_unowned_rows<c>(p);
