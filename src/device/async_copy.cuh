@@ -29,10 +29,7 @@ PLAIT_INLINE void copy_chunk(u32 to, const char* from, int bytes, const char* fa
       }
     }
   } else {
-    const Chunk chunk = load_chunk<alignment>(from, bytes);
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(chunk.word[0]),
-                 "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3])
-                 : "memory");
+    store_shared_chunk(to, load_chunk<alignment>(from, bytes));
   }
 }
 

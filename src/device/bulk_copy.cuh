@@ -43,9 +43,13 @@ PLAIT_INLINE void box_load(u32 to, const TensorMap& map, int token, int head, in
       : "memory");
 }
 
-/// The box at (`page`, `token`, `head`) of a `page_map`. A page outside the pool is zero.
-/// `streaming` makes its lines the first to leave L2.
-PLAIT_INLINE void page_box_load(u32 to, const TensorMap& map, int page, int token, int head,
+/// Where a box of a `page_map` starts.
+struct PageBoxPlace {
+  int page, token, head, line;
+};
+
+/// A page outside the pool is zero. `streaming` makes the box's lines the first to leave L2.
+PLAIT_INLINE void page_box_load(u32 to, const TensorMap& map, const PageBoxPlace& at,
                                 bool streaming, Barrier& barrier) {
   u64 policy = 0;
   if (streaming) {
@@ -55,14 +59,15 @@ PLAIT_INLINE void page_box_load(u32 to, const TensorMap& map, int page, int toke
   }
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, 0, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(token), "r"(head), "r"(page), "r"(barrier.address()), "l"(policy)
+      " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.token), "r"(at.line), "r"(at.head), "r"(at.page), "r"(barrier.address()),
+      "l"(policy)
       : "memory");
 }
 
-PLAIT_INLINE void page_box_prefetch(const TensorMap& map, int page, int token, int head) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];" ::"l"(&map),
-               "r"(token), "r"(head), "r"(page)
+PLAIT_INLINE void page_box_prefetch(const TensorMap& map, const PageBoxPlace& at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.token), "r"(at.line), "r"(at.head), "r"(at.page)
                : "memory");
 }
 

@@ -12,6 +12,11 @@ PLAIT_INLINE int thread_id() { return static_cast<int>(threadIdx.x); }
 PLAIT_INLINE int lane_id() { return static_cast<int>(threadIdx.x % warp_size); }
 PLAIT_INLINE int warp_id() { return static_cast<int>(threadIdx.x / warp_size); }
 
+/// `warp_id()` in a form that the assembler knows to be the same on all lanes. Branches on it then
+/// need no guard against divergence, and what is worked out from it can live in the warp's own
+/// registers.
+PLAIT_INLINE int uniform_warp_id() { return __shfl_sync(whole_warp, warp_id(), 0); }
+
 /// `thread_id()`, read anew. What is worked out from it cannot be moved out of an enclosing loop,
 /// to take up registers all through that.
 PLAIT_INLINE u32 thread_id_here() {

@@ -177,6 +177,12 @@ PLAIT_INLINE Chunk load_shared_chunk(u32 address) {
   return chunk;
 }
 
+PLAIT_INLINE void store_shared_chunk(u32 address, const Chunk& chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(chunk.word[0]),
+               "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3])
+               : "memory");
+}
+
 /// Up to a chunk of elements, in one access if they are `aligned` to their joint size.
 template <DType dtype, int count>
 PLAIT_INLINE Chunk load_elements(const char* address, bool aligned) {

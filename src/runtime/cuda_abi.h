@@ -32,6 +32,7 @@ inline constexpr int capture_mode_relaxed = 2;
 inline constexpr int tensor_map_uint16 = 1;
 inline constexpr int tensor_map_swizzle_64 = 2;
 inline constexpr int tensor_map_swizzle_128 = 3;
+inline constexpr int tensor_map_l2_promotion_none = 0;
 inline constexpr int tensor_map_l2_promotion_128 = 2;
 
 struct LaunchAttribute {

@@ -44,10 +44,11 @@ TensorMap page_map(const Driver& driver, const View<4>& view, const std::array<i
   return encode(driver, view.data,
                 {{box.line_bytes / 2, 2, box.line_bytes / 2},
                  {shape[1], view.stride[1], box.tokens},
-                 {lines, box.line_bytes, lines},
+                 {lines, box.line_bytes, box.lines},
                  {shape[2], view.stride[2], box.heads},
                  {shape[0], view.stride[0], 1}},
-                box.promotion);
+                box.heads * shape[3] >= 128 ? cuda::tensor_map_l2_promotion_128
+                                            : cuda::tensor_map_l2_promotion_none);
 }
 
 }  // namespace plait

@@ -22,11 +22,10 @@ bool fits_tensor_map(const View<Rank>& view, const Shape& shape) {
 /// 64 channels of one head.
 TensorMap panel_map(const Driver& driver, const View<3>& view, const std::array<i64, 3>& shape);
 
-/// Whole rows of some tokens and heads of a page. In shared memory they lie as
+/// Some lines of the rows of some tokens and heads of a page. In shared memory they lie as
 /// [head, line of the row, token, `line_bytes`], swizzled by that many bytes: 64 or 128.
 struct PageBox {
-  int tokens, heads, line_bytes;
-  int promotion;
+  int tokens, heads, lines, line_bytes;
 };
 
 /// For a tensor of `shape` [pages, tokens, heads, bytes].

@@ -51,6 +51,7 @@ TEST(CudaAbi, Constants) {
   EXPECT_EQ(cuda::tensor_map_uint16, CU_TENSOR_MAP_DATA_TYPE_UINT16);
   EXPECT_EQ(cuda::tensor_map_swizzle_64, CU_TENSOR_MAP_SWIZZLE_64B);
   EXPECT_EQ(cuda::tensor_map_swizzle_128, CU_TENSOR_MAP_SWIZZLE_128B);
+  EXPECT_EQ(cuda::tensor_map_l2_promotion_none, CU_TENSOR_MAP_L2_PROMOTION_NONE);
   EXPECT_EQ(cuda::tensor_map_l2_promotion_128, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 

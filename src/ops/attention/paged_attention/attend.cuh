@@ -13,27 +13,28 @@ class Attender {
  public:
   static constexpr int threads = warp_size * c.warps;
 
-  PLAIT_INLINE Attender(const Params& p, Shared<c>& shared) : p_(p), shared_(shared) {}
+  PLAIT_INLINE Attender(const Params& p, Shared<c>& shared, int warp)
+      : p_(p), shared_(shared), warp_(warp) {}
 
   PLAIT_INLINE void attend(const Piece& piece) {
     const Tile& tile = piece.label.tile;
     if (!c.single && tile.rows == 0) return;
     // Fewer rows make more teams, so a decode beside a prefill chunk still uses every warp.
-    team_size_ = c.heads;
+    team_size_ = c.least_team();
 #pragma unroll
-    for (int warps = 1; warps < c.row_warps; warps *= 2) {
+    for (int warps = c.least_team() / c.heads; warps < c.row_warps; warps *= 2) {
       if (!c.ragged || tile.rows > warps * c.rows) team_size_ *= 2;
     }
     const int teams = c.warps >> count_ones(team_size_ - 1);
-    const int team = warp_id() >> count_ones(team_size_ - 1);
+    const int team = warp_ >> count_ones(team_size_ - 1);
     const int first_row = member() / c.heads * c.rows;
 
     if (piece.label.parts > 1 && thread_id() == 0)
       p_.labels[label_of(block(), piece.label.part)] = piece.label;
 #pragma unroll 1
-    for (int i = warp_id(); i < team_size_ * Rows<c>::of_lane; i += c.warps) stage_rows(piece, i);
+    for (int i = warp_; i < team_size_ * Rows<c>::of_lane; i += c.warps) stage_rows(piece, i);
     sync_threads<1, threads>();
-    RunningSoftmax<c> softmax(piece, shared_, member());
+    RunningSoftmax<c> softmax(piece, shared_, warp_, member());
     const bool split = piece.label.parts > 1;
 
     Turn<c> turn(taken_ + team);
@@ -41,10 +42,13 @@ class Attender {
 #pragma unroll 1
     for (int slice = piece.slices.first + team; slice < piece.slices.end; slice += teams) {
       shared_.filled[turn.stage].wait(turn.round);
-      if (c.row_warps <= 2 || first_row < tile.rows) {
-        softmax.take(p_, piece, slice * c.slice, shared_address(shared_.stages[turn.stage]));
+      const auto release = [&] { shared_.emptied[turn.stage].arrive(teams); };
+      if (c.warpgroups || c.row_warps <= 2 || first_row < tile.rows) {
+        softmax.take(p_, piece, slice * c.slice, shared_address(shared_.stages[turn.stage]),
+                     release);
+      } else {
+        release();
       }
-      shared_.emptied[turn.stage].arrive(teams);
       turn.advance(teams);
     }
     finish(softmax, split);
@@ -52,12 +56,12 @@ class Attender {
 
  private:
   using Row = typename Shared<c>::Row;
-  static constexpr int most_teams = c.warps / c.heads / (c.ragged ? 1 : c.row_warps);
+  static constexpr int most_teams = c.warps / (c.ragged ? c.least_team() : c.heads * c.row_warps);
 
   /// That share a row, when the teams add up.
   static constexpr int row_lanes = greater(warp_size * most_teams / c.exchange_rows(), 8);
 
-  PLAIT_INLINE int member() const { return warp_id() & (team_size_ - 1); }
+  PLAIT_INLINE int member() const { return warp_ & (team_size_ - 1); }
 
   static PLAIT_INLINE int block() { return static_cast<int>(grid_across()); }
 
@@ -83,7 +87,7 @@ class Attender {
       staged = {reinterpret_cast<char*>(part.values), reinterpret_cast<char*>(part.weight)};
     if (row >= label.tile.rows) staged = {};
 
-    staged.logit_scale = queries.stage(scales.logit, shared_.queries[index]);
+    staged.logit_scale = queries.stage(scales.logit, shared_address(shared_.inputs.queries), index);
     staged.output_scale = scales.output;
     staged.sink = label.part == 0 ? widen<c.sinks>(sink) : -infinity();  // Once for the whole row.
     staged.mask = mask;
@@ -91,13 +95,13 @@ class Attender {
   }
 
   PLAIT_INLINE void finish(const RunningSoftmax<c>& softmax, bool split) {
-    softmax.publish_weights(shared_.weights[warp_id()]);
+    softmax.publish_weights(shared_.weights[warp_]);
     sync_threads<1, threads>();  // No warp needs the queries any more.
 #pragma unroll
     for (int band = 0; band < Rows<c>::bands; ++band) {
 #pragma unroll
       for (int first_channel = 0; first_channel < c.head_dim; first_channel += c.columns) {
-        softmax.publish_outputs(band, first_channel, shared_.desks[warp_id()]);
+        softmax.publish_outputs(band, first_channel, shared_.desks[warp_]);
         sync_threads<1, threads>();
         const u32 thread = thread_id_here();
 #pragma unroll 1
@@ -165,6 +169,7 @@ class Attender {
 
   const Params& p_;
   Shared<c>& shared_;
+  int warp_;
   u32 taken_ = 0;
   int team_size_ = 0;
 };

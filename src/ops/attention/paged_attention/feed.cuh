@@ -10,18 +10,19 @@ namespace plait::attention {
 template <Config c>
 class Feeder {
  public:
-  PLAIT_INLINE Feeder(const Params& p, Shared<c>& shared) : p_(p), shared_(shared) {}
+  PLAIT_INLINE Feeder(const Params& p, Shared<c>& shared, int warp)
+      : p_(p), shared_(shared), warp_(warp) {}
 
   PLAIT_INLINE void feed(const Piece& piece) {
-    const u32 skipped = (warp_id() - c.warps - fed_) % c.feeders;
+    const u32 skipped = (warp_ / c.crew() - fed_) % c.crews();
     Turn<c> turn(fed_ + skipped);
     int slice = piece.slices.first + static_cast<int>(skipped);
     Indices::Raw entry = read_entry(piece, slice);
     if (fed_ > 0) prefetch_queries(piece.label.tile);
     fed_ += piece.slices.end - piece.slices.first;
 #pragma unroll 1
-    for (; slice < piece.slices.end; slice += c.feeders, turn.advance(c.feeders)) {
-      const Indices::Raw next = read_entry(piece, slice + c.feeders);
+    for (; slice < piece.slices.end; slice += c.crews(), turn.advance(c.crews())) {
+      const Indices::Raw next = read_entry(piece, slice + c.crews());
       issue_loads_now();
       if (turn.round > 0) shared_.emptied[turn.stage].wait(turn.round - 1);
       throttle(turn);
@@ -35,7 +36,7 @@ class Feeder {
   // waits.
   PLAIT_INLINE void throttle(const Turn<c>& turn) const {
     if constexpr (c.in_flight < c.stages) {
-      static_assert(c.in_flight % c.feeders == 0);
+      static_assert(c.in_flight % c.crews() == 0);
       const bool wraps = turn.stage < c.in_flight;
       if (wraps && turn.round == 0) return;
       shared_.filled[turn.stage - c.in_flight + (wraps ? c.stages : 0)].wait(turn.round -
@@ -44,7 +45,7 @@ class Feeder {
   }
 
   // Each lane looks one key of the slice up.
-  static PLAIT_INLINE int key_of(int slice) { return slice * c.slice + lane_id() % c.slice; }
+  static PLAIT_INLINE int key_of(int slice) { return slice * c.slice + thread_id() % c.slice; }
 
   // The entry of a key that no row sees may hold anything, or lie past the table, so is not read.
   PLAIT_INLINE Indices::Raw read_entry(const Piece& piece, int slice) const {
@@ -75,16 +76,22 @@ class Feeder {
       // A slice at either end goes the other way, which puts zeros in place of stale keys.
       if (piece.sight.any.cover(slice * c.slice, c.slice)) {
         if (lane_id() % granule != 0 || lane_id() >= c.slice) return filled.arrive();
-        const u32 offset = lane_id() / granule * c.granule_bytes();
+        const u32 offset = thread_id() % c.slice / granule * c.granule_stride();
         const bool streaming = p_.streaming && piece.sequence.tokens * c.group <= c.tile_rows();
         filled.arrive_expecting(2 * c.granule_bytes());
-        page_box_load(keys + offset, p_.k_map, page, token, head, streaming, filled);
-        page_box_load(values + offset, p_.v_map, page, token, head, streaming, filled);
+#pragma unroll
+        for (int line = 0; line < c.lines(); line += c.box_lines()) {
+          const PageBoxPlace place{page, token, head, line};
+          page_box_load(keys + offset + line * c.line_stride(), p_.k_map, place, streaming, filled);
+          page_box_load(values + offset + line * c.line_stride(), p_.v_map, place, streaming,
+                        filled);
+        }
         return;
       }
     }
     copy(keys, p_.cache.k, page, token, head);
     copy(values, p_.cache.v, page, token, head);
+    if constexpr (c.warpgroups && !copies_are_asynchronous<c.alignment>) fence_for_copy_engine();
     copies_are_asynchronous<c.alignment> ? filled.arrive_after_copies() : filled.arrive();
   }
 
@@ -95,25 +102,25 @@ class Feeder {
     const i64 my_row =
         page == no_page ? 0 : reinterpret_cast<i64>(from.at(page, token, first_head));
 #pragma unroll(hot ? 8 : 1)
-    for (int first_key = 0; first_key < c.slice; first_key += warp_size / lanes) {
+    for (int first_key = 0; first_key < c.slice / c.crew(); first_key += warp_size / lanes) {
       const int key = first_key + lane_id() / lanes;
       // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can exchange only numbers.
       const auto* row = reinterpret_cast<const char*>(__shfl_sync(whole_warp, my_row, key));
-      const u32 in_ring = to + key / granule * c.granule_bytes();
+      const int in_slice = warp_id() % c.crew() * warp_size + key;
 #pragma unroll(hot ? 16 : 1)
       for (int line = 0; line < c.heads * c.lines(); ++line) {
         const int head = line / c.lines();
         const int chunk = line % c.lines() * lanes + lane_id() % lanes;
-        copy_chunk<c.alignment>(
-            in_ring + head * head_bytes<c> + granule_offset<c>(key % granule, chunk),
-            row + head * from.stride[2] + chunk * 16L,
-            row == nullptr ? 0 : c.row_bytes() - chunk * 16, from.data);
+        copy_chunk<c.alignment>(to + head * head_bytes<c> + slice_offset<c>(in_slice, chunk),
+                                row + head * from.stride[2] + chunk * 16L,
+                                row == nullptr ? 0 : c.row_bytes() - chunk * 16, from.data);
       }
     }
   }
 
   const Params& p_;
   Shared<c>& shared_;
+  u32 warp_;  // Among the feeders.
   u32 fed_ = 0;
 };
 

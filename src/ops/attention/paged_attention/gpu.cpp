@@ -10,7 +10,7 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
   const CurrentGpu current(driver, gpu);
   Params p = plan.complete(problem);
   if (const Config& c = plan.config; c.bulk) {
-    const PageBox box{granule, c.heads, c.line_bytes(), plan.promotion};
+    const PageBox box{granule, c.heads, c.box_lines(), c.line_bytes()};
     p.k_map = page_map(driver, p.cache.k, problem.cache_bytes(), box);
     p.v_map = page_map(driver, p.cache.v, problem.cache_bytes(), box);
   }

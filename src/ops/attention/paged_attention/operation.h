@@ -30,7 +30,7 @@ struct Problem {
 struct Schedule : Launch {
   Config config{};
   int blocks = 0, gap = 0, least_share = 0, whole_cost = 0;
-  int table_lines = 0, scouts = 0, promotion = 0;
+  int scouts = 0;
   bool streaming = false;
   Launch merge{};
 

@@ -32,18 +32,19 @@ struct Config {
   bool one_tile;  ///< No sequence has more rows than a tile.
   int warps;      ///< That attend. Those that a tile's rows leave over take turns at its slices.
   int feeders;    ///< Warps that copy.
-  int slice;      ///< Keys: one granule or two.
+  int slice;      ///< Keys: 16 or 32, and 64 on wgmma.
   int stages;     ///< Slices in the ring.
   int in_flight;  ///< Slices that may be on their way at once.
   int columns;    ///< Channels of the output that go through shared memory at once.
   bool shared_queries;  ///< They stay in shared memory, since the outputs fill the registers.
   bool bulk;            ///< Whole slices move by tensor map.
+  bool warpgroups;      ///< Products are on wgmma.
   bool native_fp8;
   bool merging;  ///< The second kernel.
 
   PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
                alignment, heads, rows, row_warps, one_tile, warps, feeders, slice, stages,
-               in_flight, columns, shared_queries, bulk, native_fp8, merging)
+               in_flight, columns, shared_queries, bulk, warpgroups, native_fp8, merging)
 
   constexpr int threads() const { return 32 * (warps + feeders); }
   constexpr int blocks_per_sm() const { return merging ? 768 / threads() : 1; }
@@ -56,19 +57,36 @@ struct Config {
   /// A warp reads values 32 bytes at a time.
   constexpr int padded_dim() const { return round_up(row_bytes(), 32) / size_of(cache); }
 
-  /// In the ring a granule lies as [head, line of the row, key, line_bytes()], swizzled.
+  /// In the ring a slice lies as [granule, head, line of the row, key, line_bytes()], swizzled; or
+  /// for wgmma, which needs all its keys in line, as [line, key, line_bytes()].
   constexpr int line_bytes() const { return round_up(row_bytes(), 64) % 128 == 0 ? 128 : 64; }
   constexpr int lines() const { return ceil_div(row_bytes(), line_bytes()); }
   /// Keys are read in whole lines.
   constexpr int key_dim() const { return lines() * line_bytes() / size_of(cache); }
   constexpr int granule_bytes() const { return heads * lines() * granule * line_bytes(); }
+  constexpr int granule_stride() const {
+    return warpgroups ? granule * line_bytes() : granule_bytes();
+  }
+  constexpr int line_stride() const { return (warpgroups ? slice : granule) * line_bytes(); }
+  constexpr int box_lines() const { return warpgroups ? 1 : lines(); }
   constexpr int stage_bytes() const { return 2 * slice / granule * granule_bytes(); }
 
+  /// A feeder has a lane for each key, so a crew of two shares a long slice.
+  constexpr int crew() const { return ceil_div(slice, 32); }
+  constexpr int crews() const { return feeders / crew(); }
+  constexpr int least_team() const { return warpgroups ? 4 : heads; }
+
+  constexpr int widened_bytes() const {
+    return warpgroups && size_of(cache) == 1 ? warps / 2 * stage_bytes() : 0;
+  }
+  /// Whether a lane's outputs come as the even channels of 16, and then the odd.
+  constexpr bool interleaves() const { return size_of(cache) == 1 && !warpgroups; }
   constexpr int exchange_rows() const { return lesser(rows, 16); }
   /// Padded, so that the rows that a warp writes together fall in different banks.
-  constexpr int desk_width() const { return columns + 16 / size_of(cache); }
+  constexpr int desk_width() const { return columns + (interleaves() ? 16 : 8); }
   constexpr int exchange_bytes() const {
-    return greater(block_rows() * key_dim() * 2, warps * exchange_rows() * desk_width() * 4);
+    return greater(block_rows() * key_dim() * 2 + widened_bytes() + 16,
+                   warps * exchange_rows() * desk_width() * 4);
   }
 
   /// An upper bound that the kernel asserts of its struct.
@@ -100,9 +118,6 @@ struct Params {
   /// For the schedule. A slice costs 4, or more where its rows outlast its bytes.
   int blocks, head_tiles, gap, least_share, whole_cost;
   double per_block;
-  /// How much of the page table to prefetch.
-  int table_rows;
-  Divisor table_lines;
   /// Warps that bring a granule into L2 before the schedule is known.
   int scouts;
   Divisor scouted_heads, scouted_sequences;

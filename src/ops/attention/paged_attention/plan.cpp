@@ -36,13 +36,21 @@ int rows_wanted(const Problem& problem) {
 
 void tile_rows(Config& c, const Problem& problem, bool hopper, const Tuning& tune) {
   const int rows = rows_wanted(problem);
+  c.warpgroups = hopper && (c.head_dim == 64 || c.head_dim == 128) &&
+                 tune("warpgroups", rows >= (c.row_bytes() < 128 ? 128 : 64) ? 1 : 0) != 0;
   // A lane can keep 128 outputs.
-  c.rows = tune("rows", lesser(rows, c.padded_dim() <= 128 ? 32 : 16));
-  c.warps = tune("warps", hopper && rows > 16 ? 8 : 4);
+  c.rows = c.warpgroups ? 16 : tune("rows", lesser(rows, c.padded_dim() <= 128 ? 32 : 16));
+  c.warps = tune("warps", c.warpgroups || (hopper && rows > 16) ? 8 : 4);
   c.feeders = tune("feeders", 4);
-  c.row_warps = clamped(rows / c.rows, 1, c.warps);
+  c.row_warps = clamped(rows / c.rows, c.warpgroups ? 4 : 1, c.warps);
 
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
+
+  if (c.warpgroups) {
+    c.heads = 1;
+    c.slice = 64;
+    return;
+  }
 
   // Where a token's heads lie side by side, reading several at once keeps memory's bursts long.
   const int heads = problem.params.cache.heads;
@@ -56,8 +64,8 @@ void tile_rows(Config& c, const Problem& problem, bool hopper, const Tuning& tun
   c.slice = tune("slice", c.heads * c.row_bytes() <= 256 || c.row_warps > 2 ? 32 : 16);
 }
 
-void fit_ring(Config& c, const Target& target, const Tuning& tune) {
-  const int least = greater(c.feeders, c.warps / c.heads);
+void fit_ring(Config& c, const Problem& problem, const Target& target, const Tuning& tune) {
+  const int least = greater(c.crews(), c.warps / c.least_team());
   const auto fits = [&] { return c.shared_bytes() <= target.shared_bytes; };
   c.columns = lesser(c.padded_dim(), tune("columns", c.rows == 8 ? 256 : 128));
   c.stages = least;
@@ -66,7 +74,12 @@ void fit_ring(Config& c, const Target& target, const Tuning& tune) {
   const int wanted = tune("ring_kib", 128) * 1024 / c.stage_bytes();
   c.stages = clamped(wanted / least * least, least, 64);
   while (!fits() && c.stages > least) c.stages -= least;
-  c.in_flight = round_up(ceil_div(tune("flight_kib", 64) * 1024, c.stage_bytes()), c.feeders);
+  c.in_flight = round_up(
+      ceil_div(tune("flight_kib",
+                    problem.params.batch.packing.sequences >= 64 && !c.warpgroups ? 128 : 64) *
+                   1024,
+               c.stage_bytes()),
+      c.crews());
 }
 
 void share_out(Schedule& plan, int blocks, int gap_kib, const Tuning& tune) {
@@ -91,14 +104,6 @@ Schedule plan_for_cpu(const Problem& problem, const Tuning& tune) {
   return plan;
 }
 
-// The lines at the start of each row of the page table that are worth fetching on a guess.
-int table_lines(const Params& p) {
-  const i64 stride = p.batch.page_table.view.stride[1];
-  if (stride != p.batch.page_table.bytes) return 0;
-  const i64 lines = ceil_div<i64>(p.batch.capacity / p.cache.page_size.value * stride, 128);
-  return static_cast<int>(lesser<i64>(lines, 2048 / greater(p.batch.packing.sequences, 1)));
-}
-
 }  // namespace
 
 Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
@@ -110,7 +115,7 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   c.bulk = hopper && bulk_refusal(problem) == nullptr && tune("bulk", 1) != 0;
   c.native_fp8 = c.cache == DType::float8_e4m3fn && target.arch >= 89 && tune("native_fp8", 1) != 0;
   tile_rows(c, problem, hopper, tune);
-  fit_ring(c, target, tune);
+  fit_ring(c, problem, target, tune);
 
   Schedule plan{{.algorithm = name_of(algorithm),
                  .kernel = {stream, c},
@@ -118,12 +123,10 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
                  .shared_bytes = c.shared_bytes(),
                  .dependent = problem.dependent && target.arch >= 90},
                 c};
-  share_out(plan, target.sm_count, c.rows == 32 ? 96 : 48, tune);
-  plan.table_lines = tune("prefetch", 1) * table_lines(problem.params);
+  share_out(plan, target.sm_count, 96, tune);
   const bool whole_sight =
       problem.params.window == max_length && problem.params.batch.packing.sequences > 0;
-  plan.scouts = whole_sight ? tune("scout_kib", 48) * 1024 / (2 * c.granule_bytes()) : 0;
-  plan.promotion = tune("promotion", c.heads * c.row_bytes() >= 128 ? 2 : 0);
+  plan.scouts = whole_sight ? tune("scout_kib", 64) * 1024 / (2 * c.granule_bytes()) : 0;
   plan.streaming = tune("streaming", 1) != 0;
 
   Config merging{};
@@ -152,8 +155,6 @@ Params Schedule::complete(const Problem& problem) const {
   p.whole_cost = whole_cost;
   p.head_tiles = p.cache.heads / config.heads;
   p.per_block = 1.0 / blocks;
-  p.table_rows = table_lines > 0 ? p.batch.packing.sequences : 0;
-  p.table_lines = Divisor::of(greater(table_lines, 1));
   p.scouts = scouts;
   p.scouted_heads = Divisor::of(p.head_tiles);
   p.scouted_sequences = Divisor::of(greater(p.batch.packing.sequences, 1));
@@ -189,7 +190,7 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*
       variant.mappable = mappable;
       for (variant.query_len = 1; variant.query_len <= 256; variant.query_len *= 2) {
         variant.config.single = variant.query_len == 1 && !variant.config.ragged;
-        for (const int sequences : {1, static_cast<int>(max_batch)}) {
+        for (const int sequences : {1, 16, 64}) {
           variant.params.batch.packing.sequences = sequences;
           problems.push_back(variant);
         }

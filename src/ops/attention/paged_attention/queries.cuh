@@ -1,10 +1,11 @@
 // A tile's rows of q, on their way to being left operands of the tensor cores.
 //
 // Every team needs them all, so the block converts them once, into shared memory. There each eight
-// rows are a run of 8 x 8 matrices.
+// rows are a run of 8 x 8 matrices; or for wgmma, each 64 are panels.
 #pragma once
 
-#include "device/memory.cuh"
+#include "device/bulk_copy.cuh"
+#include "device/panel.cuh"
 #include "device/reduce.cuh"
 #include "device/warp_mma.cuh"
 #include "ops/attention/paged_attention/ring.cuh"
@@ -18,10 +19,24 @@ struct Rows {
   static constexpr int of_lane = c.rows / 8;
 
   static PLAIT_INLINE int row(int r) { return 8 * r + lane_id() / 4; }
+
+  template <class Visit>
+  static PLAIT_INLINE void for_each(Visit visit) {
+#pragma unroll
+    for (int r = 0; r < of_lane; ++r) visit(r);
+  }
 };
 
-/// A sum may take its channels in any order, so a lane takes whole chunks of a key, and the queries
-/// follow suit.
+/// A lane's share of a warp's results: [band, eight keys, upper or lower eight rows, key].
+template <Config c>
+using Scores = float[Rows<c>::bands][c.slice / 8][2][2];
+
+/// Likewise, by channels.
+template <Config c>
+using Outputs = float[Rows<c>::bands][c.padded_dim() / 8][2][2];
+
+/// A sum may take its channels in any order, so on mma.sync a lane takes whole chunks of a key, and
+/// the queries follow suit.
 template <Config c>
 struct KeyChunks {
   static constexpr int per_line = c.line_bytes() / 64;
@@ -40,28 +55,50 @@ class QueryRows {
     aligned ? load<true>(row) : load<false>(row);
   }
 
-  /// Returns what turns the row's products into logits, which is positive whatever `scale` is.
-  PLAIT_INLINE float stage(float scale, u32 (&to)[c.key_dim() / 8][warp_size]) const {
+  /// As the block's `index`-th eight rows. Returns what turns the row's products into logits, which
+  /// is positive whatever `scale` is.
+  PLAIT_INLINE float stage(float scale, u32 queries, int index) const {
     const float factor = range_factor();
     const float signed_factor = scale < 0 ? -factor : factor;
 #pragma unroll
-    for (int i = 0; i < pairs; ++i) {
-      to[i][lane_id()] = narrow<c.operand()>(widen<c.query>(pairs_[i], 0) * signed_factor,
-                                             widen<c.query>(pairs_[i], 1) * signed_factor);
+    for (int i = 0; i < pairs / 4; ++i) {
+      Chunk eight;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const u32 pair = pairs_[4 * i + j];
+        eight.word[j] = narrow<c.operand()>(widen<c.query>(pair, 0) * signed_factor,
+                                            widen<c.query>(pair, 1) * signed_factor);
+      }
+      if constexpr (c.warpgroups) {
+        const Panel panel{queries +
+                          (index / 8 * c.head_dim / Panel::size + eight_at(i) / 8) * Panel::bytes};
+        store_shared_chunk(panel.at(index % 8 * 8 + lane_id() / 4, eight_at(i) % 8), eight);
+      } else {
+        auto* to = static_cast<u32*>(__cvta_shared_to_generic(queries)) +
+                   (index * pairs + 4 * i) * warp_size;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) to[j * warp_size + lane_id()] = eight.word[j];
+      }
     }
+    if constexpr (c.warpgroups) fence_for_copy_engine();
     return fmaxf(quotient(fabsf(scale), factor), 0x1p-120F);
   }
 
  private:
   static constexpr int pairs = c.key_dim() / 8;
 
+  // Which eight channels are a lane's i-th.
+  static PLAIT_INLINE int eight_at(int i) {
+    constexpr int per_chunk = 2 / size_of(c.cache);
+    return KeyChunks<c>::chunk(i / per_chunk) * per_chunk + i % per_chunk;
+  }
+
   template <bool aligned>
   PLAIT_INLINE void load(const char* row) {
     constexpr int size = size_of(c.query);
-    constexpr int eights = 2 / size_of(c.cache);  // In a chunk of a key.
 #pragma unroll
     for (int i = 0; i < pairs / 4; ++i) {
-      const i64 channel = (KeyChunks<c>::chunk(i / eights) * eights + i % eights) * 8L;
+      const i64 channel = eight_at(i) * 8L;
       const bool live = c.key_dim() == c.head_dim || channel < c.head_dim;
       const Chunk chunk =
           load_chunk<(aligned ? 8 * size : size)>(row + channel * size, live ? 8 * size : 0);

@@ -13,8 +13,12 @@ struct Shared {
   /// K's granules, then V's.
   char stages[c.stages][c.stage_bytes()];
   union {
-    u32 queries[c.block_rows() / 8][c.key_dim() / 8][warp_size];
-    /// Once the queries are done with, each warp's outputs.
+    struct {
+      u32 queries[c.block_rows() / 8][c.key_dim() / 8][warp_size];
+      /// Each warpgroup's slice of an 8-bit cache, in fp16.
+      char widened[greater(c.widened_bytes(), 16)];
+    } inputs;
+    /// Once those are done with, each warp's outputs.
     float desks[c.warps][c.exchange_rows()][c.desk_width()];
   };
   Weight weights[c.warps][c.rows];
@@ -47,13 +51,14 @@ struct Turn {
   }
 };
 
-/// The offset in a granule of a key's 16-byte `chunk`, in the first head. The swizzle is the copy
+/// The offset in a slice of a key's 16-byte `chunk`, in the first head. The swizzle is the copy
 /// engine's, and spreads any eight keys' same chunk over all banks.
 template <Config c>
-PLAIT_INLINE u32 granule_offset(u32 key, u32 chunk) {
+PLAIT_INLINE u32 slice_offset(u32 key, u32 chunk) {
   constexpr u32 per_line = c.line_bytes() / 16;
   const u32 twist = key * per_line / 8 % per_line;
-  return (chunk / per_line * granule + key) * c.line_bytes() + (chunk % per_line ^ twist) * 16;
+  return key / granule * c.granule_stride() + chunk / per_line * c.line_stride() +
+         key % granule * c.line_bytes() + (chunk % per_line ^ twist) * 16;
 }
 
 template <Config c>

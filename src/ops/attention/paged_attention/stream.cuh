@@ -12,26 +12,16 @@
 
 namespace plait::attention {
 
-/// The pages of a share are known only after the lengths, so meanwhile the blocks bring in the
-/// table.
-PLAIT_INLINE void prefetch_page_table(const Params& p) {
-  const int line = lane_id() * p.blocks + static_cast<int>(grid_across());
-  const int sequence = p.table_lines.quotient(line);
-  if (sequence >= p.table_rows) return;
-  prefetch_line(p.batch.page_table.view.at(sequence) + p.table_lines.remainder(line) * 128L);
-}
-
 /// For all warps but the first, which goes straight for the lengths. A warp can set up only one
 /// barrier at a time.
 template <Config c>
 PLAIT_INLINE void prepare(const Params& p, Shared<c>& shared) {
   constexpr int warps = c.warps + c.feeders;
-  if (warp_id() == warps - 1) prefetch_page_table(p);
   if (lane_id() != 0) return;
   if (c.bulk && warp_id() >= warps - 2) prefetch_map(warp_id() % 2 == 0 ? p.k_map : p.v_map);
 #pragma unroll 1
   for (int stage = warp_id() - 1; stage < c.stages; stage += warps - 1) {
-    shared.filled[stage].init(warp_size);
+    shared.filled[stage].init(warp_size * c.crew());
     shared.emptied[stage].init(Attender<c>::threads);
   }
   if constexpr (c.bulk) publish_barriers();
@@ -59,8 +49,12 @@ class Scout {
     if constexpr (c.bulk) {
       if (lane_id() != 0 || key_ >= p.batch.lengths.value(here(length_))) return;
       const int page = static_cast<int>(entry_.low);  // The map ignores one outside the pool.
-      page_box_prefetch(p.k_map, page, p.cache.page_size.remainder(key_), head_);
-      page_box_prefetch(p.v_map, page, p.cache.page_size.remainder(key_), head_);
+#pragma unroll
+      for (int line = 0; line < c.lines(); line += c.box_lines()) {
+        const PageBoxPlace place{page, p.cache.page_size.remainder(key_), head_, line};
+        page_box_prefetch(p.k_map, place);
+        page_box_prefetch(p.v_map, place);
+      }
     }
   }
 
@@ -130,26 +124,28 @@ template <Config c>
 PLAIT_INLINE void stream(const Params& p) {
   static_assert(sizeof(Shared<c>) <= c.shared_bytes());
   // A barrier tells only odd rounds from even, so a stage must always go to the same warps.
-  static_assert(c.stages % c.feeders == 0 && c.stages % (c.warps / c.heads) == 0);
-  auto& ring = shared<Shared<c>>();
+  static_assert(c.stages % c.crews() == 0 && c.stages % (c.warps / c.least_team()) == 0);
+  auto& ring = shared_in_register<Shared<c>>();
   if (warp_id() > 0) prepare(p, ring);
   wait_for_previous_kernel();
   const Start start = find_start(p, ring);
 
   // Twelve warps start with 168 registers each, too few for some tiles' outputs.
   constexpr bool crowded = c.warps == 8 && c.feeders == 4;
-  if (warp_id() >= c.warps) {
-    if constexpr (crowded) change_registers<168, 56>();
-    Feeder<c> feeder(p, shared_in_register<Shared<c>>());
+  constexpr int registers = c.rows * c.padded_dim() > 16 * 128 ? 224 : 200;
+  const int warp = uniform_warp_id();
+  if (warp >= c.warps) {
+    if constexpr (crowded) change_registers<168, 504 - 2 * registers>();
+    Feeder<c> feeder(p, ring, warp - c.warps);
     for_pieces(c, p, start, [&](const Piece& piece) { feeder.feed(piece); });
     // No sooner, or the merge's blocks pile up on whichever multiprocessors have room.
     release_next_kernel();
     wait_for_own_copies();
   } else {
-    if constexpr (crowded) change_registers<168, 224>();
+    if constexpr (crowded) change_registers<168, registers>();
     if (thread_id() == 0)
       p.labels[2L * grid_across()].parts = p.labels[2 * grid_across() + 1].parts = 0;
-    Attender<c> attender(p, shared_in_register<Shared<c>>());
+    Attender<c> attender(p, ring, warp);
     for_pieces(c, p, start, [&](const Piece& piece) { attender.attend(piece); });
     if (c.ragged) zero_unowned_rows<c>(p);
   }
