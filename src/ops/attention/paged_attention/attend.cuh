@@ -34,21 +34,20 @@ class Attender {
 #pragma unroll 1
     for (int i = warp_; i < team_size_ * Rows<c>::of_lane; i += c.warps) stage_rows(piece, i);
     sync_threads<1, threads>();
-    RunningSoftmax<c> softmax(piece, shared_, warp_, member());
+    RunningSoftmax<c> softmax(piece, shared_, member());
     const bool split = piece.label.parts > 1;
 
-    Turn<c> turn(taken_ + team);
+    constexpr bool wide = c.wideners() > 0;
+    Turn<(wide ? c.wide_stages() : c.stages)> turn(taken_ + team);
     taken_ += piece.slices.end - piece.slices.first;
 #pragma unroll 1
     for (int slice = piece.slices.first + team; slice < piece.slices.end; slice += teams) {
-      shared_.filled[turn.stage].wait(turn.round);
-      const auto release = [&] { shared_.emptied[turn.stage].arrive(teams); };
+      (wide ? shared_.widened.filled : shared_.stored.filled)[turn.stage].wait(turn.round);
       if (c.warpgroups || c.row_warps <= 2 || first_row < tile.rows) {
-        softmax.take(p_, piece, slice * c.slice, shared_address(shared_.stages[turn.stage]),
-                     release);
-      } else {
-        release();
+        const char* stage = shared_.stages[wide ? c.stages + 2 * turn.stage : turn.stage];
+        softmax.take(p_, piece, slice * c.slice, shared_address(stage));
       }
+      (wide ? shared_.widened.emptied : shared_.stored.emptied)[turn.stage].arrive(teams);
       turn.advance(teams);
     }
     finish(softmax, split);
@@ -87,7 +86,7 @@ class Attender {
       staged = {reinterpret_cast<char*>(part.values), reinterpret_cast<char*>(part.weight)};
     if (row >= label.tile.rows) staged = {};
 
-    staged.logit_scale = queries.stage(scales.logit, shared_address(shared_.inputs.queries), index);
+    staged.logit_scale = queries.stage(scales.logit, shared_address(shared_.queries), index);
     staged.output_scale = scales.output;
     staged.sink = label.part == 0 ? widen<c.sinks>(sink) : -infinity();  // Once for the whole row.
     staged.mask = mask;

@@ -15,7 +15,7 @@ class Feeder {
 
   PLAIT_INLINE void feed(const Piece& piece) {
     const u32 skipped = (warp_ / c.crew() - fed_) % c.crews();
-    Turn<c> turn(fed_ + skipped);
+    Turn<c.stages> turn(fed_ + skipped);
     int slice = piece.slices.first + static_cast<int>(skipped);
     Indices::Raw entry = read_entry(piece, slice);
     if (fed_ > 0) prefetch_queries(piece.label.tile);
@@ -24,7 +24,7 @@ class Feeder {
     for (; slice < piece.slices.end; slice += c.crews(), turn.advance(c.crews())) {
       const Indices::Raw next = read_entry(piece, slice + c.crews());
       issue_loads_now();
-      if (turn.round > 0) shared_.emptied[turn.stage].wait(turn.round - 1);
+      if (turn.round > 0) shared_.stored.emptied[turn.stage].wait(turn.round - 1);
       throttle(turn);
       fill(piece, slice, entry, turn.stage);
       entry = next;
@@ -34,13 +34,13 @@ class Feeder {
  private:
   // More bytes on their way than keep memory busy only make queues, in which every other load
   // waits.
-  PLAIT_INLINE void throttle(const Turn<c>& turn) const {
+  PLAIT_INLINE void throttle(const Turn<c.stages>& turn) const {
     if constexpr (c.in_flight < c.stages) {
       static_assert(c.in_flight % c.crews() == 0);
       const bool wraps = turn.stage < c.in_flight;
       if (wraps && turn.round == 0) return;
-      shared_.filled[turn.stage - c.in_flight + (wraps ? c.stages : 0)].wait(turn.round -
-                                                                             (wraps ? 1 : 0));
+      shared_.stored.filled[turn.stage - c.in_flight + (wraps ? c.stages : 0)].wait(
+          turn.round - (wraps ? 1 : 0));
     }
   }
 
@@ -70,7 +70,7 @@ class Feeder {
     const int head = piece.label.tile.first_head;
     const u32 keys = shared_address(shared_.stages[stage]);
     const u32 values = keys + c.stage_bytes() / 2;
-    Barrier& filled = shared_.filled[stage];
+    Barrier& filled = shared_.stored.filled[stage];
 
     if constexpr (c.bulk) {
       // A slice at either end goes the other way, which puts zeros in place of stale keys.
@@ -91,7 +91,8 @@ class Feeder {
     }
     copy(keys, p_.cache.k, page, token, head);
     copy(values, p_.cache.v, page, token, head);
-    if constexpr (c.warpgroups && !copies_are_asynchronous<c.alignment>) fence_for_copy_engine();
+    if constexpr (c.warpgroups && c.wideners() == 0 && !copies_are_asynchronous<c.alignment>)
+      fence_for_copy_engine();
     copies_are_asynchronous<c.alignment> ? filled.arrive_after_copies() : filled.arrive();
   }
 

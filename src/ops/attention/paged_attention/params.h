@@ -46,7 +46,10 @@ struct Config {
                alignment, heads, rows, row_warps, one_tile, warps, feeders, slice, stages,
                in_flight, columns, shared_queries, bulk, warpgroups, native_fp8, merging)
 
-  constexpr int threads() const { return 32 * (warps + feeders); }
+  constexpr int wideners() const { return warpgroups && size_of(cache) == 1 ? 4 : 0; }
+  constexpr int wide_stages() const { return wideners() > 0 ? 3 : 0; }
+  constexpr int all_warps() const { return warps + feeders + wideners(); }
+  constexpr int threads() const { return 32 * all_warps(); }
   constexpr int blocks_per_sm() const { return merging ? 768 / threads() : 1; }
   constexpr int tile_rows() const { return rows * row_warps; }
   constexpr int block_rows() const { return heads * tile_rows(); }
@@ -76,23 +79,19 @@ struct Config {
   constexpr int crews() const { return feeders / crew(); }
   constexpr int least_team() const { return warpgroups ? 4 : heads; }
 
-  constexpr int widened_bytes() const {
-    return warpgroups && size_of(cache) == 1 ? warps / 2 * stage_bytes() : 0;
-  }
   /// Whether a lane's outputs come as the even channels of 16, and then the odd.
   constexpr bool interleaves() const { return size_of(cache) == 1 && !warpgroups; }
   constexpr int exchange_rows() const { return lesser(rows, 16); }
   /// Padded, so that the rows that a warp writes together fall in different banks.
   constexpr int desk_width() const { return columns + (interleaves() ? 16 : 8); }
   constexpr int exchange_bytes() const {
-    return greater(block_rows() * key_dim() * 2 + widened_bytes() + 16,
-                   warps * exchange_rows() * desk_width() * 4);
+    return greater(block_rows() * key_dim() * 2, warps * exchange_rows() * desk_width() * 4);
   }
 
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
-    return stages * (stage_bytes() + 16) + exchange_bytes() + 8 * warps * rows + 32 * block_rows() +
-           256;
+    return (stages + 2 * wide_stages()) * (stage_bytes() + 16) + exchange_bytes() +
+           8 * warps * rows + 32 * block_rows() + 256;
   }
 
   /// Of a part in the workspace.

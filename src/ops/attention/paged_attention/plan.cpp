@@ -68,8 +68,8 @@ void fit_ring(Config& c, const Problem& problem, const Target& target, const Tun
   const int least = greater(c.crews(), c.warps / c.least_team());
   const auto fits = [&] { return c.shared_bytes() <= target.shared_bytes; };
   c.columns = lesser(c.padded_dim(), tune("columns", c.rows == 8 ? 256 : 128));
-  c.stages = least;
-  if (!fits()) c.slice = granule;
+  c.stages = c.wideners() > 0 ? 4 : least;
+  if (!fits() && !c.warpgroups) c.slice = granule;
   while (!fits() && c.columns > 32) c.columns = round_up(c.columns / 2, 16);
   const int wanted = tune("ring_kib", 128) * 1024 / c.stage_bytes();
   c.stages = clamped(wanted / least * least, least, 64);

@@ -8,16 +8,17 @@
 
 namespace plait::attention {
 
+template <int stages>
+struct RingBarriers {
+  Barrier filled[greater(stages, 1)], emptied[greater(stages, 1)];
+};
+
 template <Config c>
 struct Shared {
-  /// K's granules, then V's.
-  char stages[c.stages][c.stage_bytes()];
+  /// A stage has K, then V. The ring of widened slices follows, with two of these to a stage.
+  char stages[c.stages + 2 * c.wide_stages()][c.stage_bytes()];
   union {
-    struct {
-      u32 queries[c.block_rows() / 8][c.key_dim() / 8][warp_size];
-      /// Each warpgroup's slice of an 8-bit cache, in fp16.
-      char widened[greater(c.widened_bytes(), 16)];
-    } inputs;
+    u32 queries[c.block_rows() / 8][c.key_dim() / 8][warp_size];
     /// Once those are done with, each warp's outputs.
     float desks[c.warps][c.exchange_rows()][c.desk_width()];
   };
@@ -29,23 +30,24 @@ struct Shared {
     float sink, output_scale, logit_scale;
     u32 mask;
   } rows[c.block_rows()];
-  Barrier filled[c.stages], emptied[c.stages];
-  i64 warp_costs[c.warps + c.feeders];
+  RingBarriers<c.stages> stored;
+  RingBarriers<c.wide_stages()> widened;
+  i64 warp_costs[c.all_warps()];
   Start start;
 };
 
-/// The place of the block's n-th slice.
-template <Config c>
+/// The place of the block's n-th slice in a ring.
+template <int stages>
 struct Turn {
   u32 stage;
   int round;
 
-  explicit PLAIT_INLINE Turn(u32 n) : stage(n % c.stages), round(static_cast<int>(n / c.stages)) {}
+  explicit PLAIT_INLINE Turn(u32 n) : stage(n % stages), round(static_cast<int>(n / stages)) {}
 
   PLAIT_INLINE void advance(int slices) {
     stage += slices;
-    if (stage >= c.stages) {
-      stage -= c.stages;
+    if (stage >= stages) {
+      stage -= stages;
       ++round;
     }
   }

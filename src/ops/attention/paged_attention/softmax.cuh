@@ -8,9 +8,9 @@
 namespace plait::attention {
 
 template <Config c>
-PLAIT_INLINE auto products_for(const Shared<c>& shared, int warp, int member) {
+PLAIT_INLINE auto products_for(const Shared<c>& shared, int member) {
   if constexpr (c.warpgroups) {
-    return WarpgroupProducts<c>(shared, warp, member);
+    return WarpgroupProducts<c>(shared, member);
   } else {
     return WarpProducts<c>(shared, member);
   }
@@ -20,8 +20,8 @@ template <Config c>
 class RunningSoftmax {
  public:
   /// For one `member` of a team, once the queries are staged.
-  PLAIT_INLINE RunningSoftmax(const Piece& piece, const Shared<c>& shared, int warp, int member)
-      : products_(products_for(shared, warp, member)),
+  PLAIT_INLINE RunningSoftmax(const Piece& piece, const Shared<c>& shared, int member)
+      : products_(products_for(shared, member)),
         first_row_(piece.label.tile.first_row + member / c.heads * c.rows),
         rows_(&shared.rows[member * c.rows]) {
     Rows<c>::for_each([&](int r) {
@@ -30,13 +30,10 @@ class RunningSoftmax {
     });
   }
 
-  /// Takes the slice that starts at `first_key` from the ring's `stage`, and then calls
-  /// `release()`.
-  template <class Release>
-  PLAIT_INLINE void take(const Params& p, const Piece& piece, int first_key, u32 stage,
-                         Release release) {
+  /// Takes the slice that starts at `first_key` from the ring's `stage`.
+  PLAIT_INLINE void take(const Params& p, const Piece& piece, int first_key, u32 stage) {
     Scores<c> scores = {};
-    products_.score(stage, !c.bulk || !piece.sight.any.cover(first_key, c.slice), scores, release);
+    products_.score(stage, !c.bulk || !piece.sight.any.cover(first_key, c.slice), scores);
     if constexpr (c.capped) {
       const float steepness = quotient(2 * log2_e, p.soft_cap);
       for_scores(scores, [&](int r, int /*key*/, float& score) {
@@ -57,7 +54,7 @@ class RunningSoftmax {
       score = power_of_2(fmaf(score, slope(p, r), -weights_[r].level));
       weights_[r].sum += score;
     });
-    products_.accumulate(stage, scores, outputs_, release);
+    products_.accumulate(stage, scores, outputs_);
   }
 
   PLAIT_INLINE void publish_weights(Weight* to) const {
@@ -137,7 +134,7 @@ class RunningSoftmax {
   }
 
   float scales_[rows];
-  decltype(products_for(shared<Shared<c>>(), 0, 0)) products_;
+  decltype(products_for(shared<Shared<c>>(), 0)) products_;
   int first_row_;
   const typename Shared<c>::Row* rows_;
   Weight weights_[rows];

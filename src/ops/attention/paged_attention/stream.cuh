@@ -9,6 +9,7 @@
 
 #include "ops/attention/paged_attention/attend.cuh"
 #include "ops/attention/paged_attention/feed.cuh"
+#include "ops/attention/paged_attention/widen.cuh"
 
 namespace plait::attention {
 
@@ -16,13 +17,18 @@ namespace plait::attention {
 /// barrier at a time.
 template <Config c>
 PLAIT_INLINE void prepare(const Params& p, Shared<c>& shared) {
-  constexpr int warps = c.warps + c.feeders;
+  constexpr int warps = c.all_warps();
   if (lane_id() != 0) return;
   if (c.bulk && warp_id() >= warps - 2) prefetch_map(warp_id() % 2 == 0 ? p.k_map : p.v_map);
 #pragma unroll 1
   for (int stage = warp_id() - 1; stage < c.stages; stage += warps - 1) {
-    shared.filled[stage].init(warp_size * c.crew());
-    shared.emptied[stage].init(Attender<c>::threads);
+    shared.stored.filled[stage].init(warp_size * c.crew());
+    shared.stored.emptied[stage].init(Attender<c>::threads);
+    if constexpr (c.wideners() > 0) {
+      if (stage >= c.wide_stages()) continue;
+      shared.widened.filled[stage].init(warp_size * c.wideners());
+      shared.widened.emptied[stage].init(Attender<c>::threads);
+    }
   }
   if constexpr (c.bulk) publish_barriers();
 }
@@ -33,7 +39,7 @@ template <Config c>
 class Scout {
  public:
   explicit PLAIT_INLINE Scout(const Params& p) {
-    const int scout = c.warps + c.feeders - 1 - warp_id();
+    const int scout = c.all_warps() - 1 - warp_id();
     if (!c.bulk || scout >= p.scouts) return;
     const int index = scout * p.blocks + static_cast<int>(grid_across());
     const int granule_index = p.scouted_heads.quotient(index);
@@ -78,7 +84,7 @@ PLAIT_INLINE Start find_start(const Params& p, Shared<c>& shared) {
 #pragma unroll 1
   for (int i = first.index + 1; i < end; ++i) mine += load_of(c, p, sequence_of(c, p, i)).total;
 
-  const int warps = run == 1 ? ceil_div(sequences, warp_size) : c.warps + c.feeders;
+  const int warps = run == 1 ? ceil_div(sequences, warp_size) : c.all_warps();
   i64 before = sequences > 1 ? running_sum(mine) : mine;
   i64 total = __shfl_sync(whole_warp, before, sequences > 1 ? warp_size - 1 : 0);
   before -= mine;
@@ -87,7 +93,7 @@ PLAIT_INLINE Start find_start(const Params& p, Shared<c>& shared) {
     __syncthreads();
     total = 0;
 #pragma unroll
-    for (int warp = 0; warp < c.warps + c.feeders; ++warp) {
+    for (int warp = 0; warp < c.all_warps(); ++warp) {
       total += shared.warp_costs[warp];
       if (warp < warp_id()) before += shared.warp_costs[warp];
     }
@@ -120,29 +126,51 @@ PLAIT_INLINE void zero_unowned_rows(const Params& p) {
   });
 }
 
+/// With more than eight warps, an equal share of the registers is too few for those that attend.
+template <Config c>
+struct Registers {
+  static constexpr int equal = 65536 / c.threads() / 8 * 8;
+  static constexpr int attending = c.wideners() > 0                    ? 168
+                                   : c.rows* c.padded_dim() > 16 * 128 ? 224
+                                                                       : 200;
+  static constexpr int others =
+      (equal * c.all_warps() - attending * c.warps) / greater(c.all_warps() - c.warps, 1);
+
+  static PLAIT_INLINE void give_up() {
+    if constexpr (c.all_warps() >= 12) change_registers<equal, others>();
+  }
+  static PLAIT_INLINE void take() {
+    if constexpr (c.all_warps() >= 12) change_registers<equal, attending>();
+  }
+};
+
 template <Config c>
 PLAIT_INLINE void stream(const Params& p) {
   static_assert(sizeof(Shared<c>) <= c.shared_bytes());
-  // A barrier tells only odd rounds from even, so a stage must always go to the same warps.
+  // A barrier tells only odd rounds from even, so a stage must always go to the same warps,
+  // unless the stages fill in order, as the widened ones do.
   static_assert(c.stages % c.crews() == 0 && c.stages % (c.warps / c.least_team()) == 0);
   auto& ring = shared_in_register<Shared<c>>();
   if (warp_id() > 0) prepare(p, ring);
   wait_for_previous_kernel();
   const Start start = find_start(p, ring);
 
-  // Twelve warps start with 168 registers each, too few for some tiles' outputs.
-  constexpr bool crowded = c.warps == 8 && c.feeders == 4;
-  constexpr int registers = c.rows * c.padded_dim() > 16 * 128 ? 224 : 200;
   const int warp = uniform_warp_id();
-  if (warp >= c.warps) {
-    if constexpr (crowded) change_registers<168, 504 - 2 * registers>();
+  if (c.wideners() > 0 && warp >= c.warps + c.feeders) {
+    if constexpr (c.wideners() > 0) {
+      Registers<c>::give_up();
+      Widener<c> widener(ring, warp - c.warps - c.feeders);
+      for_pieces(c, p, start, [&](const Piece& piece) { widener.widen(piece); });
+    }
+  } else if (warp >= c.warps) {
+    Registers<c>::give_up();
     Feeder<c> feeder(p, ring, warp - c.warps);
     for_pieces(c, p, start, [&](const Piece& piece) { feeder.feed(piece); });
     // No sooner, or the merge's blocks pile up on whichever multiprocessors have room.
     release_next_kernel();
     wait_for_own_copies();
   } else {
-    if constexpr (crowded) change_registers<168, registers>();
+    Registers<c>::take();
     if (thread_id() == 0)
       p.labels[2L * grid_across()].parts = p.labels[2 * grid_across() + 1].parts = 0;
     Attender<c> attender(p, ring, warp);

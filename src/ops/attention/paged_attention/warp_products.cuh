@@ -10,15 +10,13 @@ template <Config c>
 class WarpProducts {
  public:
   PLAIT_INLINE WarpProducts(const Shared<c>& shared, int member)
-      : queries_(shared.inputs.queries[member * Rows<c>::of_lane]),
+      : queries_(shared.queries[member * Rows<c>::of_lane]),
         key_address_(member % c.heads * head_bytes<c> +
                      slice_offset<c>(lane_id() / 4, KeyChunks<c>::chunk(0))),
         value_address_(member % c.heads * head_bytes<c> +
                        slice_offset<c>(lane_id() % 16, lane_id() / 16)) {}
 
-  template <class Release>
-  PLAIT_INLINE void score(u32 stage, bool /*by_threads*/, Scores<c>& scores,
-                          Release /*release*/) const {
+  PLAIT_INLINE void score(u32 stage, bool /*by_threads*/, Scores<c>& scores) const {
     const u32 keys = stage + key_address_;
     constexpr int per_line = KeyChunks<c>::per_line;
     constexpr int steps = 4 / size_of(c.cache);  // In a chunk.
@@ -52,10 +50,7 @@ class WarpProducts {
     }
   }
 
-  /// Calls `release()` once it is done with the stage.
-  template <class Release>
-  PLAIT_INLINE void accumulate(u32 stage, const Scores<c>& weights, Outputs<c>& outputs,
-                               Release release) const {
+  PLAIT_INLINE void accumulate(u32 stage, const Scores<c>& weights, Outputs<c>& outputs) const {
     const u32 values = stage + c.stage_bytes() / 2 + value_address_;
 #pragma unroll
     for (int g = 0; g < granules; ++g) {
@@ -94,7 +89,6 @@ class WarpProducts {
         }
       }
     }
-    release();
   }
 
  private:
