@@ -11,7 +11,7 @@ from plait.bench.reference import attention, relative_error
 op = plait.paged_attention
 
 #: Plan parameters that split every tile as finely as can be, and that split none.
-SPLIT = {"least_share": 1, "whole_cost": 0}
+SPLIT = {"least_share": 1, "whole_cost": 0, "tolerance": -100}
 WHOLE = {"whole_cost": 2**30}
 GPU_BACKENDS = [Backend("cuda", "hopper"), Backend("cuda", "portable", {"native_fp8": 0})]
 

@@ -140,9 +140,12 @@ def test_every_plan_fits_its_device_and_real_models_are_on_the_fast_path(target)
                 assert shape[2] not in (64, 128, 256) or not plan.notes
 
 
-def test_the_workspace_depends_on_neither_lengths_nor_a_large_batch():
-    plans = [plait.explain(op, **shaped(n, 1, 32, 2, 128, BF16), target="sm_90") for n in (1, 4096)]
-    assert plans[0].workspace_bytes == plans[1].workspace_bytes < 3 << 20
+def test_the_workspace_does_not_grow_with_the_batch():
+    sizes = [
+        plait.explain(op, **shaped(n, 1, 32, 2, 128, BF16), target="sm_90").workspace_bytes
+        for n in (1, 256, 65536)
+    ]
+    assert sizes[0] <= sizes[1] == sizes[2] < 5 << 20
 
 
 def test_slower_paths_are_named():

@@ -66,6 +66,20 @@ def test_real_models_tiles(backend, head_dim, cache, tokens):
     check(backend, call, blocks=3)
 
 
+@pytest.mark.parametrize("blocks", [2, 3, 5, 6, 10, 11, 36, 37, 72, 73, 144, 145, 300])
+def test_a_tile_in_any_number_of_parts(backend, blocks):
+    call = make_call((10000,), 3, heads=16, kv_heads=1, head_dim=128, cache=FP8, sunk=True)
+    check(backend, call, **SPLIT, blocks=blocks, gap_kib=0)
+
+
+@pytest.mark.parametrize(("head_dim", "cache"), [(64, FP8), (128, BF16), (256, FP8)])
+@pytest.mark.parametrize("batch", [20, 130])
+@pytest.mark.parametrize("even", [False, True])
+def test_larger_batches_take_more_heads_at_once(backend, head_dim, cache, batch, even):
+    lengths = [100] * batch if even else torch.randint(200, (batch,)).tolist()
+    check(backend, make_call(lengths, heads=16, kv_heads=4, head_dim=head_dim, cache=cache))
+
+
 @pytest.mark.parametrize("page_size", [1, 16, 48, 1056])
 def test_page_sizes(backend, page_size):
     check(backend, make_call((1, 15, 16, 17, 2200), page_size=page_size, sliding_window=1111))

@@ -150,6 +150,17 @@ def test_a_dirty_workspace_reused_at_another_batch_size(backend):
         assert_right(call, live)
 
 
+def test_a_workspace_of_plausible_numbers(backend):
+    backend.skip_unless_available()
+    call = make_call((3000, 700))
+    size = plait.explain(op, **copied(call, backend.device)).workspace_bytes
+    for _ in range(5):
+        live = copied(call, backend.device)
+        words = torch.randint(8, (size // 4,), dtype=torch.int32, device=backend.device)
+        backend.run(op, live | {"workspace": words.view(torch.uint8)})
+        assert_right(call, live)
+
+
 def test_pages_and_tokens_more_than_2_to_the_32_elements_apart(backend):
     backend.skip_unless_available()
     call = make_call((20, 32), [1, 2], page_size=32, cache=FP8)

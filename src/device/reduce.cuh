@@ -38,21 +38,21 @@ PLAIT_INLINE void team_sums(const float (&values)[count], Consume consume) {
   }
 }
 
-/// Over a team of `lanes` neighbouring lanes, on all of them.
-template <int lanes>
+/// Over a team of `lanes` lanes that are `apart`, on all of them.
+template <int lanes, int apart = 1>
 PLAIT_INLINE float team_sum(float value) {
 #pragma unroll
   for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(whole_warp, value, distance);
+    value += __shfl_xor_sync(whole_warp, value, distance * apart);
   }
   return value;
 }
 
-template <int lanes>
+template <int lanes, int apart = 1>
 PLAIT_INLINE float team_max(float value) {
 #pragma unroll
   for (int distance = lanes / 2; distance > 0; distance /= 2) {
-    value = fmaxf(value, __shfl_xor_sync(whole_warp, value, distance));
+    value = fmaxf(value, __shfl_xor_sync(whole_warp, value, distance * apart));
   }
   return value;
 }

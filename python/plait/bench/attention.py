@@ -69,7 +69,10 @@ class Workload:
         batch = len(row.lengths)
         self.row, self.device = row, device
         self.bytes_moved = 2 * sum(row.lengths) * kv_heads * head_dim * dtype.itemsize
-        self.layers = layers or layers_for(self.bytes_moved)
+        # plait lets most of the cache leave L2 first, so the few megabytes that it does not would
+        # stay there from replay to replay if there were few layers.
+        plenty = min(32, (16 << 30) // self.bytes_moved) if device.type == "cuda" else 0
+        self.layers = layers or max(layers_for(self.bytes_moved), plenty)
         # With an fp8 cache the peers round queries and weights to fp8 too.
         self.peer_tolerance = 0.08 if row.cache == "fp8" else 2 * self.tolerance
 

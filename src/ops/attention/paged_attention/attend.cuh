@@ -29,8 +29,6 @@ class Attender {
     const int team = warp_ >> count_ones(team_size_ - 1);
     const int first_row = member() / c.heads * c.rows;
 
-    if (piece.label.parts > 1 && thread_id() == 0)
-      p_.labels[label_of(block(), piece.label.part)] = piece.label;
 #pragma unroll 1
     for (int i = warp_; i < team_size_ * Rows<c>::of_lane; i += c.warps) stage_rows(piece, i);
     sync_threads<1, threads>();

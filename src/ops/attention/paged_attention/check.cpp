@@ -78,6 +78,7 @@ void describe_layout(Problem& problem) {
   c.alignment = alignment >= 8 ? alignment : size_of(c.cache);
   problem.mappable = fits_tensor_map(p.cache.k, problem.cache_bytes()) &&
                      fits_tensor_map(p.cache.v, problem.cache_bytes());
+  problem.adjoining = p.cache.k.stride[2] == c.row_bytes() && p.cache.v.stride[2] == c.row_bytes();
   p.aligned =
       row_alignment(p.q) >= 8 * size_of(c.query) && row_alignment(p.out) >= 8 * size_of(c.output);
 }

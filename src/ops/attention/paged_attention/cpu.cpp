@@ -131,21 +131,22 @@ void merge(const Config& c, const Params& p, int index) {
 void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
   const Config& c = plan.config;
   const Params p = plan.complete(problem);
-  const auto cost_of = [&](int i) { return load_of(c, p, sequence_of(c, p, i)).total; };
-  i64 total = 0;
-  for (int i = 0; i < p.batch.packing.sequences; ++i) total += cost_of(i);
-  const i64 share = share_of(p, total);
-  const i64 blocks = ceil_div(total, share);
+  Tally all;
+  for (int i = 0; i < p.batch.packing.sequences; ++i) all.add(load_of(c, p, sequence_of(c, p, i)));
+  const i64 share = share_of(p, all);
+  const i64 blocks = ceil_div(all.total, share);
 
   std::fill_n(p.labels, 2 * blocks, Label{});
   parallel_for(blocks, 1, [&](i64 begin, i64 end) {
     const FlushDenormals flush;
     Worker worker(plan, p);
+    const auto cost_of = [&](int i) { return load_of(c, p, sequence_of(c, p, i)).total; };
     int sequence = 0;
     i64 before = 0;
     for (int block = static_cast<int>(begin); block < end; ++block) {
       while (before + cost_of(sequence) <= block * share) before += cost_of(sequence++);
-      const Start start{share, block * share - before, sequence_of(c, p, sequence)};
+      const Start start{sequence_of(c, p, sequence), share, block * share - before,
+                        whole_cost_of(p, all, share)};
       for_pieces(c, p, start, [&](const Piece& piece) { worker.attend(piece, block); });
     }
   });

@@ -81,7 +81,7 @@ class Feeder {
         filled.arrive_expecting(2 * c.granule_bytes());
 #pragma unroll
         for (int line = 0; line < c.lines(); line += c.box_lines()) {
-          const PageBoxPlace place{page, token, head, line};
+          const PageBoxPlace place{page, token, c.paired ? head / 2 : head, line};
           page_box_load(keys + offset + line * c.line_stride(), p_.k_map, place, streaming, filled);
           page_box_load(values + offset + line * c.line_stride(), p_.v_map, place, streaming,
                         filled);
@@ -112,7 +112,7 @@ class Feeder {
       for (int line = 0; line < c.heads * c.lines(); ++line) {
         const int head = line / c.lines();
         const int chunk = line % c.lines() * lanes + lane_id() % lanes;
-        copy_chunk<c.alignment>(to + head * head_bytes<c> + slice_offset<c>(in_slice, chunk),
+        copy_chunk<c.alignment>(to + slice_offset<c>(in_slice, head, chunk),
                                 row + head * from.stride[2] + chunk * 16L,
                                 row == nullptr ? 0 : c.row_bytes() - chunk * 16, from.data);
       }

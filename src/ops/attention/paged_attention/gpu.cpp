@@ -10,9 +10,16 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
   const CurrentGpu current(driver, gpu);
   Params p = plan.complete(problem);
   if (const Config& c = plan.config; c.bulk) {
-    const PageBox box{granule, c.heads, c.box_lines(), c.line_bytes()};
-    p.k_map = page_map(driver, p.cache.k, problem.cache_bytes(), box);
-    p.v_map = page_map(driver, p.cache.v, problem.cache_bytes(), box);
+    const int joined = c.paired ? 2 : 1;
+    const PageBox box{granule, c.heads / joined, c.box_lines(), c.line_bytes() * joined};
+    const auto [pages, tokens, heads, bytes] = problem.cache_bytes();
+    const std::array shape{pages, tokens, heads / joined, bytes * joined};
+    const auto map = [&](View<4> view) {
+      view.stride[2] *= joined;
+      return page_map(driver, view, shape, box);
+    };
+    p.k_map = map(p.cache.k);
+    p.v_map = map(p.cache.v);
   }
   load_kernel(driver, gpu, plan.merge.kernel);  // If it is missing, nothing is to be written.
   launch(plan, &p, problem.device, stream);

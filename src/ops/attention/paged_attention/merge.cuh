@@ -1,109 +1,199 @@
 // Adds up the parts of each tile that was split, in a fixed order, and writes its rows.
 //
-// Bound by latency. Each of a tile's n parts has a block, which finishes one n-th of the outputs
-// from all the parts, so the work stays spread however few the tiles. A lane requests four channels
-// of a batch of parts at once; more parts take more layers of a warp's lanes.
+// Bound by latency, and so by the instructions between the first kernel's end and this one's. Each
+// of a tile's n parts has a block, which finishes one n-th of the outputs from all the parts, so
+// the work stays spread however few the tiles. A lane requests four channels of a batch of parts at
+// once; more parts take more layers of a warp's lanes.
 #pragma once
 
-#include "device/grid.cuh"
+#include "device/reduce.cuh"
 #include "ops/attention/paged_attention/output.cuh"
 #include "ops/attention/paged_attention/schedule.h"
 
 namespace plait::attention {
 
-/// Nine, so that 16 layers take a part from each of an H100's 132 multiprocessors.
-inline constexpr int merge_batch = 9;
+/// A block's label is usually written well before the first kernel ends. So the block reads it
+/// early, as a guess, and works its addresses out while it waits; it writes nothing until the guess
+/// is confirmed.
+class GuessedLabel {
+ public:
+  PLAIT_INLINE GuessedLabel(const Params& p, int tile_rows) : address_(p.labels + grid_across()) {
+    request();
+    guess_ = read_;
+    // Whatever the workspace held, the guess must not lead outside it.
+    const u32 block = grid_across() / 2;
+    const auto part = static_cast<u32>(guess_.part);
+    const auto parts = static_cast<u32>(guess_.parts);
+    const bool possible = parts > 1 && part < parts && part <= block &&
+                          parts - part <= p.blocks - block &&
+                          static_cast<u32>(guess_.tile.rows) <= static_cast<u32>(tile_rows);
+    if (!possible) guess_.parts = 0;
+  }
+
+  PLAIT_INLINE const Label& label() const { return guess_; }
+
+  /// Before the parts are read.
+  PLAIT_INLINE void wait() {
+    wait_for_previous_kernel();
+    request();
+  }
+
+  /// If not, the guess is now right.
+  PLAIT_INLINE bool confirmed() {
+    const Tile& a = guess_.tile;
+    const Tile& b = read_.tile;
+    const bool same = a.sequence == b.sequence && a.first_token == b.first_token &&
+                      a.first_head == b.first_head && a.first_row == b.first_row &&
+                      a.rows == b.rows && guess_.part == read_.part;
+    const bool right = guess_.parts == read_.parts && (same || read_.parts == 0);
+    if (!right) guess_ = read_;
+    return right;
+  }
+
+ private:
+  // From L2, or the second reading would find the first in L1.
+  PLAIT_INLINE void request() {
+    Tile& tile = read_.tile;
+    [[maybe_unused]] int padding = 0;
+    asm volatile(
+        "ld.volatile.global.v4.b32 {%0, %1, %2, %3}, [%8]; ld.volatile.global.v4.b32 {%4, %5, %6, "
+        "%7}, [%8 + 16];"
+        : "=r"(tile.sequence), "=r"(tile.first_token), "=r"(tile.first_head), "=r"(tile.first_row),
+          "=r"(tile.rows), "=r"(read_.part), "=r"(read_.parts), "=r"(padding)
+        : "l"(address_)
+        : "memory");
+  }
+
+  const Label* address_;
+  Label guess_{}, read_{};
+};
 
 /// Nothing, unless `live`. A branch would make each load wait for the one before.
-PLAIT_INLINE Partial load_partial(const Weight* weight, const float* values, bool live) {
+template <int weight_offset, i64 values_offset>
+PLAIT_INLINE Partial load_partial(const PartRow& row, bool live) {
   Partial loaded;
   float* to = loaded.channels.values;
   asm volatile(
       "{.reg .pred live; setp.ne.b32 live, %8, 0;"
-      " @live ld.global.v2.f32 {%0, %1}, [%6]; @live ld.global.v4.f32 {%2, %3, %4, %5}, [%7];}"
+      " @live ld.global.v2.f32 {%0, %1}, [%6 + %9]; @live ld.global.v4.f32 {%2, %3, %4, %5}, [%7 + "
+      "%10];}"
       : "+f"(loaded.weight.level), "+f"(loaded.weight.sum), "+f"(to[0]), "+f"(to[1]), "+f"(to[2]),
         "+f"(to[3])
-      : "l"(weight), "l"(values), "r"(live ? 1 : 0));
+      : "l"(row.weight), "l"(row.values), "r"(live ? 1 : 0), "n"(weight_offset),
+        "n"(values_offset));
   return loaded;
 }
 
-/// Over the lanes that are a multiple of `width` apart.
-PLAIT_INLINE Partial sum_over_layers(const Partial& mine, int width) {
-  const auto reduce = [&](auto combine, auto&... value) {
+/// Of a warp's lanes, `layers` share each item's parts, and each requests `batch` of them for each
+/// of `columns` items at a time.
+template <Config c, int layers, int batch, int columns = 1>
+class Merger {
+ public:
+  /// Returns false, having written nothing, if the label was guessed wrong.
+  static PLAIT_INLINE bool merge(const Params& p, GuessedLabel& guess) {
+    const Label label = guess.label();
+    const u32 items = label.tile.rows * c.heads * across;
+    const u32 step = c.warps * label.parts * width;
+    u32 first = (warp_id() * label.parts + label.part) * width;
 #pragma unroll 1
-    for (int distance = width; distance < warp_size; distance *= 2) {
-      ((value = combine(value, __shfl_xor_sync(whole_warp, value, distance))), ...);
-    }
-  };
-  Weight total = mine.weight;
-  reduce([](float a, float b) { return fmaxf(a, b); }, total.level);
-  const float factor = total.factor_for(mine.weight);
-  total.sum *= factor;
-  Channels sum = mine.channels.times(factor);
-  reduce([](float a, float b) { return a + b; }, total.sum, sum.values[0], sum.values[1],
-         sum.values[2], sum.values[3]);
-  return {total, sum};
-}
-
-/// A lane takes `columns` items at a time.
-template <Config c, int batch, int columns>
-PLAIT_INLINE void merge_share(const Params& p, const Label& label) {
-  constexpr u32 across = c.head_dim / Channels::count;
-  const int layer_bits = batch < merge_batch ? 0 : lesser(32 - __clz((label.parts - 1) / batch), 4);
-  const int width = warp_size >> layer_bits;
-  const int layer = (lane_id() << layer_bits) / warp_size;
-  const int first_slot = slot_of(static_cast<int>(grid_across() / 2), label.part) - label.part;
-  const u32 items = label.tile.rows * c.heads * across;
-  const u32 step = c.warps * label.parts * width;
-  const auto for_items = [&](u32 first, auto visit) {
+    do {
+      Item mine[columns];
 #pragma unroll
-    for (int column = 0; column < columns; ++column) {
-      const u32 item = first + column * step + (lane_id() & (width - 1));
-      visit(column, item < items, static_cast<int>(item / across % c.heads),
-            static_cast<int>(item / across / c.heads),
-            static_cast<int>(item % across * Channels::count));
-    }
-  };
-
-#pragma unroll 1
-  for (u32 first = (warp_id() * label.parts + label.part) * width; first < items;
-       first += columns * step) {
-    Partial partials[columns][batch + 1];
-#pragma unroll 1
-    for (int part = layer; part < label.parts; part += batch << layer_bits) {
-      for_items(first, [&](int column, bool live, int head, int row, int channel) {
-        const PartRow from = part_row(c, p, first_slot + part, head, row);
+      for (int i = 0; i < columns; ++i)
+        mine[i] = item_at(p, label, first + i * step + lane_id() % width, items);
+      guess.wait();
+      if (first >= items) return guess.confirmed();
+      Partial partials[columns][batch];
 #pragma unroll
-        for (int i = 0; i < batch; ++i) {
-          const int further = i << layer_bits;
-          partials[column][i] = load_partial(from.weight + further,
-                                             from.values + channel + further * (c.part_bytes() / 4),
-                                             live && part + further < label.parts);
-        }
-      });
+      for (int i = 0; i < columns; ++i) request(mine[i].from, mine[i].parts, partials[i]);
+      if (!guess.confirmed()) return false;
 #pragma unroll
-      for (auto& column : partials) column[batch] = sum_of(column);
-      if (batch < merge_batch) break;
-    }
-    for_items(first, [&](int column, bool live, int head, int row, int channel) {
-      const Partial& mine = partials[column][batch];
-      const Partial sum = layer_bits > 0 ? sum_over_layers(mine, width) : mine;
-      if (layer == 0 && live) write_output<c>(p, place_of(c, label.tile, head, row), channel, sum);
-    });
+      for (int i = 0; i < columns; ++i) finish(p, mine[i], partials[i]);
+      first += columns * step;
+    } while (first < items);
+    return true;
   }
+
+ private:
+  static constexpr int width = warp_size / layers;
+  static constexpr u32 across = c.head_dim / Channels::count;
+
+  // Four channels of a row.
+  struct Item {
+    PartRow from;  // This lane's first part.
+    int parts;     // From that one on.
+    Destination to;
+  };
+
+  static PLAIT_INLINE Item item_at(const Params& p, const Label& label, u32 index, u32 items) {
+    const int layer = lane_id() / width;
+    const int channel = static_cast<int>(index % across * Channels::count);
+    const int head = static_cast<int>(index / across % c.heads);
+    const int row = static_cast<int>(index / across / c.heads);
+    const int slot = slot_of(static_cast<int>(grid_across() / 2), label.part) - label.part + layer;
+    const PartRow from = part_row(c, p, slot, head, row);
+    const Destination to = destination_of<c>(p, place_of(c, label.tile, head, row), channel);
+    const bool writes = index < items && layer == 0;
+    return {{here(from.values + channel), here(from.weight)},
+            here(index < items ? label.parts - layer : 0),
+            {here(writes ? to.out : nullptr), here(to.lse)}};
+  }
+
+  template <int i = 0>
+  static PLAIT_INLINE void request(const PartRow& from, int parts, Partial (&partials)[batch]) {
+    if constexpr (i < batch) {
+      partials[i] = load_partial<i * layers * sizeof(Weight), c.part_bytes() * i * layers>(
+          from, i * layers < parts);
+      request<i + 1>(from, parts, partials);
+    }
+  }
+
+  static PLAIT_INLINE void finish(const Params& p, Item item, Partial (&partials)[batch]) {
+    Partial sum = sum_of(partials);
+#pragma unroll 1
+    while (layers == 16 && (item.parts -= layers * batch) > 0) {
+      item.from = {item.from.values + c.part_bytes() / 4 * layers * batch,
+                   item.from.weight + i64{layers} * batch};
+      request(item.from, item.parts, partials);
+      sum = sum_of({sum, sum_of(partials)});
+    }
+    if constexpr (layers > 1) {
+      Weight total{team_max<layers, width>(sum.weight.level), 0};
+      const float factor = total.factor_for(sum.weight);
+      total.sum = team_sum<layers, width>(sum.weight.sum * factor);
+#pragma unroll
+      for (float& value : sum.channels.values) value = team_sum<layers, width>(value * factor);
+      sum.weight = total;
+    }
+    if (item.to.out != nullptr) write_output<c>(p, item.to, sum);
+  }
+};
+
+template <Config c>
+PLAIT_INLINE bool merge_as_guessed(const Params& p, GuessedLabel& guess) {
+  constexpr int half_a_tile = c.block_rows() * c.head_dim / Channels::count / 2;
+  constexpr int columns = ceil_div(half_a_tile, c.threads());
+  const int parts = guess.label().parts;
+  if (parts == 0) {
+    guess.wait();
+    return guess.confirmed();
+  }
+  if (parts <= 2) return Merger<c, 1, 2, lesser(columns, 3)>::merge(p, guess);
+  if (parts <= 5) return Merger<c, 1, 5, (columns > 2 ? 2 : 1)>::merge(p, guess);
+  // Batches of nine let 16 layers take a part from each of an H100's 132 multiprocessors at once.
+  if (parts <= 10) return Merger<c, 2, 5>::merge(p, guess);
+  if (parts <= 36) return Merger<c, 4, 9>::merge(p, guess);
+  if (parts <= 72) return Merger<c, 8, 9>::merge(p, guess);
+  return Merger<c, 16, 9>::merge(p, guess);
 }
 
 template <Config c>
 PLAIT_INLINE void merge(const Params& p) {
-  const Label* address = here(p.labels + grid_across());
   release_next_kernel();
-  wait_for_previous_kernel();
-  const Label label = *address;
-  if (label.parts == 0) return;
-  constexpr int half_a_tile = c.block_rows() * c.head_dim / Channels::count / 2;
-  constexpr int columns = lesser(ceil_div(half_a_tile, c.threads()), 3);
-  label.parts <= 3 ? merge_share<c, 3, columns>(p, label)
-                   : merge_share<c, merge_batch, 1>(p, label);
+  GuessedLabel guess(p, c.tile_rows());
+#pragma unroll 1
+  while (!merge_as_guessed<c>(p, guess)) {
+  }
 }
 
 }  // namespace plait::attention

@@ -14,9 +14,10 @@ inline constexpr std::array algorithm_names{"auto", "portable", "hopper"};
 struct Problem {
   Params params;  ///< Without what comes from the plan.
   Device device;
-  Config config;  ///< With the call's fields set, and the plan's still zero.
-  int query_len;  ///< The most tokens that a sequence is expected to have.
-  bool mappable;  ///< The cache fits tensor maps.
+  Config config;   ///< With the call's fields set, and the plan's still zero.
+  int query_len;   ///< The most tokens that a sequence is expected to have.
+  bool mappable;   ///< The cache fits tensor maps.
+  bool adjoining;  ///< In it, each of a token's heads follows the one before.
   bool dependent;
   Workspace workspace;
   Algorithm algorithm;
@@ -30,7 +31,7 @@ struct Problem {
 struct Schedule : Launch {
   Config config{};
   int blocks = 0, gap = 0, least_share = 0, whole_cost = 0;
-  int scouts = 0;
+  int scouts = 0, tolerance = 0;
   bool streaming = false;
   Launch merge{};
 

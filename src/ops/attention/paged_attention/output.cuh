@@ -12,15 +12,22 @@ PLAIT_INLINE void store_channels(char* to, const Channels& channels, bool aligne
   store_elements<dtype, Channels::count>(to, narrow<dtype>(channels.values), aligned);
 }
 
+/// Of four channels of a row. Only its first four have an `lse`, and only if the call has.
+struct Destination {
+  char *out, *lse;
+};
+
 template <Config c>
-PLAIT_INLINE void write_output(const Params& p, const Place& place, int channel,
-                               const Partial& partial) {
+PLAIT_INLINE Destination destination_of(const Params& p, const Place& place, i64 channel) {
   const auto [sequence, token, head] = place;
-  store_channels<c.output>(p.out.at(sequence, token, head) + channel * size_of(c.output),
-                           partial.output(), p.aligned);
-  if (channel == 0 && p.lse.data != nullptr) {
-    store_float<DType::float32>(p.lse.at(sequence, token, head), partial.weight.log_sum_exp());
-  }
+  return {p.out.at(sequence, token, head) + channel * size_of(c.output),
+          channel == 0 ? p.lse.at(sequence, token, head) : nullptr};
+}
+
+template <Config c>
+PLAIT_INLINE void write_output(const Params& p, const Destination& to, const Partial& partial) {
+  store_channels<c.output>(to.out, partial.output(), p.aligned);
+  if (to.lse != nullptr) store_float<DType::float32>(to.lse, partial.weight.log_sum_exp());
 }
 
 }  // namespace plait::attention

@@ -38,13 +38,14 @@ struct Config {
   int columns;    ///< Channels of the output that go through shared memory at once.
   bool shared_queries;  ///< They stay in shared memory, since the outputs fill the registers.
   bool bulk;            ///< Whole slices move by tensor map.
-  bool warpgroups;      ///< Products are on wgmma.
+  bool paired;  ///< Two heads share a line of the ring, as the copy engine is slow on short lines.
+  bool warpgroups;  ///< Products are on wgmma.
   bool native_fp8;
   bool merging;  ///< The second kernel.
 
   PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
                alignment, heads, rows, row_warps, one_tile, warps, feeders, slice, stages,
-               in_flight, columns, shared_queries, bulk, warpgroups, native_fp8, merging)
+               in_flight, columns, shared_queries, bulk, paired, warpgroups, native_fp8, merging)
 
   constexpr int wideners() const { return warpgroups && size_of(cache) == 1 ? 4 : 0; }
   constexpr int wide_stages() const { return wideners() > 0 ? 3 : 0; }
@@ -91,7 +92,7 @@ struct Config {
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
     return (stages + 2 * wide_stages()) * (stage_bytes() + 16) + exchange_bytes() +
-           8 * warps * rows + 32 * block_rows() + 256;
+           8 * warps * rows + 32 * block_rows() + 384;
   }
 
   /// Of a part in the workspace.
@@ -116,8 +117,9 @@ struct Params {
   int window;
   /// For the schedule. A slice costs 4, or more where its rows outlast its bytes.
   int blocks, head_tiles, gap, least_share, whole_cost;
+  float tolerated;  ///< The most shares that a block may get, to spare all splits.
   double per_block;
-  /// Warps that bring a granule into L2 before the schedule is known.
+  /// Granules that each block brings into L2 before the schedule is known.
   int scouts;
   Divisor scouted_heads, scouted_sequences;
   bool aligned;  ///< The rows of q and out, to eight elements.

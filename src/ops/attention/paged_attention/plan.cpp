@@ -34,52 +34,62 @@ int rows_wanted(const Problem& problem) {
   return ceil_pow2(clamped(problem.query_len * problem.config.group, 8, 256));
 }
 
-void tile_rows(Config& c, const Problem& problem, bool hopper, const Tuning& tune) {
-  const int rows = rows_wanted(problem);
-  c.warpgroups = hopper && (c.head_dim == 64 || c.head_dim == 128) &&
-                 tune("warpgroups", rows >= (c.row_bytes() < 128 ? 128 : 64) ? 1 : 0) != 0;
-  // A lane can keep 128 outputs.
-  c.rows = c.warpgroups ? 16 : tune("rows", lesser(rows, c.padded_dim() <= 128 ? 32 : 16));
-  c.warps = tune("warps", c.warpgroups || (hopper && rows > 16) ? 8 : 4);
-  c.feeders = tune("feeders", 4);
-  c.row_warps = clamped(rows / c.rows, c.warpgroups ? 4 : 1, c.warps);
+// Likewise the batch, by how many parts its tiles are likely to be split into.
+enum class Batching { few, some, many };
 
-  c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
-
-  if (c.warpgroups) {
-    c.heads = 1;
-    c.slice = 64;
-    return;
-  }
-
-  // Where a token's heads lie side by side, reading several at once keeps memory's bursts long.
-  const int heads = problem.params.cache.heads;
-  const int wanted = tune(
-      "heads",
-      ceil_pow2(ceil_div(rows <= 16 && problem.params.batch.packing.sequences >= 16 ? 256 : 128,
-                         c.row_bytes())));
-  c.heads = std::min({wanted, heads & -heads, c.warps / c.row_warps});
-  const bool full = greater(c.rows, 16) * c.padded_dim() > 16 * 128;
-  c.shared_queries = tune("shared_queries", full ? 1 : 0) != 0;
-  c.slice = tune("slice", c.heads * c.row_bytes() <= 256 || c.row_warps > 2 ? 32 : 16);
+Batching batching_of(const Problem& problem, const Target& target) {
+  const i64 sequences = problem.params.batch.packing.sequences;
+  if (4 * sequences >= 3L * target.sm_count) return Batching::many;
+  return 10 * sequences >= target.sm_count ? Batching::some : Batching::few;
 }
 
-void fit_ring(Config& c, const Problem& problem, const Target& target, const Tuning& tune) {
-  const int least = greater(c.crews(), c.warps / c.least_team());
+// wgmma takes one head at a time, and rows of only 64 bytes read slowly like that.
+bool suits_warpgroups(const Config& c, int rows, const Tuning& tune) {
+  const bool enough = rows >= (c.row_bytes() < 128 ? 128 : 64);
+  return (c.head_dim == 64 || c.head_dim == 128) && tune("warpgroups", enough ? 1 : 0) != 0;
+}
+
+void tile_for_warpgroups(Config& c, int rows) {
+  c.heads = 1;
+  c.rows = 16;
+  c.warps = 8;
+  c.feeders = 4;
+  c.row_warps = rows <= 64 ? 4 : 8;
+  c.slice = 64;
+}
+
+void tile_for_warps(Config& c, int rows, int kv_heads, Batching batching, bool hopper,
+                    const Tuning& tune) {
+  c.rows =
+      tune("rows", lesser(rows, c.padded_dim() <= 128 ? 32 : 16));  // A lane can keep 128 outputs.
+  c.warps = tune("warps", hopper && rows > 16 ? 8 : 4);
+  c.feeders = tune("feeders", c.bulk && c.warps == 4 ? 2 : 4);
+  c.row_warps = clamped(rows / c.rows, 1, c.warps);
+  c.shared_queries =
+      tune("shared_queries", greater(c.rows, 16) * c.padded_dim() > 16 * 128 ? 1 : 0) != 0;
+
+  // Where a token's heads lie side by side, reading several at once keeps memory's bursts long. But
+  // it makes each part that much larger.
+  int burst = batching == Batching::some && rows <= 16 ? 256 : 128;
+  if (batching == Batching::many) burst = hopper ? 512 : 256;
+  const int wanted = tune("heads", ceil_pow2(ceil_div(burst, c.row_bytes())));
+  c.heads = std::min({wanted, kv_heads & -kv_heads, c.warps / c.row_warps});
+  c.slice =
+      tune("slice", c.heads * c.row_bytes() <= greater(burst, 256) || c.row_warps > 2 ? 32 : 16);
+}
+
+void fit_ring(Config& c, Batching batching, const Target& target, const Tuning& tune) {
+  const int least = c.wideners() > 0 ? 4 : greater(c.crews(), c.warps / c.least_team());
   const auto fits = [&] { return c.shared_bytes() <= target.shared_bytes; };
   c.columns = lesser(c.padded_dim(), tune("columns", c.rows == 8 ? 256 : 128));
-  c.stages = c.wideners() > 0 ? 4 : least;
+  c.stages = least;
   if (!fits() && !c.warpgroups) c.slice = granule;
   while (!fits() && c.columns > 32) c.columns = round_up(c.columns / 2, 16);
   const int wanted = tune("ring_kib", 128) * 1024 / c.stage_bytes();
   c.stages = clamped(wanted / least * least, least, 64);
   while (!fits() && c.stages > least) c.stages -= least;
-  c.in_flight = round_up(
-      ceil_div(tune("flight_kib",
-                    problem.params.batch.packing.sequences >= 64 && !c.warpgroups ? 128 : 64) *
-                   1024,
-               c.stage_bytes()),
-      c.crews());
+  const int flight = tune("flight_kib", batching == Batching::many && c.warps == 4 ? 128 : 64);
+  c.in_flight = round_up(ceil_div(flight * 1024, c.stage_bytes()), c.crews());
 }
 
 void share_out(Schedule& plan, int blocks, int gap_kib, const Tuning& tune) {
@@ -91,6 +101,7 @@ void share_out(Schedule& plan, int blocks, int gap_kib, const Tuning& tune) {
   plan.gap = cost_of(tune("gap_kib", gap_kib) * 1024);
   plan.least_share = tune("least_share", cost_of(64 * 1024));
   plan.whole_cost = tune("whole_cost", plan.least_share);
+  plan.tolerance = tune("tolerance", 12);
   plan.workspace_bytes = plan.parts_offset() + 2L * plan.blocks * c.part_bytes();
 }
 
@@ -114,8 +125,15 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   Config c = problem.config;
   c.bulk = hopper && bulk_refusal(problem) == nullptr && tune("bulk", 1) != 0;
   c.native_fp8 = c.cache == DType::float8_e4m3fn && target.arch >= 89 && tune("native_fp8", 1) != 0;
-  tile_rows(c, problem, hopper, tune);
-  fit_ring(c, problem, target, tune);
+  const int rows = rows_wanted(problem);
+  const Batching batching = batching_of(problem, target);
+  c.warpgroups = hopper && suits_warpgroups(c, rows, tune);
+  c.warpgroups ? tile_for_warpgroups(c, rows)
+               : tile_for_warps(c, rows, problem.params.cache.heads, batching, hopper, tune);
+  c.paired =
+      c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining && tune("paired", 1) != 0;
+  c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
+  fit_ring(c, batching, target, tune);
 
   Schedule plan{{.algorithm = name_of(algorithm),
                  .kernel = {stream, c},
@@ -126,7 +144,9 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   share_out(plan, target.sm_count, 96, tune);
   const bool whole_sight =
       problem.params.window == max_length && problem.params.batch.packing.sequences > 0;
-  plan.scouts = whole_sight ? tune("scout_kib", 64) * 1024 / (2 * c.granule_bytes()) : 0;
+  plan.scouts = whole_sight ? lesser(tune("scout_kib", 48) * 1024 / (2 * c.granule_bytes()),
+                                     2 * (c.all_warps() - 1))
+                            : 0;
   plan.streaming = tune("streaming", 1) != 0;
 
   Config merging{};
@@ -155,6 +175,7 @@ Params Schedule::complete(const Problem& problem) const {
   p.whole_cost = whole_cost;
   p.head_tiles = p.cache.heads / config.heads;
   p.per_block = 1.0 / blocks;
+  p.tolerated = 1 + static_cast<float>(tolerance) / 100;
   p.scouts = scouts;
   p.scouted_heads = Divisor::of(p.head_tiles);
   p.scouted_sequences = Divisor::of(greater(p.batch.packing.sequences, 1));
@@ -180,17 +201,18 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   return notes;
 }
 
-std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*/) {
+std::vector<Problem> Op::traffic(const Problem& problem, const Target& target) {
   std::vector<Problem> problems;
   Problem variant = problem;
   for (const int alignment : {size_of(problem.config.cache), 8, 16}) {
     if (problem.config.row_bytes() % alignment != 0) continue;
     variant.config.alignment = alignment;
-    for (const bool mappable : {false, alignment == 16}) {
-      variant.mappable = mappable;
+    for (const int layout : {0, 1, 2}) {
+      variant.mappable = layout > 0 && alignment == 16;
+      variant.adjoining = layout > 1;
       for (variant.query_len = 1; variant.query_len <= 256; variant.query_len *= 2) {
         variant.config.single = variant.query_len == 1 && !variant.config.ragged;
-        for (const int sequences : {1, 16, 64}) {
+        for (const int sequences : {1, target.sm_count / 2, target.sm_count}) {
           variant.params.batch.packing.sequences = sequences;
           problems.push_back(variant);
         }

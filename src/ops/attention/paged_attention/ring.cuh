@@ -32,7 +32,7 @@ struct Shared {
   } rows[c.block_rows()];
   RingBarriers<c.stages> stored;
   RingBarriers<c.wide_stages()> widened;
-  i64 warp_costs[c.all_warps()];
+  Tally tallies[c.all_warps()];
   Start start;
 };
 
@@ -53,17 +53,18 @@ struct Turn {
   }
 };
 
-/// The offset in a slice of a key's 16-byte `chunk`, in the first head. The swizzle is the copy
-/// engine's, and spreads any eight keys' same chunk over all banks.
+/// The offset in a slice of a key's 16-byte `chunk`. The swizzle is the copy engine's, and spreads
+/// any eight keys' same chunk over all banks.
 template <Config c>
-PLAIT_INLINE u32 slice_offset(u32 key, u32 chunk) {
-  constexpr u32 per_line = c.line_bytes() / 16;
+PLAIT_INLINE u32 slice_offset(u32 key, u32 head, u32 chunk) {
+  constexpr u32 joined = c.paired ? 2 : 1;
+  constexpr u32 per_line = c.line_bytes() * joined / 16;
   const u32 twist = key * per_line / 8 % per_line;
-  return key / granule * c.granule_stride() + chunk / per_line * c.line_stride() +
-         key % granule * c.line_bytes() + (chunk % per_line ^ twist) * 16;
+  chunk += head % joined * (per_line / joined);
+  return key / granule * c.granule_stride() +
+         head / joined * (c.granule_bytes() * joined / c.heads) +
+         chunk / per_line * c.line_stride() +
+         (key % granule * per_line + (chunk % per_line ^ twist)) * 16;
 }
-
-template <Config c>
-inline constexpr u32 head_bytes = c.granule_bytes() / c.heads;
 
 }  // namespace plait::attention

@@ -46,15 +46,38 @@ PLAIT_INLINE Load load_of(const Config& c, const Params& p, Sequence s) {
   return {row_tiles, cost, i64{row_tiles * p.head_tiles} * (cost + p.gap)};
 }
 
-PLAIT_INLINE i64 share_of(const Params& p, i64 total) {
-  return greater<i64>(static_cast<i64>(static_cast<double>(total) * p.per_block) + 1,
-                      p.least_share);
+/// Of some sequences, with the costs of their cheapest tile and their dearest.
+struct alignas(16) Tally {
+  i64 total = 0;
+  int cheapest = 0x7fffffff, dearest = 0;
+
+  PLAIT_INLINE void add(const Tally& other) {
+    *this = {total + other.total, lesser(cheapest, other.cheapest),
+             greater(dearest, other.dearest)};
+  }
+  PLAIT_INLINE void add(const Load& load) { add(Tally{load.total, load.cost, load.cost}); }
+};
+
+PLAIT_INLINE i64 share_of(const Params& p, const Tally& all) {
+  const auto even = static_cast<i64>(static_cast<double>(all.total) * p.per_block) + 1;
+  return greater<i64>(even, p.least_share);
+}
+
+/// The dearest tile that is not split. None is, if no block can then get much over its share, as
+/// when lengths are alike: the other blocks leave it their bandwidth, and there is nothing to
+/// merge.
+PLAIT_INLINE int whole_cost_of(const Params& p, const Tally& all, i64 share) {
+  const auto length = static_cast<float>(share);
+  const float most_tiles = ceilf(quotient(length, static_cast<float>(all.cheapest + p.gap)));
+  const bool even = most_tiles * static_cast<float>(all.dearest + p.gap) <= p.tolerated * length;
+  return even ? all.dearest : p.whole_cost;
 }
 
 /// A block's share, and the sequence that it starts in, `skipped` from that one's start.
 struct alignas(16) Start {
-  i64 share, skipped;
   Sequence sequence;
+  i64 share, skipped;
+  int whole_cost;
 };
 
 /// A block's part of a tile.
@@ -94,7 +117,7 @@ PLAIT_INLINE void for_pieces(const Config& c, const Params& p, const Start& star
   for (Sequence s = start.sequence; s.index < p.batch.packing.sequences;) {
     s.tokens = tokens_of(c, s);
     const Load load = load_of(c, p, s);
-    const bool whole = load.cost <= p.whole_cost;  // It goes to the block that it starts in.
+    const bool whole = load.cost <= start.whole_cost;  // It goes to the block that it starts in.
     for (int head = 0; head < p.cache.heads; head += c.heads) {
       for (int turn = 0; turn < load.row_tiles; ++turn, at += load.cost) {
         at += p.gap;

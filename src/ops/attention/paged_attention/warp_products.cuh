@@ -11,10 +11,8 @@ class WarpProducts {
  public:
   PLAIT_INLINE WarpProducts(const Shared<c>& shared, int member)
       : queries_(shared.queries[member * Rows<c>::of_lane]),
-        key_address_(member % c.heads * head_bytes<c> +
-                     slice_offset<c>(lane_id() / 4, KeyChunks<c>::chunk(0))),
-        value_address_(member % c.heads * head_bytes<c> +
-                       slice_offset<c>(lane_id() % 16, lane_id() / 16)) {}
+        key_address_(slice_offset<c>(lane_id() / 4, member % c.heads, KeyChunks<c>::chunk(0))),
+        value_address_(slice_offset<c>(lane_id() % 16, member % c.heads, lane_id() / 16)) {}
 
   PLAIT_INLINE void score(u32 stage, bool /*by_threads*/, Scores<c>& scores) const {
     const u32 keys = stage + key_address_;
@@ -26,7 +24,8 @@ class WarpProducts {
 #pragma unroll
       for (int n = 0; n < 2 * granules; ++n) {
         chunks[n] = load_shared_chunk((keys ^ i % per_line * 16) + n / 2 * c.granule_bytes() +
-                                      (i / per_line * granule + n % 2 * 8) * c.line_bytes());
+                                      i / per_line * c.line_stride() +
+                                      n % 2 * 8 * c.line_bytes() * (c.paired ? 2 : 1));
       }
 #pragma unroll
       for (int step = 0; step < steps; ++step) {

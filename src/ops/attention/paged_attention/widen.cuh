@@ -15,7 +15,7 @@ class Widener {
   /// Eight neighbouring lanes take the same chunk of eight keys, which spares the banks.
   PLAIT_INLINE Widener(Shared<c>& shared, int warp)
       : shared_(shared),
-        source_(slice_offset<c>(warp * granule + lane_id() % granule, lane_id() / granule)),
+        source_(slice_offset<c>(warp * granule + lane_id() % granule, 0, lane_id() / granule)),
         destination_(Panel{0}.at(warp * granule + lane_id() % granule, lane_id() / granule * 2)) {}
 
   PLAIT_INLINE void widen(const Piece& piece) {

@@ -1,0 +1,48 @@
+// Memory would be idle while the blocks find their shares. So meanwhile each block brings some of
+// the sequences' first granules into L2, for whichever block turns out to need them.
+#pragma once
+
+#include "device/bulk_copy.cuh"
+#include "device/memory.cuh"
+#include "ops/attention/paged_attention/params.h"
+
+namespace plait::attention {
+
+/// Each of the block's last half warps takes a granule.
+template <Config c>
+class Scout {
+ public:
+  /// Requests what `prefetch` needs, and does not wait for it.
+  explicit PLAIT_INLINE Scout(const Params& p) {
+    const int scout = static_cast<int>((c.threads() - 1 - threadIdx.x) / 16);
+    if (!c.bulk || scout >= p.scouts) return;
+    const int index = scout * p.blocks + static_cast<int>(grid_across());
+    const int granule_index = p.scouted_heads.quotient(index);
+    const int sequence = p.scouted_sequences.remainder(granule_index);
+    head_ = p.scouted_heads.remainder(index) * c.heads;
+    key_ = p.scouted_sequences.quotient(granule_index) * granule;
+    if (key_ >= p.batch.capacity) return;
+    length_ = p.batch.lengths.read(sequence);
+    entry_ = p.batch.page_table.read(sequence, p.cache.page_size.quotient(key_));
+  }
+
+  PLAIT_INLINE void prefetch(const Params& p) const {
+    if constexpr (c.bulk) {
+      if (lane_id() % 16 != 0 || key_ >= p.batch.lengths.value(here(length_))) return;
+      const int page = static_cast<int>(entry_.low);  // The map ignores one outside the pool.
+#pragma unroll
+      for (int line = 0; line < c.lines(); line += c.box_lines()) {
+        const PageBoxPlace place{page, p.cache.page_size.remainder(key_),
+                                 c.paired ? head_ / 2 : head_, line};
+        page_box_prefetch(p.k_map, place);
+        page_box_prefetch(p.v_map, place);
+      }
+    }
+  }
+
+ private:
+  Indices::Raw length_{}, entry_{};
+  int head_ = 0, key_ = 0;
+};
+
+}  // namespace plait::attention
