@@ -15,7 +15,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +77,7 @@ def lengths_of(text: str) -> tuple[int, ...]:
 def row_of(operation: str, model: str, dtype: str, *sizes: str) -> Row:
     if operation == "decode":
         return decode.Row(model, dtype, *map(int, sizes))
-    kind = {"prefill": prefill.Row, "attention": attention.Row}[operation]
+    kind: Callable[..., Row] = {"prefill": prefill.Row, "attention": attention.Row}[operation]
     return kind(model, dtype, lengths_of(sizes[0]), *map(int, sizes[1:]))
 
 

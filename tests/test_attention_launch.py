@@ -68,7 +68,7 @@ def test_a_chain_of_dependent_launches_matches_plain_ones(backend):
     results = []
     for dependent in (False, True):
         live = copied(call, "cuda") | {"enable_pdl": dependent}
-        live["workspace"] = torch.empty(1 << 24, dtype=torch.uint8, device="cuda")
+        live["workspace"] = torch.empty(1 << 26, dtype=torch.uint8, device="cuda")
 
         def layers(live=live):
             q, out = live["q"], live["out"]
@@ -94,7 +94,7 @@ def test_lengths_and_scales_written_by_the_kernel_before_are_read_after_it(backe
     slots = torch.arange(len(rows), device="cuda")
     words = pool[1, -1, -1, 0].view(torch.int32)
     late = live | {"seq_lens": words[:1], "k_scale": words[1:2].view(torch.float32)}
-    late["workspace"] = torch.empty(1 << 24, dtype=torch.uint8, device="cuda")
+    late["workspace"] = torch.empty(1 << 26, dtype=torch.uint8, device="cuda")
 
     def both():
         plait.append_kv(rows, rows, *pool, slot_mapping=slots, enable_pdl=True)
@@ -140,12 +140,14 @@ def test_every_plan_fits_its_device_and_real_models_are_on_the_fast_path(target)
                 assert shape[2] not in (64, 128, 256) or not plan.notes
 
 
-def test_the_workspace_does_not_grow_with_the_batch():
-    sizes = [
-        plait.explain(op, **shaped(n, 1, 32, 2, 128, BF16), target="sm_90").workspace_bytes
-        for n in (1, 256, 65536)
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90"])
+@pytest.mark.parametrize("model", ATTENTION)
+def test_one_workspace_serves_every_batch_and_query_length(target, model):
+    calls = [
+        shaped(n, tokens, *ATTENTION[model], FP8) for n in (1, 20, 500) for tokens in (1, 4, 9, 300)
     ]
-    assert sizes[0] <= sizes[1] == sizes[2] < 5 << 20
+    (size,) = {plait.explain(op, **call, target=target).workspace_bytes for call in calls}
+    assert size < 34 << 20
 
 
 def test_slower_paths_are_named():

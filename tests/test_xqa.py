@@ -21,7 +21,9 @@ def as_xqa(call, **options):
         "page_table": call["page_table"],
         "seq_lens": call["seq_lens"][:, None].view(torch.uint32),
         "output": call["out"] if packed else call["out"][:, None],
-        "workspace_buffer": torch.full((1 << 24,), 0xFF, dtype=torch.uint8, device=q.device),
+        "workspace_buffer": torch.full(
+            (1 << (26 if q.is_cuda else 22),), 0xFF, dtype=torch.uint8, device=q.device
+        ),
         "semaphores": torch.zeros(8, dtype=torch.int32, device=q.device).view(torch.uint32),
         "num_kv_heads": 2,
         "page_size": 32,

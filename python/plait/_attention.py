@@ -33,9 +33,9 @@ def paged_attention(
     Decodes, draft tokens and prefill chunks can share a call. The query tokens' own keys and values
     must be in the cache already; see `append_kv`.
 
-    Below, ``...`` is ``batch``, or ``batch, T``, or with ``cu_seqlens`` ``tokens``. A scale is what a
-    stored value is multiplied by to give the real one: a number, or a float32 tensor that broadcasts
-    to ``[batch, kv_heads]``.
+    Below, ``...`` is ``batch``, or ``batch, T``, or with ``cu_seqlens`` ``tokens``. A scale is what
+    a stored value is multiplied by to give the real one: a number, or a float32 tensor that
+    broadcasts to ``[batch, kv_heads]``.
 
     Args:
         q: ``[..., heads, head_dim]`` in bf16, fp16 or fp8 e4m3.

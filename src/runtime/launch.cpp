@@ -34,6 +34,12 @@ void launch(const Launch& plan, const void* params, Device device, Stream stream
                "launching a kernel");
 }
 
+void note_dependent_launch(bool wanted, const Target& target, std::vector<std::string>& notes) {
+  if (wanted && target.arch < 90) {
+    notes.emplace_back("enable_pdl needs sm_90 or later; here the call is ordered as usual");
+  }
+}
+
 Plan describe(const Launch& plan, const Target& target) {
   const char* cpu_code = plan.avx2 ? "avx2" : "portable";
   return {.algorithm = plan.algorithm,

@@ -36,6 +36,9 @@ constexpr std::array<i64, 3> grid_of(i64 across, i64 items) {
 /// Enqueues the kernel with one by-value parameter. An empty grid enqueues nothing.
 void launch(const Launch& plan, const void* params, Device device, Stream stream);
 
+/// Adds a note if the caller asked for a dependent launch and `target` has none.
+void note_dependent_launch(bool wanted, const Target& target, std::vector<std::string>& notes);
+
 Plan describe(const Launch& plan, const Target& target);
 
 /// Throws unless `target` is the CPU or a GPU that plait supports.

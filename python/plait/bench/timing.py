@@ -47,7 +47,7 @@ def _graph_seconds(one_pass: Callable[[], None]) -> list[float]:
             one_pass()
         finally:
             graph.capture_end()
-    # A kernel whose lines are the first to leave L2 would otherwise keep hitting those of the set-up.
+    # Or a kernel whose own lines are the first to leave L2 would keep hitting those of the set-up.
     torch.empty(_WORKING_SET_BYTES, dtype=torch.uint8, device="cuda").max()
     seconds = []
     for _ in range(_REPLAYS):

@@ -20,9 +20,7 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   if (target.arch != 0 && !problem.params.aligned) {
     notes.emplace_back("some rows are not aligned to eight elements, so all move one at a time");
   }
-  if (problem.params.dependent && target.arch < 90) {
-    notes.emplace_back("enable_pdl needs sm_90 or later; here the call is ordered as usual");
-  }
+  note_dependent_launch(problem.params.dependent, target, notes);
   return notes;
 }
 

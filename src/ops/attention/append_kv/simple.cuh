@@ -23,7 +23,7 @@ template <Config c>
 PLAIT_INLINE void simple(const Params& p) {
   const int across = p.head_dim / 8;
   const i64 item = (i64{grid_item()} * gridDim.x + grid_across()) * Config::threads() + thread_id();
-  const i64 row = item / (p.cache.heads * across);
+  const i64 row = item / (i64{p.cache.heads} * across);
   const int in_row = static_cast<int>(item - row * p.cache.heads * across);
   const int head = in_row / across;
   const int channel = in_row % across * 8;

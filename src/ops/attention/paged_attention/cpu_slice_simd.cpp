@@ -57,7 +57,7 @@ PLAIT_INLINE float weigh(CpuSlice& slice, int row, float (&logits)[keys]) {
   Weight& weight = slice.weights[row];
   float level = weight.level;
   for (int h = 0; h < 2; ++h) {
-    Floats logit = cpu::load<Floats>(&logits[8L * h]);
+    auto logit = cpu::load<Floats>(&logits[8L * h]);
     if (slice.soft_cap != 0) {
       const Floats twice = logit * (2 * log2_e / slice.soft_cap);
       logit =

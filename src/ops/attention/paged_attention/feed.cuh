@@ -77,7 +77,8 @@ class Feeder {
       if (piece.sight.any.cover(slice * c.slice, c.slice)) {
         if (lane_id() % granule != 0 || lane_id() >= c.slice) return filled.arrive();
         const u32 offset = thread_id() % c.slice / granule * c.granule_stride();
-        const bool streaming = p_.streaming && piece.sequence.tokens * c.group <= c.tile_rows();
+        // Only a sequence of several tiles reads its keys again.
+        const bool streaming = piece.sequence.tokens * c.group <= c.tile_rows();
         filled.arrive_expecting(2 * c.granule_bytes());
 #pragma unroll
         for (int line = 0; line < c.lines(); line += c.box_lines()) {

@@ -25,7 +25,7 @@ class GuessedLabel {
     const auto part = static_cast<u32>(guess_.part);
     const auto parts = static_cast<u32>(guess_.parts);
     const bool possible = parts > 1 && part < parts && part <= block &&
-                          parts - part <= p.blocks - block &&
+                          parts - part <= p.sharing.blocks - block &&
                           static_cast<u32>(guess_.tile.rows) <= static_cast<u32>(tile_rows);
     if (!possible) guess_.parts = 0;
   }
@@ -142,7 +142,7 @@ class Merger {
   template <int i = 0>
   static PLAIT_INLINE void request(const PartRow& from, int parts, Partial (&partials)[batch]) {
     if constexpr (i < batch) {
-      partials[i] = load_partial<i * layers * sizeof(Weight), c.part_bytes() * i * layers>(
+      partials[i] = load_partial<sizeof(Weight) * i * layers, c.part_bytes() * i * layers>(
           from, i * layers < parts);
       request<i + 1>(from, parts, partials);
     }

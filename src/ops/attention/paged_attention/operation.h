@@ -30,15 +30,11 @@ struct Problem {
 
 struct Schedule : Launch {
   Config config{};
-  int blocks = 0, gap = 0, least_share = 0, whole_cost = 0;
-  int scouts = 0, tolerance = 0;
-  bool streaming = false;
+  Sharing sharing{};
+  Scouting scouting{};
   Launch merge{};
 
   std::vector<Kernel> kernels() const { return {kernel, merge.kernel}; }
-  // The workspace has labels, weights and parts, in that order.
-  i64 weights_offset() const { return round_up<i64>(2L * blocks * sizeof(Label), 128); }
-  i64 parts_offset() const { return weights_offset() + 16L * blocks * config.block_rows(); }
 
   /// The problem's Params, with all that the plan adds but the tensor maps.
   Params complete(const Problem& problem) const;

@@ -47,7 +47,9 @@ struct Config {
                alignment, heads, rows, row_warps, one_tile, warps, feeders, slice, stages,
                in_flight, columns, shared_queries, bulk, paired, warpgroups, native_fp8, merging)
 
-  constexpr int wideners() const { return warpgroups && size_of(cache) == 1 ? 4 : 0; }
+  /// Bytes to an element.
+  constexpr int cache_size() const { return size_of(cache) == 1 ? 1 : 2; }
+  constexpr int wideners() const { return warpgroups && cache_size() == 1 ? 4 : 0; }
   constexpr int wide_stages() const { return wideners() > 0 ? 3 : 0; }
   constexpr int all_warps() const { return warps + feeders + wideners(); }
   constexpr int threads() const { return 32 * all_warps(); }
@@ -57,16 +59,16 @@ struct Config {
 
   /// What the tensor cores multiply. fp16 holds every 8-bit number exactly.
   constexpr DType operand() const { return cache == DType::bfloat16 ? cache : DType::float16; }
-  constexpr int row_bytes() const { return head_dim * size_of(cache); }
+  constexpr int row_bytes() const { return head_dim * cache_size(); }
   /// A warp reads values 32 bytes at a time.
-  constexpr int padded_dim() const { return round_up(row_bytes(), 32) / size_of(cache); }
+  constexpr int padded_dim() const { return round_up(row_bytes(), 32) / cache_size(); }
 
   /// In the ring a slice lies as [granule, head, line of the row, key, line_bytes()], swizzled; or
   /// for wgmma, which needs all its keys in line, as [line, key, line_bytes()].
   constexpr int line_bytes() const { return round_up(row_bytes(), 64) % 128 == 0 ? 128 : 64; }
   constexpr int lines() const { return ceil_div(row_bytes(), line_bytes()); }
   /// Keys are read in whole lines.
-  constexpr int key_dim() const { return lines() * line_bytes() / size_of(cache); }
+  constexpr int key_dim() const { return lines() * line_bytes() / cache_size(); }
   constexpr int granule_bytes() const { return heads * lines() * granule * line_bytes(); }
   constexpr int granule_stride() const {
     return warpgroups ? granule * line_bytes() : granule_bytes();
@@ -81,7 +83,7 @@ struct Config {
   constexpr int least_team() const { return warpgroups ? 4 : heads; }
 
   /// Whether a lane's outputs come as the even channels of 16, and then the odd.
-  constexpr bool interleaves() const { return size_of(cache) == 1 && !warpgroups; }
+  constexpr bool interleaves() const { return cache_size() == 1 && !warpgroups; }
   constexpr int exchange_rows() const { return lesser(rows, 16); }
   /// Padded, so that the rows that a warp writes together fall in different banks.
   constexpr int desk_width() const { return columns + (interleaves() ? 16 : 8); }
@@ -111,19 +113,29 @@ struct alignas(16) Label {
   int part, parts;
 };
 
+/// The terms of the schedule. A slice costs 4, or more where its rows outlast its bytes.
+struct Sharing {
+  int blocks;
+  int head_tiles;   ///< Across a sequence's KV heads.
+  int gap;          ///< The cost of changing tiles.
+  int least_share;  ///< So that little work is not shattered.
+  int whole_cost;   ///< A tile of no more than this is never split.
+  float tolerated;  ///< The most shares that a block may get, if that spares all splits.
+  double per_block;
+};
+
+struct Scouting {
+  int granules;  ///< For each block.
+  Divisor head_tiles, sequences;
+};
+
 struct Params {
   TensorMap k_map, v_map;
   Batch batch;
   int window;
-  /// For the schedule. A slice costs 4, or more where its rows outlast its bytes.
-  int blocks, head_tiles, gap, least_share, whole_cost;
-  float tolerated;  ///< The most shares that a block may get, to spare all splits.
-  double per_block;
-  /// Granules that each block brings into L2 before the schedule is known.
-  int scouts;
-  Divisor scouted_heads, scouted_sequences;
   bool aligned;  ///< The rows of q and out, to eight elements.
-  bool streaming;
+  Sharing sharing;
+  Scouting scouting;
   Cache cache;
   View<4> q, out;  ///< [sequence, token, head, channel]
   View<3> lse;

@@ -92,9 +92,9 @@ struct PartRow {
 };
 
 PLAIT_INLINE PartRow part_row(const Config& c, const Params& p, int slot, int head, int row) {
-  const int index = head * c.tile_rows() + row;
+  const i64 index = head * c.tile_rows() + row;
   return {reinterpret_cast<float*>(p.parts + slot * c.part_bytes()) + index * c.head_dim,
-          reinterpret_cast<Weight*>(p.weights) + (index * 2 * p.blocks + slot)};
+          reinterpret_cast<Weight*>(p.weights) + (index * 2 * p.sharing.blocks + slot)};
 }
 
 struct Scales {

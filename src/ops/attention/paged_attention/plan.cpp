@@ -49,6 +49,9 @@ bool suits_warpgroups(const Config& c, int rows, const Tuning& tune) {
   return (c.head_dim == 64 || c.head_dim == 128) && tune("warpgroups", enough ? 1 : 0) != 0;
 }
 
+// A lane can keep 128 outputs.
+int most_warp_rows(const Config& c) { return c.padded_dim() <= 128 ? 32 : 16; }
+
 void tile_for_warpgroups(Config& c, int rows) {
   c.heads = 1;
   c.rows = 16;
@@ -60,8 +63,7 @@ void tile_for_warpgroups(Config& c, int rows) {
 
 void tile_for_warps(Config& c, int rows, int kv_heads, Batching batching, bool hopper,
                     const Tuning& tune) {
-  c.rows =
-      tune("rows", lesser(rows, c.padded_dim() <= 128 ? 32 : 16));  // A lane can keep 128 outputs.
+  c.rows = tune("rows", lesser(rows, most_warp_rows(c)));
   c.warps = tune("warps", hopper && rows > 16 ? 8 : 4);
   c.feeders = tune("feeders", c.bulk && c.warps == 4 ? 2 : 4);
   c.row_warps = clamped(rows / c.rows, 1, c.warps);
@@ -88,31 +90,81 @@ void fit_ring(Config& c, Batching batching, const Target& target, const Tuning& 
   const int wanted = tune("ring_kib", 128) * 1024 / c.stage_bytes();
   c.stages = clamped(wanted / least * least, least, 64);
   while (!fits() && c.stages > least) c.stages -= least;
-  const int flight = tune("flight_kib", batching == Batching::many && c.warps == 4 ? 128 : 64);
+  // Short streams gain from short queues, and long ones from a deep reserve.
+  int flight = batching == Batching::many && c.warps == 4 ? 128 : 64;
+  if (batching == Batching::few && c.wideners() > 0) flight = 32;
+  flight = tune("flight_kib", flight);
   c.in_flight = round_up(ceil_div(flight * 1024, c.stage_bytes()), c.crews());
 }
 
-void share_out(Schedule& plan, int blocks, int gap_kib, const Tuning& tune) {
-  const Config& c = plan.config;
-  const auto cost_of = [&](int bytes) {
-    return ceil_div(4 * bytes, 2 * c.slice * c.heads * c.row_bytes());
+Sharing sharing_of(const Problem& problem, const Config& c, int blocks, int gap_kib,
+                   const Tuning& tune) {
+  const auto cost_of = [&](int kib) {
+    return ceil_div(4 * 1024 * kib, 2 * c.slice * c.heads * c.row_bytes());
   };
-  plan.blocks = tune("blocks", blocks);
-  plan.gap = cost_of(tune("gap_kib", gap_kib) * 1024);
-  plan.least_share = tune("least_share", cost_of(64 * 1024));
-  plan.whole_cost = tune("whole_cost", plan.least_share);
-  plan.tolerance = tune("tolerance", 12);
-  plan.workspace_bytes = plan.parts_offset() + 2L * plan.blocks * c.part_bytes();
+  blocks = tune("blocks", blocks);
+  return {.blocks = blocks,
+          .head_tiles = problem.params.cache.heads / c.heads,
+          .gap = cost_of(tune("gap_kib", gap_kib)),
+          .least_share = tune("least_share", cost_of(64)),
+          .whole_cost = tune("whole_cost", cost_of(64)),
+          .tolerated = 1 + static_cast<float>(tune("tolerance", 12)) / 100,
+          .per_block = 1.0 / blocks};
+}
+
+// Under a window, a sequence's first keys may be dead.
+Scouting scouting_of(const Problem& problem, const Config& c, const Tuning& tune) {
+  const Params& p = problem.params;
+  const int sequences = p.batch.packing.sequences;
+  if (p.window < max_length || sequences == 0) return {};
+  const int granules = tune("scout_kib", 48) * 1024 / (2 * c.granule_bytes());
+  return {lesser(granules, 2 * (c.all_warps() - 1)), Divisor::of(p.cache.heads / c.heads),
+          Divisor::of(sequences)};
+}
+
+// The workspace has labels, weights and parts, in that order.
+struct Layout {
+  i64 weights, parts, end;
+
+  Layout(int blocks, int rows, int head_dim)
+      : weights(round_up<i64>(2L * blocks * i64{sizeof(Label)}, 128)),
+        parts(weights + 2L * blocks * rows * i64{sizeof(Weight)}),
+        end(parts + 2L * blocks * rows * head_dim * i64{sizeof(float)}) {}
+};
+
+// For the largest tile that any batch or query length can lead to, so that one size serves them
+// all.
+i64 workspace_bytes(const Schedule& plan, int most_rows) {
+  return Layout(plan.sharing.blocks, greater(most_rows, plan.config.block_rows()),
+                plan.config.head_dim)
+      .end;
 }
 
 Schedule plan_for_cpu(const Problem& problem, const Tuning& tune) {
-  Schedule plan{cpu_launch("sliced", tune), problem.config};
-  Config& c = plan.config;
+  Config c = problem.config;
   c.heads = c.row_warps = 1;
   c.rows = lesser(rows_wanted(problem), CpuSlice::max_rows);
   c.slice = CpuSlice::keys;
-  share_out(plan, cpu_blocks, 32, tune);
+  Schedule plan{cpu_launch("sliced", tune), c, sharing_of(problem, c, cpu_blocks, 32, tune)};
+  plan.workspace_bytes = workspace_bytes(plan, CpuSlice::max_rows);
   return plan;
+}
+
+// Its Config has only what it needs, so that many plans share the kernel.
+Launch plan_merge(const Config& c, i64 blocks, const Target& target, const Tuning& tune) {
+  Config merging{};
+  merging.merging = true;
+  merging.output = c.output;
+  merging.head_dim = c.head_dim;
+  merging.group = c.group;
+  merging.heads = c.heads;
+  merging.rows = c.tile_rows();
+  merging.row_warps = 1;
+  merging.warps = tune("merge_warps", c.block_rows() * c.head_dim >= 4096 && c.warps == 8 ? 12 : 8);
+  return {.kernel = {merge, merging},
+          .grid = {2 * blocks, 1, 1},
+          .threads = merging.threads(),
+          .dependent = target.arch >= 90};
 }
 
 }  // namespace
@@ -122,67 +174,45 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   if (target.arch == 0) return plan_for_cpu(problem, tune);
 
   const bool hopper = algorithm == Algorithm::hopper;
+  const int rows = rows_wanted(problem);
+  const Batching batching = batching_of(problem, target);
   Config c = problem.config;
   c.bulk = hopper && bulk_refusal(problem) == nullptr && tune("bulk", 1) != 0;
   c.native_fp8 = c.cache == DType::float8_e4m3fn && target.arch >= 89 && tune("native_fp8", 1) != 0;
-  const int rows = rows_wanted(problem);
-  const Batching batching = batching_of(problem, target);
   c.warpgroups = hopper && suits_warpgroups(c, rows, tune);
-  c.warpgroups ? tile_for_warpgroups(c, rows)
-               : tile_for_warps(c, rows, problem.params.cache.heads, batching, hopper, tune);
-  c.paired =
-      c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining && tune("paired", 1) != 0;
+  if (c.warpgroups) {
+    tile_for_warpgroups(c, rows);
+  } else {
+    tile_for_warps(c, rows, problem.params.cache.heads, batching, hopper, tune);
+  }
+  c.paired = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
   fit_ring(c, batching, target, tune);
 
+  const Sharing sharing = sharing_of(problem, c, target.sm_count, 96, tune);
+  const i64 blocks = problem.params.batch.packing.sequences_to_visit() > 0 ? sharing.blocks : 0;
   Schedule plan{{.algorithm = name_of(algorithm),
                  .kernel = {stream, c},
+                 .grid = {blocks, 1, 1},
                  .threads = c.threads(),
                  .shared_bytes = c.shared_bytes(),
                  .dependent = problem.dependent && target.arch >= 90},
-                c};
-  share_out(plan, target.sm_count, 96, tune);
-  const bool whole_sight =
-      problem.params.window == max_length && problem.params.batch.packing.sequences > 0;
-  plan.scouts = whole_sight ? lesser(tune("scout_kib", 48) * 1024 / (2 * c.granule_bytes()),
-                                     2 * (c.all_warps() - 1))
-                            : 0;
-  plan.streaming = tune("streaming", 1) != 0;
-
-  Config merging{};
-  merging.merging = true;
-  merging.output = c.output;
-  merging.head_dim = c.head_dim;
-  merging.group = c.group;
-  merging.heads = c.heads;
-  merging.rows = c.tile_rows();
-  merging.row_warps = 1;
-  merging.warps = tune("merge_warps", c.block_rows() * c.head_dim > 4096 ? 12 : 8);
-  plan.merge = {
-      .kernel = {merge, merging}, .threads = merging.threads(), .dependent = target.arch >= 90};
-  if (problem.params.batch.packing.sequences_to_visit() > 0) {
-    plan.grid = {plan.blocks, 1, 1};
-    plan.merge.grid = {2L * plan.blocks, 1, 1};
-  }
+                c,
+                sharing,
+                scouting_of(problem, c, tune),
+                plan_merge(c, blocks, target, tune)};
+  plan.workspace_bytes = workspace_bytes(plan, 8 * most_warp_rows(c));
   return plan;
 }
 
 Params Schedule::complete(const Problem& problem) const {
+  const Layout layout(sharing.blocks, config.block_rows(), config.head_dim);
   Params p = problem.params;
-  p.blocks = blocks;
-  p.gap = gap;
-  p.least_share = least_share;
-  p.whole_cost = whole_cost;
-  p.head_tiles = p.cache.heads / config.heads;
-  p.per_block = 1.0 / blocks;
-  p.tolerated = 1 + static_cast<float>(tolerance) / 100;
-  p.scouts = scouts;
-  p.scouted_heads = Divisor::of(p.head_tiles);
-  p.scouted_sequences = Divisor::of(greater(p.batch.packing.sequences, 1));
-  p.streaming = streaming;
+  p.sharing = sharing;
+  p.scouting = scouting;
   p.labels = reinterpret_cast<Label*>(problem.workspace.data);
-  p.weights = problem.workspace.data + weights_offset();
-  p.parts = problem.workspace.data + parts_offset();
+  p.weights = problem.workspace.data + layout.weights;
+  p.parts = problem.workspace.data + layout.parts;
   return p;
 }
 
@@ -195,9 +225,7 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   } else if (const char* reason = bulk_refusal(problem); reason != nullptr && target.arch == 90) {
     notes.push_back(concat("threads copy the cache, and not the copy engine, since ", reason));
   }
-  if (problem.dependent && target.arch < 90) {
-    notes.emplace_back("enable_pdl needs sm_90 or later; here the call is ordered as usual");
-  }
+  note_dependent_launch(problem.dependent, target, notes);
   return notes;
 }
 

@@ -75,7 +75,7 @@ class QueryRows {
         store_shared_chunk(panel.at(index % 8 * 8 + lane_id() / 4, eight_at(i) % 8), eight);
       } else {
         auto* to = static_cast<u32*>(__cvta_shared_to_generic(queries)) +
-                   (index * pairs + 4 * i) * warp_size;
+                   (index * pairs + 4 * i) * i64{warp_size};
 #pragma unroll
         for (int j = 0; j < 4; ++j) to[j * warp_size + lane_id()] = eight.word[j];
       }

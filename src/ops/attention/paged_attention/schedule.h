@@ -34,16 +34,16 @@ PLAIT_INLINE Load load_of(const Config& c, const Params& p, Sequence s) {
   const u32 rows = s.tokens * c.group;
   const int row_tiles =
       c.one_tile ? 1 : static_cast<int>(greater(ceil_div<u32>(rows, c.tile_rows()), 1U));
-  const auto slices_at = [&](int row) {
-    const int count = static_cast<int>(lesser<u32>(rows - row, c.tile_rows()));
-    const auto [first, end] = slices_of(c, tile_sight(c, p, s, row, count).any);
+  const auto slices_at = [&](int first_row) {
+    const int tile_rows = static_cast<int>(lesser<u32>(rows - first_row, c.tile_rows()));
+    const auto [first, end] = slices_of(c, tile_sight(c, p, s, first_row, tile_rows).any);
     return end - first;
   };
   int slices = slices_at(0);
   if (row_tiles > 1) slices = (slices + slices_at((row_tiles - 1) * c.tile_rows()) + 1) >> 1;
-  const u32 slice_cost = greater(lesser<u32>(rows, c.tile_rows()) / (16 * size_of(c.cache)), 4U);
+  const u32 slice_cost = greater(lesser<u32>(rows, c.tile_rows()) / (16 * c.cache_size()), 4U);
   const int cost = greater(slices * static_cast<int>(slice_cost), 1);
-  return {row_tiles, cost, i64{row_tiles * p.head_tiles} * (cost + p.gap)};
+  return {row_tiles, cost, i64{row_tiles} * p.sharing.head_tiles * (cost + p.sharing.gap)};
 }
 
 /// Of some sequences, with the costs of their cheapest tile and their dearest.
@@ -59,8 +59,8 @@ struct alignas(16) Tally {
 };
 
 PLAIT_INLINE i64 share_of(const Params& p, const Tally& all) {
-  const auto even = static_cast<i64>(static_cast<double>(all.total) * p.per_block) + 1;
-  return greater<i64>(even, p.least_share);
+  const auto even = static_cast<i64>(static_cast<double>(all.total) * p.sharing.per_block) + 1;
+  return greater<i64>(even, p.sharing.least_share);
 }
 
 /// The dearest tile that is not split. None is, if no block can then get much over its share, as
@@ -68,9 +68,11 @@ PLAIT_INLINE i64 share_of(const Params& p, const Tally& all) {
 /// merge.
 PLAIT_INLINE int whole_cost_of(const Params& p, const Tally& all, i64 share) {
   const auto length = static_cast<float>(share);
-  const float most_tiles = ceilf(quotient(length, static_cast<float>(all.cheapest + p.gap)));
-  const bool even = most_tiles * static_cast<float>(all.dearest + p.gap) <= p.tolerated * length;
-  return even ? all.dearest : p.whole_cost;
+  const float most_tiles =
+      ceilf(quotient(length, static_cast<float>(all.cheapest + p.sharing.gap)));
+  const bool even =
+      most_tiles * static_cast<float>(all.dearest + p.sharing.gap) <= p.sharing.tolerated * length;
+  return even ? all.dearest : p.sharing.whole_cost;
 }
 
 /// A block's share, and the sequence that it starts in, `skipped` from that one's start.
@@ -120,7 +122,7 @@ PLAIT_INLINE void for_pieces(const Config& c, const Params& p, const Start& star
     const bool whole = load.cost <= start.whole_cost;  // It goes to the block that it starts in.
     for (int head = 0; head < p.cache.heads; head += c.heads) {
       for (int turn = 0; turn < load.row_tiles; ++turn, at += load.cost) {
-        at += p.gap;
+        at += p.sharing.gap;
         if (at >= start.share) return;
         if (at + (whole ? 1 : load.cost) <= 0) continue;
         // Causal tiles grow along a sequence, so they are taken from both ends in turn.
@@ -136,7 +138,7 @@ PLAIT_INLINE void for_pieces(const Config& c, const Params& p, const Start& star
         visit(piece);
       }
     }
-    if (at + p.gap >= start.share || s.index + 1 == p.batch.packing.sequences) return;
+    if (at + p.sharing.gap >= start.share || s.index + 1 == p.batch.packing.sequences) return;
     s = sequence_of(c, p, s.index + 1);
   }
 }

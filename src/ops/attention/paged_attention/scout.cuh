@@ -15,12 +15,12 @@ class Scout {
   /// Requests what `prefetch` needs, and does not wait for it.
   explicit PLAIT_INLINE Scout(const Params& p) {
     const int scout = static_cast<int>((c.threads() - 1 - threadIdx.x) / 16);
-    if (!c.bulk || scout >= p.scouts) return;
-    const int index = scout * p.blocks + static_cast<int>(grid_across());
-    const int granule_index = p.scouted_heads.quotient(index);
-    const int sequence = p.scouted_sequences.remainder(granule_index);
-    head_ = p.scouted_heads.remainder(index) * c.heads;
-    key_ = p.scouted_sequences.quotient(granule_index) * granule;
+    if (!c.bulk || scout >= p.scouting.granules) return;
+    const int index = scout * p.sharing.blocks + static_cast<int>(grid_across());
+    const int granule_index = p.scouting.head_tiles.quotient(index);
+    const int sequence = p.scouting.sequences.remainder(granule_index);
+    head_ = p.scouting.head_tiles.remainder(index) * c.heads;
+    key_ = p.scouting.sequences.quotient(granule_index) * granule;
     if (key_ >= p.batch.capacity) return;
     length_ = p.batch.lengths.read(sequence);
     entry_ = p.batch.page_table.read(sequence, p.cache.page_size.quotient(key_));

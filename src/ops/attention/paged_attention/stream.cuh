@@ -37,7 +37,7 @@ PLAIT_INLINE void set_barriers_up(Shared<c>& shared) {
 template <Config c>
 PLAIT_INLINE void zero_unowned_rows(const Params& p) {
   constexpr int across = c.head_dim / Channels::count;
-  p.batch.packing.for_unowned(static_cast<int>(grid_across()), p.blocks, [&](i64 token) {
+  p.batch.packing.for_unowned(static_cast<int>(grid_across()), p.sharing.blocks, [&](i64 token) {
 #pragma unroll 1
     for (int i = thread_id(); i < p.cache.heads * c.group * across; i += Attender<c>::threads) {
       const Place place{0, static_cast<int>(token), i / across};

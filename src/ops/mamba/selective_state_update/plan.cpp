@@ -172,9 +172,7 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
     notes.push_back(concat("state rows are aligned to ", c.alignment,
                            " bytes only, so they move in pieces of that size, not of 16"));
   }
-  if (problem.params.dependent && target.arch < 90) {
-    notes.emplace_back("enable_pdl needs sm_90 or later; here the call is ordered as usual");
-  }
+  note_dependent_launch(problem.params.dependent, target, notes);
   return notes;
 }
 
