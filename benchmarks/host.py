@@ -10,12 +10,14 @@ import time
 import torch
 
 import plait
-from plait.bench import prefill
-from plait.bench.decode import Row, Workload
+from plait.bench import attention, decode, prefill
+from plait.bench.workload import Row
 
 
 def measure() -> None:
-    workload = Workload(Row("nemotron-3-nano", "bf16", 1), torch.device("cuda"), layers=1)
+    workload = decode.Workload(
+        decode.Row("nemotron-3-nano", "bf16", 1), torch.device("cuda"), layers=1
+    )
     state, (x, dt, A, B, C, D) = workload.states[0], workload.inputs
     bias, slots, out = workload.options["dt_bias"], workload.slots, workload.out
 
@@ -32,13 +34,19 @@ def measure() -> None:
     first = seconds(1)
     # Few enough calls at a time that the launch queue never fills.
     warm = statistics.median(seconds(500) for _ in range(21))
-    print(f"first decode {first * 1e3:.1f} ms, later ones {warm * 1e6:.2f} us, ", end="")
+    print(f"first decode {first * 1e3:.1f} ms, later ones {warm * 1e6:.2f} us", end="")
 
-    prefill_call = prefill.Row("nemotron-3-nano", "fp32", (8192,)).workload(x.device).plait()
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    prefill_call(0)
-    print(f"first prefill {(time.perf_counter() - start) * 1e3:.1f} ms")
+    rows: dict[str, Row] = {
+        "prefill": prefill.Row("nemotron-3-nano", "fp32", (8192,)),
+        "attention": attention.Row("nemotron-3-nano", "fp8", (8192,), 4, sinks=True),
+    }
+    for name, row in rows.items():
+        call = row.workload(x.device).plait()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call(0)
+        print(f", first {name} {(time.perf_counter() - start) * 1e3:.1f} ms", end="")
+    print()
 
 
 def main() -> None:

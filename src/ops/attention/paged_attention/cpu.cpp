@@ -1,6 +1,7 @@
 // The CPU back end. It follows the kernels' schedule: threads take blocks' shares, and then merge
 // the tiles that were split. The vector loop is in cpu_slice_simd.cpp.
 #include <algorithm>
+#include <utility>
 
 #include "cpu/numbers.h"
 #include "ops/attention/paged_attention/cpu_slice.h"
@@ -21,6 +22,8 @@ void write_output(const Config& c, const Params& p, const Place& place, int chan
   }
 }
 
+using Rows = CpuSlice::Rows;
+
 class Worker {
  public:
   Worker(const Schedule& plan, const Params& p)
@@ -32,8 +35,10 @@ class Worker {
 
   void attend(const Piece& piece, int block) {
     start(piece);
+    Rows ahead = request(piece, piece.slices.first);
     for (int slice = piece.slices.first; slice < piece.slices.end; ++slice) {
-      aim(piece, slice * c_.slice);
+      slice_.stored = std::exchange(ahead, request(piece, slice + 1));
+      mask(piece, slice * c_.slice);
       attend_slice_(slice_);
     }
     finish(piece.label, block);
@@ -57,19 +62,30 @@ class Worker {
     }
   }
 
-  void aim(const Piece& piece, int first_key) {
+  // Finds a slice's rows and starts fetching them: they lie too far apart for the processor to
+  // guess.
+  Rows request(const Piece& piece, int slice) const {
     const Cache& cache = p_.cache;
     const Tile& tile = piece.label.tile;
-    for (int i = 0; i < c_.slice; ++i) {
-      const int key = first_key + i;
+    Rows rows{};
+    for (int i = 0; slice < piece.slices.end && i < CpuSlice::keys; ++i) {
+      const int key = slice * CpuSlice::keys + i;
+      if (!piece.sight.any.cover(key, 1)) continue;
       const int page =
-          piece.sight.any.cover(key, 1)
-              ? live_page(cache, p_.batch.page_table(tile.sequence, cache.page_size.quotient(key)))
-              : no_page;
-      const int token = cache.page_size.remainder(key);
-      slice_.k[i] = page == no_page ? nullptr : cache.k.at(page, token, tile.first_head);
-      slice_.v[i] = page == no_page ? nullptr : cache.v.at(page, token, tile.first_head);
+          live_page(cache, p_.batch.page_table(tile.sequence, cache.page_size.quotient(key)));
+      if (page == no_page) continue;
+      rows.k[i] = cache.k.at(page, cache.page_size.remainder(key), tile.first_head);
+      rows.v[i] = cache.v.at(page, cache.page_size.remainder(key), tile.first_head);
+      for (int offset = 0; offset < c_.row_bytes(); offset += 64) {
+        __builtin_prefetch(rows.k[i] + offset, 0, 2);
+        __builtin_prefetch(rows.v[i] + offset, 0, 2);
+      }
     }
+    return rows;
+  }
+
+  void mask(const Piece& piece, int first_key) {
+    const Tile& tile = piece.label.tile;
     const bool whole = piece.sight.all.cover(first_key, c_.slice);
     for (int row = 0; row < tile.rows; ++row) {
       slice_.visible[row] = whole ? ~0U : 0;

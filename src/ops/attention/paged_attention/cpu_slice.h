@@ -16,8 +16,9 @@ struct CpuSlice {
   int head_dim, rows;
   float soft_cap;  ///< In base 2, like the logits; or 0.
   /// Null for a key that reads as zero.
-  const char* k[keys];
-  const char* v[keys];
+  struct Rows {
+    const char *k[keys], *v[keys];
+  } stored;
   /// Bit i is set if the row sees key i.
   u32 visible[max_rows];
   Weight weights[max_rows];

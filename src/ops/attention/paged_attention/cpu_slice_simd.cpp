@@ -17,11 +17,10 @@ struct Widened {
 template <DType dtype>
 PLAIT_INLINE void widen(const char* const (&from)[keys], int head_dim, Widened& to) {
   for (int key = 0; key < keys; ++key) {
-    for (i64 i = 0; i < head_dim; i += 8) {
-      const bool zero = from[key] == nullptr;
-      cpu::store(&to.rows[key][i],
-                 zero ? Floats{} : cpu::load_eight<dtype>(from[key] + i * size_of(dtype)));
-    }
+    static constexpr char zeros[2 * max_head_dim] = {};
+    const char* row = from[key] != nullptr ? from[key] : zeros;
+    for (i64 i = 0; i < head_dim; i += 8)
+      cpu::store(&to.rows[key][i], cpu::load_eight<dtype>(row + i * size_of(dtype)));
   }
 }
 
@@ -115,8 +114,8 @@ PLAIT_INLINE void attend(CpuSlice& slice, int first_row, const Widened& k, const
 void attend_slice(CpuSlice& slice) {
   Widened k;
   Widened v;
-  widen(slice.dtype, slice.k, slice.head_dim, k);
-  widen(slice.dtype, slice.v, slice.head_dim, v);
+  widen(slice.dtype, slice.stored.k, slice.head_dim, k);
+  widen(slice.dtype, slice.stored.v, slice.head_dim, v);
   int row = 0;
   for (; row + 4 <= slice.rows; row += 4) attend<4>(slice, row, k, v);
   for (; row < slice.rows; ++row) attend<1>(slice, row, k, v);

@@ -64,15 +64,17 @@ void tile_for_warpgroups(Config& c, int rows) {
 void tile_for_warps(Config& c, int rows, int kv_heads, Batching batching, bool hopper,
                     const Tuning& tune) {
   c.rows = tune("rows", lesser(rows, most_warp_rows(c)));
-  c.warps = tune("warps", hopper && rows > 16 ? 8 : 4);
-  c.feeders = tune("feeders", c.bulk && c.warps == 4 ? 2 : 4);
+  // Four warps cannot keep well ahead of memory with many rows, or with so few bytes to a key.
+  const bool thin = c.bulk && c.row_bytes() == 64;
+  c.warps = tune("warps", hopper && (rows > 16 || thin) ? 8 : 4);
+  c.feeders = tune("feeders", c.bulk && rows <= 16 ? 2 : 4);
   c.row_warps = clamped(rows / c.rows, 1, c.warps);
   c.shared_queries =
       tune("shared_queries", greater(c.rows, 16) * c.padded_dim() > 16 * 128 ? 1 : 0) != 0;
 
   // Where a token's heads lie side by side, reading several at once keeps memory's bursts long. But
   // it makes each part that much larger.
-  int burst = batching == Batching::some && rows <= 16 ? 256 : 128;
+  int burst = (batching == Batching::some || thin) && rows <= 16 ? 256 : 128;
   if (batching == Batching::many) burst = hopper ? 512 : 256;
   const int wanted = tune("heads", ceil_pow2(ceil_div(burst, c.row_bytes())));
   c.heads = std::min({wanted, kv_heads & -kv_heads, c.warps / c.row_warps});
