@@ -8,6 +8,7 @@ of the plan (the names that plan.cpp passes to `tune`). Lists are crossed. The w
     decode     MODEL STATE BATCH TOKENS
     prefill    MODEL STATE PROMPTS                  PROMPTS is like 8x1024, or ragged
     attention  MODEL CACHE KEYS TOKENS [PAGE_SIZE]  KEYS is like 16x8192, or skewed
+    norm       MODEL TOKENS
 """
 
 import argparse
@@ -22,7 +23,7 @@ from typing import Any
 import torch
 
 from plait._native import instead_of_running, tuned
-from plait.bench import attention, decode, prefill
+from plait.bench import attention, decode, norm, prefill
 from plait.bench.timing import microseconds
 from plait.bench.workload import Call, Row, Workload
 
@@ -32,7 +33,9 @@ Setting = dict[str, str]
 @contextlib.contextmanager
 def applied(workload: Workload, setting: Setting) -> Iterator[Call]:
     parameters = dict(setting)
-    options: dict[str, Any] = {"algorithm": parameters.pop("algorithm", "auto")}
+    options: dict[str, Any] = {}
+    if algorithm := parameters.pop("algorithm", None):
+        options["algorithm"] = algorithm
     if pdl := parameters.pop("pdl", None):
         options["enable_pdl"] = pdl != "off"
     if pdl == "early":
@@ -74,7 +77,10 @@ def lengths_of(text: str) -> tuple[int, ...]:
     return (length,) * batch
 
 
-def row_of(operation: str, model: str, dtype: str, *sizes: str) -> Row:
+def row_of(operation: str, model: str, *words: str) -> Row:
+    if operation == "norm":
+        return norm.Row(model, int(words[0]))
+    dtype, *sizes = words
     if operation == "decode":
         return decode.Row(model, dtype, *map(int, sizes))
     kind: Callable[..., Row] = {"prefill": prefill.Row, "attention": attention.Row}[operation]

@@ -40,3 +40,4 @@ long __shfl_up_sync(unsigned, long, int);
 float fmaxf(float, float);
 float fabsf(float);
 float ceilf(float);
+float rsqrtf(float);

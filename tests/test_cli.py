@@ -56,6 +56,13 @@ def test_bench_prefill(device, capsys):
     assert "--length does not apply to --op decode" in capsys.readouterr().err
 
 
+def test_bench_norm(device, capsys):
+    small = ["--model", "granite-4-350m", "olmo-hybrid", "--tokens", "3"]
+    assert main(["bench", "--op", "norm", *small, "--device", device, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert len(rows) == 2 and all(0 < row["error"]["plait"] < 2**-8 for row in rows)
+
+
 def test_bench_attention(device, capsys):
     small = ["--model", "granite-4-350m", "--batch", "2", "--length", "70", "--tokens", "1", "3"]
     assert main(["bench", "--op", "attention", *small, "--device", device, "--json"]) == 0

@@ -49,8 +49,16 @@ ATTENTION = """
     check(backend, every_argument(), blocks=3)
     append.check("cuda", append.by_table((3, 5), (18, 2, 50)))
 """
+
+NORM = """
+    from harness import F32, Backend
+    from test_gated_rms_norm import check, make_call
+
+    for size in (5, 72, 1288):
+        check(Backend("cuda"), make_call((3, size), weights=F32))
+"""
 PROGRAMS = (
-    {"decode": DECODE}
+    {"decode": DECODE, "norm": NORM}
     | {f"attention-{i}": ATTENTION.format(i) for i in (0, 1)}
     | {f"prefill-{backend}": PREFILL.format(i) for i, backend in enumerate(GPU_BACKENDS)}
 )

@@ -5,6 +5,7 @@
 #include "plait/dtype.h"
 #include "plait/error.h"
 #include "plait/mamba.h"
+#include "plait/norm.h"
 #include "plait/plan.h"
 #include "plait/states.h"
 #include "plait/tensor.h"

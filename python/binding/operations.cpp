@@ -6,6 +6,7 @@
 #include "ops/attention/paged_attention/operation.h"
 #include "ops/mamba/selective_state_update/operation.h"
 #include "ops/mamba/ssd_prefill/operation.h"
+#include "ops/norm/gated_rms_norm/operation.h"
 #include "ops/states/reset_states/operation.h"
 
 #define READ(field) in.read(#field, args.field)
@@ -116,6 +117,20 @@ PLAIT_EXPORT(append_kv) {
   return call<append::Op>(args, in);
 }
 
+PLAIT_EXPORT(gated_rms_norm) {
+  GatedRmsNormArgs args;
+  READ(x);
+  READ(weight);
+  READ(z);
+  READ(group_size);
+  READ(eps);
+  READ(activation);
+  READ(norm_before_gate);
+  READ_WRITABLE(out);
+  READ(enable_pdl);
+  return call<norm::Op>(args, in);
+}
+
 PLAIT_EXPORT(reset_states) {
   ResetStatesArgs args;
   READ_WRITABLE(ssm_states);
@@ -130,6 +145,7 @@ PLAIT_EXPORT(move_bytes) {
   bench::FloorArgs args;
   READ(from);
   READ_WRITABLE(to);
+  READ(also);
   return call<bench::Floor>(args, in);
 }
 

@@ -3,6 +3,7 @@
 from plait import compat
 from plait._attention import append_kv, paged_attention
 from plait._mamba import selective_state_update, ssd_prefill
+from plait._norm import gated_rms_norm
 from plait._plan import Plan, explain, precompile
 from plait._states import reset_states
 
@@ -11,6 +12,7 @@ __all__ = [
     "append_kv",
     "compat",
     "explain",
+    "gated_rms_norm",
     "paged_attention",
     "precompile",
     "reset_states",

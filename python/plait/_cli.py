@@ -9,13 +9,14 @@ from pathlib import Path
 
 import plait
 from plait._native import library
-from plait.bench.shapes import ATTENTION, CACHE_DTYPES, DTYPES, MAMBA2
+from plait.bench.shapes import ATTENTION, CACHE_DTYPES, DELTA_RULE, DTYPES, MAMBA2
 
 #: Each module of `plait.bench` that has a workload, and the options that only some of them take.
 _BENCHMARKS = {
-    "decode": {"state", "tokens"},
-    "prefill": {"state", "length"},
-    "attention": {"cache", "tokens", "length"},
+    "decode": {"state", "batch", "tokens"},
+    "prefill": {"state", "batch", "length"},
+    "attention": {"cache", "batch", "tokens", "length"},
+    "norm": {"tokens"},
 }
 
 
@@ -95,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     add = bench.add_argument
     add("--op", choices=_BENCHMARKS, default="decode", help="by default decode")
     add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
-    names = [*(MAMBA2 | ATTENTION)]
+    names = [*(MAMBA2 | DELTA_RULE | ATTENTION)]
     add("--model", nargs="+", choices=names, metavar="NAME", help=", ".join(names))
     add("--state", nargs="+", choices=DTYPES, help="state dtypes")
     add("--cache", nargs="+", choices=CACHE_DTYPES, help="KV cache dtypes")

@@ -18,12 +18,17 @@ Floor::Problem Floor::check(const Args& a) {
   const Axis bytes{"bytes", a.to.shape[2]};
   require_size("to", "rows", rows.size, 1, 65535);
   Checker checker;  // Both as inputs, because the pass may be in place.
-  const Params p{bytes.size, checker.input("from", a.from, {DType::uint8}, {rows, bytes}),
+  const Params p{bytes.size,
+                 checker.input("from", a.from, {DType::uint8}, {rows, bytes}),
                  checker.input("to", a.to, {DType::uint8}, {rows, copies, bytes}),
-                 static_cast<int>(rows.size), static_cast<int>(copies.size)};
+                 static_cast<int>(rows.size),
+                 static_cast<int>(copies.size),
+                 checker.input("also", a.also, {DType::uint8}, {rows, bytes})};
+  if (a.also) require_contiguous_rows("also", *a.also);
   require_contiguous_rows("from", a.from);
   require_contiguous_rows("to", a.to);
-  if (bytes.size % piece != 0 || row_alignment(p.from) < 16 || row_alignment(p.to) < 16) {
+  if (bytes.size % piece != 0 || lesser(row_alignment(p.from), row_alignment(p.also)) < 16 ||
+      row_alignment(p.to) < 16) {
     fail<ValueError>("from and to have rows of ", bytes.size, " bytes; expected a multiple of ",
                      piece, ", aligned to 16");
   }
@@ -37,7 +42,8 @@ Launch Floor::plan(const Problem& problem, const Target& target, const Tuning& t
   const Config config{.chunks = tune("chunks", 1),
                       .streaming = tune("streaming", 0) != 0,
                       .in_place = p.from.data == p.to.data && p.rows == 1 && p.copies == 1,
-                      .read_only = p.copies == 0};
+                      .read_only = p.copies == 0,
+                      .two_sources = p.also.data != nullptr};
   const i64 block_bytes = 16L * config.chunks * Config::threads();
   return {.algorithm = "floor",
           .kernel = {floor, config},
@@ -53,6 +59,7 @@ void Floor::run_on_cpu(const Problem& problem, const Launch& plan) {
       const i64 row = item / pieces;
       const i64 offset = item % pieces * piece;
       if (p.copies == 0) PLAIT_PICK_ISA(plan, read_bytes)(p.from.at(row) + offset, piece);
+      if (p.also.data != nullptr) PLAIT_PICK_ISA(plan, read_bytes)(p.also.at(row) + offset, piece);
       for (int copy = 0; copy < p.copies; ++copy) {
         PLAIT_PICK_ISA(plan, flip_bytes)
         (p.from.at(row) + offset, p.to.at(row, copy) + offset, piece);

@@ -17,6 +17,11 @@ PLAIT_INLINE void floor(const Params& p) {
   Chunk chunks[c.chunks];
 #pragma unroll
   for (int i = 0; i < c.chunks; ++i) chunks[i] = load_chunk<16, c.streaming>(from + i * step);
+#pragma unroll
+  for (int i = 0; i < (c.two_sources ? c.chunks : 0); ++i) {
+    const Chunk other = load_chunk<16, c.streaming>(p.also.at(grid_item()) + first + i * step);
+    for (int j = 0; j < 4; ++j) chunks[i].word[j] ^= other.word[j];
+  }
   if constexpr (c.read_only) {
     u32 digest = 0;
 #pragma unroll

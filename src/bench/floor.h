@@ -9,8 +9,9 @@ namespace plait::bench {
 /// Reads `from` once and writes it, with a bit flipped, to each copy in `to`, which may be `from`.
 /// With no copies it only reads.
 struct FloorArgs {
-  Tensor from;  ///< uint8 [rows, bytes]
-  Tensor to;    ///< uint8 [rows, copies, bytes]
+  Tensor from;                   ///< uint8 [rows, bytes]
+  Tensor to;                     ///< uint8 [rows, copies, bytes]
+  std::optional<Tensor> also{};  ///< Like `from`, and read as well.
 };
 
 struct Floor {

@@ -10,7 +10,8 @@ struct Config {
   bool streaming;
   bool in_place;  ///< One row and one copy, onto itself: the least arithmetic there can be.
   bool read_only;
-  PLAIT_FIELDS(chunks, streaming, in_place, read_only)
+  bool two_sources;
+  PLAIT_FIELDS(chunks, streaming, in_place, read_only, two_sources)
 
   [[nodiscard]] static constexpr int threads() { return 128; }
   [[nodiscard]] static constexpr int blocks_per_sm() { return 1; }
@@ -21,6 +22,7 @@ struct Params {
   View<2> from;  ///< [rows, bytes]
   View<3> to;    ///< [rows, copies, bytes]
   int rows, copies;
+  View<2> also;  ///< Like `from`, or null.
 };
 
 namespace portable {

@@ -40,6 +40,7 @@ PLAIT_INLINE float log_one_plus(float x) {
 }
 
 PLAIT_INLINE float quotient(float a, float b) { return __fdividef(a, b); }
+PLAIT_INLINE float inverse_root(float x) { return rsqrtf(x); }
 
 #else
 
@@ -48,6 +49,7 @@ PLAIT_INLINE float log_2(float x) { return std::log2(x); }
 PLAIT_INLINE float exponential(float x) { return std::exp(x); }
 PLAIT_INLINE float log_one_plus(float x) { return std::log1p(x); }
 PLAIT_INLINE float quotient(float a, float b) { return a / b; }
+PLAIT_INLINE float inverse_root(float x) { return 1 / __builtin_sqrtf(x); }
 
 #endif
 
@@ -57,6 +59,7 @@ PLAIT_INLINE float softplus(float x) {
   return x > 20.0F ? x : smooth;
 }
 
+PLAIT_INLINE float sigmoid(float x) { return quotient(1, 1.0F + exponential(-x)); }
 PLAIT_INLINE float silu(float x) { return quotient(x, 1.0F + exponential(-x)); }
 
 }  // namespace plait

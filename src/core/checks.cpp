@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <functional>
+#include <limits>
 #include <vector>
 
 namespace plait {
@@ -95,6 +96,14 @@ void require_companion(const char* name, bool given, const char* companion, bool
     fail<ValueError>(name, " was given without ", companion, "; pass both, or leave ", name,
                      " out");
   }
+}
+
+float require_positive(const char* name, double value) {
+  using Limits = std::numeric_limits<float>;
+  if (!(value >= Limits::min() && value <= Limits::max())) {
+    fail<ValueError>(name, " is ", value, "; expected a positive number in float32's range");
+  }
+  return static_cast<float>(value);
 }
 
 int choose(const char* name, std::string_view value, std::span<const char* const> choices) {

@@ -52,6 +52,9 @@ void require_contiguous_rows(const char* name, const Tensor& tensor);
 /// Throws if `name` was given and the argument that gives it a meaning was not.
 void require_companion(const char* name, bool given, const char* companion, bool companion_given);
 
+/// Of a number that a kernel takes in fp32.
+float require_positive(const char* name, double value);
+
 /// The position of `value` among the `choices` of argument `name`.
 int choose(const char* name, std::string_view value, std::span<const char* const> choices);
 

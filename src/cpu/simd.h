@@ -115,6 +115,11 @@ PLAIT_INLINE Floats powers_of_2(const Floats& x) {
   return x < -126.0F ? Floats{} : series * whole;
 }
 
+PLAIT_INLINE Floats sigmoids(const Floats& x) {
+  const Floats power = x * -1.44269504F;
+  return power > 126.0F ? Floats{} : 1 / (1 + powers_of_2(power));
+}
+
 template <DType dtype>
 PLAIT_INLINE Strip load_strip(const char* from) {
   if constexpr (dtype == DType::bfloat16) {

@@ -9,28 +9,35 @@ from plait._native import library, tuned
 from plait.bench.timing import microseconds
 
 #: The kernel takes whole pieces of this many bytes.
-_PIECE = 16384
+PIECE = 16384
 
 
-def _best_time(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> float:
-    device = pairs[0][0].device
+def _best_time(layers: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]) -> float:
+    device = layers[0][0].device
     times = []
     for chunks, streaming in (
         itertools.product((1, 2, 4, 8), (0, 1)) if device.type == "cuda" else [(1, 0)]
     ):
         with tuned(chunks=chunks, streaming=streaming):
-            times.append(microseconds(lambda i: library.move_bytes(*pairs[i]), len(pairs), device))
+            times.append(
+                microseconds(lambda i: library.move_bytes(*layers[i]), len(layers), device)
+            )
     return min(times)
 
 
-def floor_microseconds(sources: torch.Tensor, destinations: torch.Tensor) -> float:
-    """Reads `[layers, rows, elements]` once, and writes `[layers, rows, copies, elements]`."""
-    pairs = zip(sources.view(torch.uint8), destinations.view(torch.uint8), strict=True)
-    return _best_time(list(pairs))
+def floor_microseconds(
+    sources: torch.Tensor, destinations: torch.Tensor, others: torch.Tensor | None = None
+) -> float:
+    """Reads `[layers, rows, elements]` once, and `others` like it, and writes
+    `[layers, rows, copies, elements]`."""
+    also = [None] * len(sources) if others is None else others.view(torch.uint8)
+    return _best_time(
+        list(zip(sources.view(torch.uint8), destinations.view(torch.uint8), also, strict=True))
+    )
 
 
 def read_floor_microseconds(layers: Sequence[torch.Tensor]) -> float:
     """Reads each layer's dense tensor once, but for a last fraction of a piece."""
-    size = layers[0].nbytes // _PIECE * _PIECE
+    size = layers[0].nbytes // PIECE * PIECE
     sources = [layer.view(torch.uint8).view(1, -1)[:, :size] for layer in layers]
-    return _best_time([(source, source[:, None][:, :0]) for source in sources])
+    return _best_time([(source, source[:, None][:, :0], None) for source in sources])

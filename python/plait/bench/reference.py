@@ -99,3 +99,23 @@ def attention(
         lse = torch.logaddexp(lse, sinks.double().view(k.shape[1], -1))
     weights = (logits - lse[..., None]).exp().masked_fill(logits == -torch.inf, 0)
     return torch.einsum("tngk,knd->tngd", weights, v.double()).flatten(1, 2), lse.flatten(1)
+
+
+def gated_rms_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    z: torch.Tensor | None = None,
+    group_size: int | None = None,
+    eps: float = 1e-6,
+    activation: str = "silu",
+    norm_before_gate: bool = False,
+) -> torch.Tensor:
+    gate: torch.Tensor | float = 1.0
+    if z is not None:
+        gate = torch.sigmoid(z.double()) * (z.double() if activation == "silu" else 1)
+    before, after = (1.0, gate) if norm_before_gate else (gate, 1.0)
+    groups = (x.double() * before).unflatten(-1, (-1, group_size or x.shape[-1]))
+    y: torch.Tensor = (groups / (groups.square().mean(-1, keepdim=True) + eps).sqrt()).flatten(
+        -2
+    ) * after
+    return y if weight is None else y * weight.double()

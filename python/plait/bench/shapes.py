@@ -24,6 +24,20 @@ MAMBA2 = {
 }
 
 
+class DeltaRuleShape(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+DELTA_RULE = {
+    "qwen3.5-35b": DeltaRuleShape(16, 32, 128, 128),
+    "qwen3.5-27b": DeltaRuleShape(16, 48, 128, 128),
+    "olmo-hybrid": DeltaRuleShape(30, 30, 96, 192),
+}
+
+
 class AttentionShape(NamedTuple):
     heads: int
     kv_heads: int

@@ -1,6 +1,5 @@
 #include "ops/attention/checks.h"
 
-#include <cmath>
 #include <limits>
 
 namespace plait::attention {
@@ -79,14 +78,6 @@ Batch check_batch(const TokenShape& shape, const Tensor& page_table, const Tenso
           .page_table = checker.indices("page_table", page_table, batch, columns),
           .tokens = static_cast<int>(shape.tokens.size),
           .capacity = static_cast<int>(columns.size * page_size)};
-}
-
-float require_positive(const char* name, double value) {
-  using Limits = std::numeric_limits<float>;
-  if (!(value >= Limits::min() && value <= Limits::max())) {
-    fail<ValueError>(name, " is ", value, "; expected a positive number in float32's range");
-  }
-  return static_cast<float>(value);
 }
 
 Factor check_scale(const char* name, const Scale& scale, Axis sequences, Axis heads,

@@ -22,9 +22,6 @@ Cache check_cache(const Tensor& k_cache, const Tensor& v_cache, std::string_view
 Batch check_batch(const TokenShape& shape, const Tensor& page_table, const Tensor& seq_lens,
                   const std::optional<Tensor>& cu_seqlens, int page_size, Checker& checker);
 
-/// Of a number that a kernel takes in fp32.
-float require_positive(const char* name, double value);
-
 /// A tensor broadcasts to [`sequences`, `heads`].
 Factor check_scale(const char* name, const Scale& scale, Axis sequences, Axis heads,
                    Checker& checker);

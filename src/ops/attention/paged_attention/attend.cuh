@@ -80,8 +80,9 @@ class Attender {
     const Scales scales = scales_of(p_, sequence, kv_head);
     const PartRow part = part_row(c, p_, slot_of(block(), label.part), head, row);
     Row staged{p_.out.at(sequence, token, query_head), p_.lse.at(sequence, token, query_head)};
-    if (label.parts > 1)
+    if (label.parts > 1) {
       staged = {reinterpret_cast<char*>(part.values), reinterpret_cast<char*>(part.weight)};
+    }
     if (row >= label.tile.rows) staged = {};
 
     staged.logit_scale = queries.stage(scales.logit, shared_address(shared_.queries), index);

@@ -5,6 +5,7 @@
 namespace plait::attention {
 
 void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
+  if (plan.grid[0] == 0) return;
   const Driver& driver = Driver::get();
   const Gpu& gpu = driver.gpu(problem.device.index);
   const CurrentGpu current(driver, gpu);

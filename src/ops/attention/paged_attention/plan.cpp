@@ -192,7 +192,9 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   fit_ring(c, batching, target, tune);
 
   const Sharing sharing = sharing_of(problem, c, target.sm_count, 96, tune);
-  const i64 blocks = problem.params.batch.packing.sequences_to_visit() > 0 ? sharing.blocks : 0;
+  const Batch& batch = problem.params.batch;
+  const i64 blocks =
+      batch.tokens > 0 && batch.packing.sequences_to_visit() > 0 ? sharing.blocks : 0;
   Schedule plan{{.algorithm = name_of(algorithm),
                  .kernel = {stream, c},
                  .grid = {blocks, 1, 1},

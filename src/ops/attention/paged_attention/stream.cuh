@@ -2,9 +2,10 @@
 //
 // Bound by memory up to about 100 rows for each byte of a cache element, so the aim is never to
 // stop reading. One block stays on each multiprocessor and takes an equal share of the batch
-// (schedule.h). Its last warps stream slices of K and V through a ring in shared memory (feed.cuh);
-// the others attend to them with mma.sync (attend.cuh), widening 8-bit numbers to fp16 in
-// registers, which is exact. Tiles that were split are finished by merge.cuh.
+// (schedule.h). A few warps stream slices of K and V through a ring in shared memory (feed.cuh),
+// and the first four or eight attend to them (attend.cuh): with mma.sync, or with wgmma if a tile
+// has many rows. 8-bit numbers are widened to fp16, which is exact. Tiles that were split are
+// finished by merge.cuh.
 #pragma once
 
 #include "ops/attention/paged_attention/attend.cuh"
@@ -98,8 +99,9 @@ PLAIT_INLINE void stream(const Params& p) {
     if (labels) p.labels[label_of(block, 0)].parts = p.labels[label_of(block, 1)].parts = 0;
     for_pieces(c, p, start, [&](const Piece& piece) {
       feeder.feed(piece);
-      if (labels && piece.label.parts > 1)
+      if (labels && piece.label.parts > 1) {
         p.labels[label_of(block, piece.label.part)] = piece.label;
+      }
     });
     // No sooner, or the merge's blocks pile up on whichever multiprocessors have room.
     release_next_kernel();

@@ -1,0 +1,45 @@
+"""Normalisation."""
+
+from plait._native import Tensor, empty_like, library
+
+
+def gated_rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    z: Tensor | None = None,
+    *,
+    group_size: int | None = None,
+    eps: float = 1e-6,
+    activation: str = "silu",
+    norm_before_gate: bool = False,
+    out: Tensor | None = None,
+    enable_pdl: bool = False,
+) -> Tensor:
+    """RMSNorm of each group of channels, gated by ``z`` before or after. Returns the output.
+
+    With ``g = activation(z)``, in fp32::
+
+        y = weight * (x * g) / sqrt(mean((x * g) ** 2) + eps)  # Mamba-2
+        y = weight * g * x / sqrt(mean(x ** 2) + eps)          # norm_before_gate: the delta rule
+
+    Args:
+        x: ``[tokens, width]``, or with two leading axes, such as ``[tokens, heads, head_dim]``.
+        weight: ``[width]``. By default ones.
+        z: Shaped like ``x``. By default there is no gate.
+        group_size: The channels that share a mean. By default the width.
+        eps: Added to the mean.
+        activation: "silu" or "sigmoid".
+        norm_before_gate: Which of the two forms above.
+        out: Shaped like ``x``, and may be ``x`` or ``z``. Allocated if absent.
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before any buffer is touched.
+        RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
+    """
+    if out is None:
+        out = empty_like("x", x)
+    library.gated_rms_norm(
+        x, weight, z, group_size, eps, activation, norm_before_gate, out, enable_pdl
+    )
+    return out
