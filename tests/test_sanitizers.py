@@ -8,6 +8,7 @@ from harness import run_python
 from ssd import GPU_BACKENDS
 
 DECODE = """
+    import test_copy_states as copy
     import test_reset_states as reset
     from harness import BF16, Backend, ints, shifted
     from ssu import check, make_call, make_ragged, with_snapshots
@@ -28,6 +29,7 @@ DECODE = """
         for algorithm in ("vertical", "horizontal"):
             check(Backend("cuda", algorithm, {"tiles": 3, "stages": 2}), call)
     reset.check("cuda", reset.make_call([5, 6, -1, 0], [0] * 4))
+    copy.check("cuda", copy.make_call(((0, 1, 2), (3, 4, 5)), (0, 3), (2, 9)))
 """
 
 PREFILL = """

@@ -1,8 +1,9 @@
-// Upkeep of state pools. docs/reset_states.md gives the details.
+// Upkeep of state pools. docs/states.md gives the details.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,23 @@ Plan explain(const ResetStatesArgs& args, const std::optional<Target>& target = 
 
 /// Fills the disk cache with every kernel this call can need, and returns their names.
 std::vector<std::string> precompile(const ResetStatesArgs& args,
+                                    const std::optional<Target>& target = {});
+
+struct CopyStatesArgs {
+  std::span<const Tensor> pools{};       ///< each [slots, ...]
+  Tensor src_indices;                    ///< [requests] or [requests, columns]
+  Tensor dst_indices;                    ///< [requests]
+  std::span<const Tensor> conv_pools{};  ///< each [slots, ..., window]
+  std::span<const Tensor> sources{};     ///< none, or for each of `pools` the one to read instead
+  std::optional<Tensor> num_accepted_tokens{};  ///< [requests]
+  std::int64_t pad_slot_id = -1;
+};
+
+/// Copies each request's source slot to its destination in every pool, in one launch.
+void copy_states(const CopyStatesArgs& args, Stream stream = nullptr);
+
+Plan explain(const CopyStatesArgs& args, const std::optional<Target>& target = {});
+std::vector<std::string> precompile(const CopyStatesArgs& args,
                                     const std::optional<Target>& target = {});
 
 }  // namespace plait

@@ -101,8 +101,8 @@ dlpack::Tensor Arguments::export_tensor(const char* name, PyObject* value) {
   const auto* managed = static_cast<const dlpack::ManagedTensor*>(
       capsule ? PyCapsule_GetPointer(capsule.get(), "dltensor_versioned") : nullptr);
   if (managed == nullptr) export_failed(name);
-  read_only_ = (managed->flags & dlpack::read_only_flag) != 0;
-  capsules_.push_back(std::move(capsule));
+  read_only_ = read_only_ || (managed->flags & dlpack::read_only_flag) != 0;
+  owners_.push_back(std::move(capsule));
   return managed->tensor;
 }
 
@@ -110,8 +110,19 @@ void Arguments::refuse_read_only(const char* name) {
   fail<ValueError>(name, " is read-only; expected a writable array");
 }
 
-void Arguments::read(const char* name, Tensor& tensor) {
+void Arguments::read(const char* name, Tensor& tensor) { read_tensor(name, next(), tensor); }
+
+void Arguments::read(const char* name, std::span<const Tensor>& tensors) {
   PyObject* value = next();
+  if (!PyTuple_Check(value) && !PyList_Check(value)) wrong_type(name, value, "a list of tensors");
+  PyObject* items = owners_.emplace_back(own(PySequence_Tuple(value))).get();
+  std::vector<Tensor>& list = lists_.emplace_back(PyTuple_Size(items));
+  for (Tensor& tensor : list)
+    read_tensor(name, PyTuple_GetItem(items, &tensor - list.data()), tensor);
+  tensors = list;
+}
+
+void Arguments::read_tensor(const char* name, PyObject* value, Tensor& tensor) {
   const dlpack::ExchangeApi* api = exchange_api(type_of(value));
   dlpack::Tensor from{};
   if (api == nullptr || api->view == nullptr) {

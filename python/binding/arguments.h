@@ -22,6 +22,7 @@ class Arguments {
   explicit Arguments(std::span<PyObject* const> values) : left_(values) {}
 
   void read(const char* name, Tensor& tensor);
+  void read(const char* name, std::span<const Tensor>& tensors);
   void read(const char* name, bool& flag);
   void read(const char* name, std::int64_t& integer);
   void read(const char* name, double& number);
@@ -56,11 +57,14 @@ class Arguments {
 
  private:
   PyObject* next();
+  void read_tensor(const char* name, PyObject* value, Tensor& tensor);
   dlpack::Tensor export_tensor(const char* name, PyObject* value);
   [[noreturn]] static void refuse_read_only(const char* name);
 
   std::span<PyObject* const> left_;
-  std::vector<Object> capsules_;  // Each keeps its tensor alive, and frees it as it is never taken.
+  std::vector<Object>
+      owners_;  // They keep tensors alive. A capsule frees its own, as it is never taken.
+  std::vector<std::vector<Tensor>> lists_;
   bool read_only_ = false;
   const dlpack::ExchangeApi* gpu_framework_ = nullptr;
   int gpu_ = 0;

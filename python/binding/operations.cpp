@@ -7,6 +7,7 @@
 #include "ops/mamba/selective_state_update/operation.h"
 #include "ops/mamba/ssd_prefill/operation.h"
 #include "ops/norm/gated_rms_norm/operation.h"
+#include "ops/states/copy_states/operation.h"
 #include "ops/states/reset_states/operation.h"
 
 #define READ(field) in.read(#field, args.field)
@@ -139,6 +140,18 @@ PLAIT_EXPORT(reset_states) {
   READ(has_initial_states);
   READ(pad_slot_id);
   return call<reset::Op>(args, in);
+}
+
+PLAIT_EXPORT(copy_states) {
+  CopyStatesArgs args;
+  READ_WRITABLE(pools);
+  READ(src_indices);
+  READ(dst_indices);
+  READ_WRITABLE(conv_pools);
+  READ(sources);
+  READ(num_accepted_tokens);
+  READ(pad_slot_id);
+  return call<copy::Op>(args, in);
 }
 
 PLAIT_EXPORT(move_bytes) {

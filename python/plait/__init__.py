@@ -5,12 +5,13 @@ from plait._attention import append_kv, paged_attention
 from plait._mamba import selective_state_update, ssd_prefill
 from plait._norm import gated_rms_norm
 from plait._plan import Plan, explain, precompile
-from plait._states import reset_states
+from plait._states import copy_states, reset_states
 
 __all__ = [
     "Plan",
     "append_kv",
     "compat",
+    "copy_states",
     "explain",
     "gated_rms_norm",
     "paged_attention",

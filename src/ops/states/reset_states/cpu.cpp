@@ -13,7 +13,7 @@ void Op::run_on_cpu(const Problem& problem, const Launch& /*plan*/) {
       for (int request = 0; request < p.requests; ++request) {
         const i64 slot = slot_to_zero(p, pool, request);
         for (i64 unit = begin; slot != no_slot && unit < end;) {
-          const i64 run = lesser(pool.size[0] - unit % pool.size[0], end - unit);
+          const i64 run = lesser(pool.run_at(unit), end - unit);
           std::memset(pool.at(slot, unit), 0, run * pool.unit);
           unit += run;
         }

@@ -1,0 +1,26 @@
+// copy_states, as runtime/operation.h drives it.
+#pragma once
+
+#include "ops/states/copy_states/params.h"
+#include "plait/states.h"
+#include "runtime/operation.h"
+
+namespace plait::copy {
+
+struct Problem {
+  Device device;
+  Params params;
+};
+
+struct Op {
+  using Args = CopyStatesArgs;
+  using Problem = copy::Problem;
+
+  static Problem check(const Args& args);
+  static Launch plan(const Problem& problem, const Target& target, const Tuning& tune);
+  static std::vector<std::string> notes(const Problem& problem, const Target& target);
+  static std::vector<Problem> traffic(const Problem& problem, const Target& target);
+  static void run_on_cpu(const Problem& problem, const Launch& plan);
+};
+
+}  // namespace plait::copy
