@@ -1,6 +1,7 @@
 """Graphs, threads, dependent launch and plans."""
 
 import concurrent.futures
+import itertools
 
 import pytest
 import torch
@@ -130,10 +131,10 @@ def shaped(batch, tokens, heads, kv_heads, head_dim, cache, shift=0):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_plan_fits_its_device_and_real_models_are_on_the_fast_path(target):
     limit = {"sm_80": 163, "sm_89": 99, "sm_120": 99}.get(target, 227) * 1024
-    odd = [(8, 8, head_dim) for head_dim in range(8, 257, 8)]
+    odd = itertools.product((8, 128), (8,), range(8, 257, 8))
     for shape in [*ATTENTION.values(), *odd, (64, 1, 256)]:
         for cache in (BF16, FP8):
-            for batch, tokens in [(1, 1), (64, 1), (1, 2), (64, 4), (1, 32), (1, 300)]:
+            for batch, tokens in itertools.product((1, 64, 500), (1, 2, 4, 9, 32, 300)):
                 plan = plait.explain(op, **shaped(batch, tokens, *shape, cache), target=target)
                 assert plan.algorithm == ("hopper" if target == "sm_90" else "portable")
                 assert plan.shared_bytes <= limit

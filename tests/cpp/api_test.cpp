@@ -3,6 +3,7 @@
 
 #include <array>
 #include <string>
+#include <vector>
 
 #include "plait/plait.h"
 #include "runtime/driver.h"
@@ -49,6 +50,41 @@ TEST_F(Api, ResetsStates) {
   const Tensor index(&zero, DType::int32, Device::cpu(), {1});
   reset_states({.ssm_states = args().state, .state_indices = index, .has_initial_states = index});
   EXPECT_EQ(state, zeros);
+}
+
+TEST_F(Api, CopiesStates) {
+  std::array<std::int32_t, 2> slots{1, 0};
+  const std::array pools{Tensor(state.data(), DType::float32, Device::cpu(), {2, 1})};
+  copy_states({.pools = pools,
+               .src_indices = {slots.data(), DType::int32, Device::cpu(), {1}},
+               .dst_indices = {&slots[1], DType::int32, Device::cpu(), {1}}});
+  EXPECT_EQ(state, (std::array<float, 2>{3, 3}));
+}
+
+TEST_F(Api, AttendsOnceGivenTheWorkspaceThatThePlanAsksFor) {
+  constexpr std::uint16_t one = 0x3c00;
+  constexpr std::uint16_t three = 0x4200;
+  std::array<std::uint16_t, 8> stored{one, 0, 0, 0, 0, 0, 0, one};
+  std::array<std::uint16_t, 8> result{};
+  std::array<std::int32_t, 2> page_and_length{0, 1};
+  const Tensor cache(stored.data(), DType::float16, Device::cpu(), {1, 1, 1, 8});
+  PagedAttentionArgs call{
+      .q = {stored.data(), DType::float16, Device::cpu(), {1, 1, 8}},
+      .k_cache = cache,
+      .v_cache = cache,
+      .page_table = {page_and_length.data(), DType::int32, Device::cpu(), {1, 1}},
+      .seq_lens = {&page_and_length[1], DType::int32, Device::cpu(), {1}},
+      .v_scale = 3.0,
+      .out = {result.data(), DType::float16, Device::cpu(), {1, 1, 8}}};
+  EXPECT_TRUE(message_of<ValueError>([&] {
+                paged_attention(call);
+              }).starts_with("workspace is absent; expected at least"));
+
+  const std::int64_t bytes = explain(call).workspace_bytes;
+  std::vector<std::uint8_t> workspace(bytes);
+  call.workspace = Tensor(workspace.data(), DType::uint8, Device::cpu(), {bytes});
+  paged_attention(call);
+  EXPECT_EQ(result, (std::array<std::uint16_t, 8>{three, 0, 0, 0, 0, 0, 0, three}));
 }
 
 TEST_F(Api, RefusesViewsThatNoFrameworkWouldMake) {

@@ -187,9 +187,13 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   } else {
     tile_for_warps(c, rows, problem.params.cache.heads, batching, hopper, tune);
   }
+  fit_ring(c, batching, target, tune);
+  while (c.shared_bytes() > target.shared_bytes && c.heads > 1) {
+    c.heads /= 2;
+    fit_ring(c, batching, target, tune);
+  }
   c.paired = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
-  fit_ring(c, batching, target, tune);
 
   const Sharing sharing = sharing_of(problem, c, target.sm_count, 96, tune);
   const Batch& batch = problem.params.batch;
