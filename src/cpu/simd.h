@@ -7,6 +7,7 @@
 #include <immintrin.h>
 #endif
 
+#include "core/activations.h"
 #include "core/quantized.h"
 #include "cpu/numbers.h"
 
@@ -116,7 +117,7 @@ PLAIT_INLINE Floats powers_of_2(const Floats& x) {
 }
 
 PLAIT_INLINE Floats sigmoids(const Floats& x) {
-  const Floats power = x * -1.44269504F;
+  const Floats power = x * -log2_e;
   return power > 126.0F ? Floats{} : 1 / (1 + powers_of_2(power));
 }
 

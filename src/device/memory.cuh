@@ -112,6 +112,10 @@ PLAIT_INLINE void store_pair(char* address, const float (&pair)[2]) {
   }
 }
 
+/// For moving pieces of one or two bytes.
+template <int bytes>
+inline constexpr DType integer_of = bytes == 2 ? DType::int16 : DType::int8;
+
 /// The first `bytes` of a chunk, in accesses of `alignment` bytes; the rest is zero.
 /// `streaming` keeps whole chunks out of L1.
 template <int alignment, bool streaming = false>
@@ -136,8 +140,7 @@ PLAIT_INLINE Chunk load_chunk(const char* address, int bytes = 16) {
     } else if constexpr (alignment == 4) {
       *word = load_bits<DType::int32>(address + offset);
     } else {
-      *word |= load_bits < alignment == 2 ? DType::int16
-                                          : DType::int8 > (address + offset) << offset % 4 * 8;
+      *word |= load_bits<integer_of<alignment>>(address + offset) << offset % 4 * 8;
     }
   }
   return chunk;
@@ -162,8 +165,7 @@ PLAIT_INLINE void store_chunk(char* address, const Chunk& chunk, int bytes = 16)
     } else if constexpr (alignment == 4) {
       store_bits<DType::int32>(address + offset, *word);
     } else {
-      store_bits<alignment == 2 ? DType::int16 : DType::int8>(address + offset,
-                                                              *word >> offset % 4 * 8);
+      store_bits<integer_of<alignment>>(address + offset, *word >> offset % 4 * 8);
     }
   }
 }

@@ -14,7 +14,7 @@ from plait.bench.floor import read_floor_microseconds
 from plait.bench.reference import attention, relative_error
 from plait.bench.shapes import ATTENTION, CACHE_DTYPES
 from plait.bench.timing import layers_for
-from plait.bench.workload import Call, NotRun, models, peer_function, returning
+from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function, returning
 
 OPERATION = "paged_attention"
 
@@ -45,8 +45,7 @@ class Row:
 
     @property
     def point(self) -> str:
-        even = len(set(self.lengths)) == 1
-        return f"{len(self.lengths)} x {self.lengths[0]}" if even else "skewed"
+        return lengths_label(self.lengths, "skewed")
 
     @property
     def fields(self) -> dict[str, Any]:

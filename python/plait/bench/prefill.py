@@ -13,7 +13,7 @@ import plait
 from plait.bench.floor import floor_microseconds
 from plait.bench.reference import mamba_scan, relative_error
 from plait.bench.shapes import DTYPES, MAMBA2
-from plait.bench.workload import Call, NotRun, models, peer_function
+from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function
 
 OPERATION = "ssd_prefill"
 
@@ -35,8 +35,7 @@ class Row:
 
     @property
     def point(self) -> str:
-        even = len(set(self.lengths)) == 1
-        return f"{len(self.lengths)} x {self.lengths[0]}" if even else "ragged"
+        return lengths_label(self.lengths, "ragged")
 
     @property
     def fields(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import argparse
 import functools
 import importlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -50,6 +50,10 @@ class Workload(Protocol):
     def floor(self) -> float: ...
 
     def error(self, call: Call) -> float: ...
+
+
+def lengths_label(lengths: Sequence[int], uneven: str) -> str:
+    return f"{len(lengths)} x {lengths[0]}" if len(set(lengths)) == 1 else uneven
 
 
 def models(options: argparse.Namespace, known: Collection[str]) -> list[str]:

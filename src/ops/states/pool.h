@@ -27,6 +27,16 @@ struct Pool {
   [[nodiscard]] PLAIT_INLINE i64 run_at(i64 index) const { return size[0] - index % size[0]; }
 };
 
+/// Calls `visit` with the pool's unit as its template argument, unless the pool is empty.
+template <class Visit>
+PLAIT_INLINE void with_unit(const Pool& pool, Visit visit) {
+  if (pool.unit == 16) visit.template operator()<16>();
+  if (pool.unit == 8) visit.template operator()<8>();
+  if (pool.unit == 4) visit.template operator()<4>();
+  if (pool.unit == 2) visit.template operator()<2>();
+  if (pool.unit == 1) visit.template operator()<1>();
+}
+
 /// The family's kernels stride through a request's slots with a row of blocks.
 struct Config {
   int warps;

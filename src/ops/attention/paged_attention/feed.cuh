@@ -82,7 +82,7 @@ class Feeder {
         filled.arrive_expecting(2 * c.granule_bytes());
 #pragma unroll
         for (int line = 0; line < c.lines(); line += c.box_lines()) {
-          const PageBoxPlace place{page, token, c.paired ? head / 2 : head, line};
+          const PageBoxPlace place{page, token, head / c.line_heads(), line};
           page_box_load(keys + offset + line * c.line_stride(), p_.k_map, place, streaming, filled);
           page_box_load(values + offset + line * c.line_stride(), p_.v_map, place, streaming,
                         filled);

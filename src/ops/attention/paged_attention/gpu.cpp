@@ -11,7 +11,7 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
   const CurrentGpu current(driver, gpu);
   Params p = plan.complete(problem);
   if (const Config& c = plan.config; c.bulk) {
-    const int joined = c.paired ? 2 : 1;
+    const int joined = c.line_heads();
     const PageBox box{granule, c.heads / joined, c.box_lines(), c.line_bytes() * joined};
     const auto [pages, tokens, heads, bytes] = problem.cache_bytes();
     const std::array shape{pages, tokens, heads / joined, bytes * joined};

@@ -66,6 +66,7 @@ struct Config {
   /// In the ring a slice lies as [granule, head, line of the row, key, line_bytes()], swizzled; or
   /// for wgmma, which needs all its keys in line, as [line, key, line_bytes()].
   constexpr int line_bytes() const { return round_up(row_bytes(), 64) % 128 == 0 ? 128 : 64; }
+  constexpr int line_heads() const { return paired ? 2 : 1; }
   constexpr int lines() const { return ceil_div(row_bytes(), line_bytes()); }
   /// Keys are read in whole lines.
   constexpr int key_dim() const { return lines() * line_bytes() / cache_size(); }

@@ -57,7 +57,7 @@ struct Turn {
 /// any eight keys' same chunk over all banks.
 template <Config c>
 PLAIT_INLINE u32 slice_offset(u32 key, u32 head, u32 chunk) {
-  constexpr u32 joined = c.paired ? 2 : 1;
+  constexpr u32 joined = c.line_heads();
   constexpr u32 per_line = c.line_bytes() * joined / 16;
   const u32 twist = key * per_line / 8 % per_line;
   chunk += head % joined * (per_line / joined);

@@ -32,8 +32,8 @@ class Scout {
       const int page = static_cast<int>(entry_.low);  // The map ignores one outside the pool.
 #pragma unroll
       for (int line = 0; line < c.lines(); line += c.box_lines()) {
-        const PageBoxPlace place{page, p.cache.page_size.remainder(key_),
-                                 c.paired ? head_ / 2 : head_, line};
+        const PageBoxPlace place{page, p.cache.page_size.remainder(key_), head_ / c.line_heads(),
+                                 line};
         page_box_prefetch(p.k_map, place);
         page_box_prefetch(p.v_map, place);
       }

@@ -25,7 +25,7 @@ class WarpProducts {
       for (int n = 0; n < 2 * granules; ++n) {
         chunks[n] = load_shared_chunk((keys ^ i % per_line * 16) + n / 2 * c.granule_bytes() +
                                       i / per_line * c.line_stride() +
-                                      n % 2 * 8 * c.line_bytes() * (c.paired ? 2 : 1));
+                                      n % 2 * 8 * c.line_bytes() * c.line_heads());
       }
 #pragma unroll
       for (int step = 0; step < steps; ++step) {

@@ -44,11 +44,7 @@ PLAIT_INLINE void simple(const Params& p) {
     const Copy& copy = p.copies[i];
     const Move move = move_of(p, copy, grid_item());
     if (move.steps == 0) continue;
-    if (copy.to.unit == 16) copy_units<16>(copy, move);
-    if (copy.to.unit == 8) copy_units<8>(copy, move);
-    if (copy.to.unit == 4) copy_units<4>(copy, move);
-    if (copy.to.unit == 2) copy_units<2>(copy, move);
-    if (copy.to.unit == 1) copy_units<1>(copy, move);
+    states::with_unit(copy.to, [&]<int unit>() { copy_units<unit>(copy, move); });
   }
 }
 

@@ -13,11 +13,7 @@ template <int unit>
 PLAIT_INLINE void zero_units(const Pool& pool, i64 slot) {
   const i64 step = i64{gridDim.x} * blockDim.x;
   for (i64 i = i64{grid_across()} * blockDim.x + thread_id(); i < pool.units; i += step) {
-    if constexpr (unit == 1) {
-      *pool.at(slot, i) = 0;
-    } else {
-      store_chunk<unit>(pool.at(slot, i), {}, unit);
-    }
+    store_chunk<unit>(pool.at(slot, i), {}, unit);
   }
 }
 
@@ -28,11 +24,7 @@ PLAIT_INLINE void simple(const Params& p) {
   for (const Pool& pool : p.pools) {
     const i64 slot = slot_to_zero(p, pool, grid_item());
     if (slot == no_slot) continue;
-    if (pool.unit == 16) zero_units<16>(pool, slot);
-    if (pool.unit == 8) zero_units<8>(pool, slot);
-    if (pool.unit == 4) zero_units<4>(pool, slot);
-    if (pool.unit == 2) zero_units<2>(pool, slot);
-    if (pool.unit == 1) zero_units<1>(pool, slot);
+    states::with_unit(pool, [&]<int unit>() { zero_units<unit>(pool, slot); });
   }
 }
 
