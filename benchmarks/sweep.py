@@ -5,15 +5,17 @@
 Each sweep is an operation, the words that make its rows, and then options of the call or parameters
 of the plan (the names that plan.cpp passes to `tune`). Lists are crossed. The words are:
 
-    decode     MODEL STATE BATCH TOKENS
-    prefill    MODEL STATE PROMPTS                  PROMPTS is like 8x1024, or ragged
-    attention  MODEL CACHE KEYS TOKENS [PAGE_SIZE]  KEYS is like 16x8192, or skewed
-    norm       MODEL TOKENS
+    decode, delta-decode, layer  MODEL STATE BATCH TOKENS
+    prefill                      MODEL STATE PROMPTS             PROMPTS is like 8x1024, or ragged
+    conv                         MODEL CONTIGUOUS PROMPTS        CONTIGUOUS is channels or tokens
+    attention                    MODEL CACHE KEYS TOKENS [PAGE]  KEYS is like 16x8192, or skewed
+    norm                         MODEL TOKENS
 """
 
 import argparse
 import concurrent.futures
 import contextlib
+import importlib
 import itertools
 import json
 from collections.abc import Callable, Iterator
@@ -23,7 +25,9 @@ from typing import Any
 import torch
 
 from plait._native import instead_of_running, tuned
-from plait.bench import attention, decode, norm, prefill
+from plait.bench.attention import SKEWED
+from plait.bench.shapes import RAGGED
+from plait.bench.step import StepWorkload
 from plait.bench.timing import microseconds
 from plait.bench.workload import Call, Row, Workload
 
@@ -53,7 +57,7 @@ def sweep_row(row: Row, settings: list[Setting], show: int, ordered: bool) -> di
     workload = row.workload(torch.device("cuda"))
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(lambda setting: compile_setting(workload, setting), settings))
-    if ordered and isinstance(workload, decode.Workload):
+    if ordered and isinstance(workload, StepWorkload):
         workload.slots.copy_(workload.slots.sort().values)
     floor = workload.floor()
     times = {}
@@ -72,19 +76,21 @@ def sweep_row(row: Row, settings: list[Setting], show: int, ordered: bool) -> di
 
 def lengths_of(text: str) -> tuple[int, ...]:
     if text in ("ragged", "skewed"):
-        return prefill.RAGGED if text == "ragged" else attention.SKEWED
+        return RAGGED if text == "ragged" else SKEWED
     batch, length = map(int, text.split("x"))
     return (length,) * batch
 
 
 def row_of(operation: str, model: str, *words: str) -> Row:
+    kind: Callable[..., Row] = importlib.import_module(
+        f"plait.bench.{operation.replace('-', '_')}"
+    ).Row
     if operation == "norm":
-        return norm.Row(model, int(words[0]))
-    dtype, *sizes = words
-    if operation == "decode":
-        return decode.Row(model, dtype, *map(int, sizes))
-    kind: Callable[..., Row] = {"prefill": prefill.Row, "attention": attention.Row}[operation]
-    return kind(model, dtype, lengths_of(sizes[0]), *map(int, sizes[1:]))
+        return kind(model, int(words[0]))
+    variant, first, *sizes = words
+    return kind(
+        model, variant, int(first) if first.isdecimal() else lengths_of(first), *map(int, sizes)
+    )
 
 
 def main() -> None:

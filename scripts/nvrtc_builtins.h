@@ -40,4 +40,5 @@ long __shfl_up_sync(unsigned, long, int);
 float fmaxf(float, float);
 float fabsf(float);
 float ceilf(float);
+float __fmul_rn(float, float);
 float rsqrtf(float);

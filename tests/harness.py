@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from plait._native import tuned
+from plait._native import instead_of_running, library, tuned
 
 HAS_GPU = torch.cuda.is_available()
 TARGETS = ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"]
+SHARED_BYTES = {
+    target: kib << 10 for target, kib in zip(TARGETS, [163, 99, 227, 227, 99], strict=True)
+}
 F32, BF16, F16 = FLOATS = torch.float32, torch.bfloat16, torch.float16
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
 
@@ -36,7 +39,7 @@ class Backend:
         capability = torch.cuda.get_device_capability() if HAS_GPU else (0, 0)
         if self.algorithm in ("wgmma", "hopper"):
             return capability == (9, 0)
-        return capability >= (9, 0) or not self.pipelined
+        return capability >= (9, 0) or not (self.pipelined or self.algorithm == "cluster")
 
     def skip_unless_available(self):
         if not self.available:
@@ -44,7 +47,7 @@ class Backend:
 
     def run(self, op, call):
         with tuned(**self.tuning):
-            return op(**call, algorithm=self.algorithm)
+            return op(**call, **({} if self.algorithm == "auto" else {"algorithm": self.algorithm}))
 
 
 CPU_BACKENDS = [Backend("cpu"), Backend("cpu", tuning={"avx2": 0})]
@@ -124,6 +127,19 @@ def shifted(tensor, elements=1):
     return restrided(tensor, tensor.stride(), elements)
 
 
+def other_order(tensor):
+    """The same values, with the last two axes swapped in memory."""
+    return tensor.mT.contiguous().mT
+
+
+def far_apart(tensor, device):
+    """The same values, with more than 2^32 elements from the first of three rows to the last."""
+    strides = (2**31 + 256, *tensor.contiguous().stride()[1:])
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=device).copy_(
+        tensor
+    )
+
+
 def ints(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype)
 
@@ -133,6 +149,30 @@ def captured(function):
     with torch.cuda.graph(graph):
         function()
     return graph
+
+
+def replayed(run, first, later):
+    """Captures `run` on the call `first`, and replays it on the contents of `later`."""
+    live = copied(first, "cuda")
+    graph = captured(lambda: run(live))
+    for name, tensor in tensors(later).items():
+        live[name].untyped_storage().copy_(tensor.untyped_storage())
+    graph.replay()
+    return live
+
+
+def listed_kernels(op, call, target):
+    with instead_of_running("list", target):
+        op(**call)
+    return set(library.last_kernels())
+
+
+def assert_compiles(op, calls, target):
+    """Compiling raises if it fails."""
+    with instead_of_running("compile", target):
+        for call in calls:
+            op(**call)
+            assert library.last_kernels()
 
 
 def start_python(source, under=(), **environment):

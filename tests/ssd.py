@@ -7,6 +7,7 @@ import torch
 import plait
 from harness import BF16, F32, Backend, assert_only_writes, assert_refused, copied, ints
 from plait.bench.reference import mamba_scan, relative_error
+from prefills import prefill_writes
 
 op = plait.ssd_prefill
 GPU_BACKENDS = [
@@ -56,57 +57,15 @@ def make_call(
 
 def expected_writes(call):
     """Token by token and sequence by sequence, as docs/ssd_prefill.md says."""
-    get, x = call.get, call["x"]
+    get = call.get
 
-    def entries(name, sequence, default):
-        return default if get(name) is None else call[name][sequence].reshape(-1).tolist()
-
-    def live(slot, pool):
-        return 0 <= slot < len(call[pool]) and slot != get("pad_slot_id", -1)
-
-    def scan(state, first, end):
-        operands = {n: call[n][first:end] for n in ("x", "dt", "B", "C", "z") if get(n) is not None}
+    def scan(state, rows):
+        operands = {n: call[n][rows] for n in ("x", "dt", "B", "C", "z") if get(n) is not None}
         operands |= {name: get(name) for name in ("A", "D", "dt_bias", "dt_softplus", "dt_limit")}
-        out[first:end], state = mamba_scan(state, **operands)
-        return state
+        return mamba_scan(state, **operands)
 
-    out = torch.zeros(x.shape, dtype=torch.float64)
-    writes = []
-    offsets = get("query_start_loc")
-    bounds = [0, len(x)] if offsets is None else offsets.clamp(0, len(x)).tolist()
-    checkpoints = "final_states" if get("checkpoint_states") is None else "checkpoint_states"
-    sources = "final_states" if get("initial_states") is None else "initial_states"
-    for sequence, (first, end) in enumerate(itertools.pairwise(bounds)):
-        (source,) = entries("state_batch_indices", sequence, [sequence])
-        if get("state_batch_indices") is not None and not live(source, sources):
-            continue
-        state = torch.zeros(*x.shape[1:], call["B"].shape[-1])
-        if get("initial_states") is not None and entries("has_initial_state", sequence, [1])[0]:
-            state = call["initial_states"][source]
-
-        stops = [min(max(n, 0), end - first) for n in entries("checkpoint_offsets", sequence, [])]
-        position = first
-        for stop, slot in sorted(
-            zip(stops, entries("checkpoint_indices", sequence, []), strict=True)
-        ):
-            state, position = scan(state, position, first + stop), first + stop
-            if stop > 0 and live(slot, checkpoints):
-                writes.append((checkpoints, slot, state))
-        state = scan(state, position, end)
-        writes.append(("out", slice(first, end), out[first:end].clone()))
-
-        (destination,) = entries("dst_state_batch_indices", sequence, [source])
-        redirected = get("dst_state_batch_indices") is not None
-        if get("final_states") is not None and (
-            not redirected or live(destination, "final_states")
-        ):
-            writes.append(("final_states", destination, state))
-
-    owned = torch.zeros(len(x), dtype=torch.bool)
-    for name, rows, _ in writes:
-        if name == "out":
-            owned[rows] = True
-    return [*writes, ("out", ~owned, out[~owned])]
+    zeros = torch.zeros(*call["x"].shape[1:], call["B"].shape[-1])
+    return prefill_writes(call, call["x"], zeros, scan)
 
 
 def within_rounding(inputs):

@@ -1,7 +1,5 @@
 """Calls of selective_state_update, and a float64 model of what each should write."""
 
-import itertools
-
 import torch
 
 import plait
@@ -12,9 +10,9 @@ from harness import (
     assert_only_writes,
     assert_refused,
     copied,
-    ints,
 )
 from plait.bench.reference import mamba_step
+from steps import offsets_of, recurrence_writes
 
 op = plait.selective_state_update
 GPU_BACKENDS = [Backend("cuda", name) for name in ("simple", "vertical", "horizontal")]
@@ -71,8 +69,7 @@ def with_snapshots(call, rows, steps):
 
 
 def make_ragged(lengths, spare_rows=0, **options):
-    offsets = ints([0, *lengths]).cumsum(0).int()
-    options = {"slots": len(lengths), "cu_seqlens": offsets} | options
+    options = {"slots": len(lengths), "cu_seqlens": offsets_of(lengths)} | options
     return make_call((sum(lengths) + spare_rows,), **options)
 
 
@@ -84,74 +81,21 @@ def without_head_axis(call):
     }
 
 
-def _token_positions(call):
-    """For each sequence, the index of each of its tokens in x."""
-    x, offsets = call["x"], call.get("cu_seqlens")
-    if offsets is None and x.dim() < call["state"].dim():
-        return [[(b,)] for b in range(len(x))]
-    if offsets is None:
-        return [[(b, t) for t in range(x.shape[1])] for b in range(len(x))]
-    limits = [16, call.get("cache_steps") or 16]
-    for name in ("intermediate_states_buffer", "retrieve_parent_token", "dst_state_batch_indices"):
-        table = call.get(name)
-        if table is not None and table.dim() > 1:
-            final_only = name == "dst_state_batch_indices" and table.shape[1] == 1
-            limits.append(16 if final_only else table.shape[1])
-    bounds = offsets.clamp(0, len(x)).tolist()
-    spans = itertools.pairwise(bounds)
-    return [[(t,) for t in range(first, end)][: min(limits)] for first, end in spans]
-
-
 def expected_writes(call):
     """Token by token and sequence by sequence, as docs/selective_state_update.md says."""
-    get, pool = call.get, call["state"]
-    headless = pool.dim() == 3
-
-    def live(slot):
-        return 0 <= slot < len(pool) and slot != get("pad_slot_id", -1)
-
-    def slots_of(name, sequence):
-        return None if get(name) is None else call[name][sequence].reshape(-1).tolist()
+    headless = call["state"].dim() == 3
+    given = {name for name, value in call.items() if value is not None}
 
     def step(state, at):
         operands = {name: call[name][at] for name in ("x", "dt", "B", "C", "z") if name in given}
         operands |= {name: call[name] for name in ("A", "D", "dt_bias") if name in given}
         if headless:
             state, operands = state[None], {name: v[None] for name, v in operands.items()}
-        rule = {name: get(name) for name in ("dt_softplus", "dt_limit")}
+        rule = {name: call.get(name) for name in ("dt_softplus", "dt_limit")}
         y, state = mamba_step(state, **operands, **rule)
         return (y[0], state[0]) if headless else (y, state)
 
-    given = {name for name, value in call.items() if value is not None}
-    out = torch.zeros(call["x"].shape, dtype=torch.float64)
-    writes = [("out", ..., out)]
-    for sequence, positions in enumerate(_token_positions(call)):
-        source = sequence
-        if table := slots_of("state_batch_indices", sequence):
-            (accepted,) = slots_of("num_accepted_tokens", sequence) or [1]
-            source = table[min(max(accepted, 1), len(table)) - 1]
-            if not live(source):
-                continue
-
-        states = {-1: pool[source].double()}
-        parents = slots_of("retrieve_parent_token", sequence) or range(-1, 16)
-        for t, at in enumerate(positions):
-            out[at], states[t] = step(states[min(max(parents[t], -1), t - 1)], at)
-
-        final = states[len(positions) - 1]
-        destinations = slots_of("dst_state_batch_indices", sequence)
-        if destinations is None:
-            writes += [] if get("disable_state_update") else [("state", source, final)]
-        else:
-            kept = [final] if len(destinations) == 1 else [states[t] for t in range(len(positions))]
-            writes += [("state", *w) for w in zip(destinations, kept, strict=False) if live(w[0])]
-
-        if "intermediate_states_buffer" in given:
-            name = "intermediate_states_buffer"
-            (row,) = slots_of("intermediate_state_indices", sequence) or [source]
-            if 0 <= row < len(call[name]):
-                writes += [(name, (row, t), states[t]) for t in range(len(positions))]
-    return writes
+    return recurrence_writes(call, call["x"], step)
 
 
 def pipelines_serve(call):

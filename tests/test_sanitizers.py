@@ -59,8 +59,37 @@ NORM = """
     for size in (5, 72, 1288):
         check(Backend("cuda"), make_call((3, size), weights=F32))
 """
+
+DELTA_RULE_AND_CONV = """
+    import delta_rule
+    import test_conv_prefill as prefill
+    import test_conv_update as update
+    import test_delta_rule_update as step
+    from harness import BF16, Backend
+
+    gpu = Backend("cuda")
+    step.check(gpu, delta_rule.make_scenario("vllm verify", state=BF16, transposed=True))
+    step.check(gpu, step.every_argument(shape=(2, 6, 200, 24)))
+    for name in ("vllm verify", "sglang tree"):
+        update.check(gpu, update.make_scenario(name))
+    for transposed in (False, True):
+        for name in ("one sequence", "checkpoints", "clamped offsets"):
+            prefill.check(gpu, prefill.make_scenario(name, transposed))
+"""
+
+LAYER = """
+    from layers import DeltaRule, Mamba2, make_scenario
+    from test_layer_steps import BACKENDS, check
+
+    backend = BACKENDS[{}]
+    if backend.available:
+        check(backend, Mamba2, make_scenario(Mamba2, "vllm verify", shape=(9, 72, 20, 1)))
+        check(backend, DeltaRule, make_scenario(DeltaRule, "sglang tree", interleaved=True))
+        check(backend, DeltaRule, make_scenario(DeltaRule, "sentinel slots"))
+"""
 PROGRAMS = (
-    {"decode": DECODE, "norm": NORM}
+    {"decode": DECODE, "norm": NORM, "delta-rule-and-conv": DELTA_RULE_AND_CONV}
+    | {f"layer-{i}": LAYER.format(i) for i in (1, 2)}
     | {f"attention-{i}": ATTENTION.format(i) for i in (0, 1)}
     | {f"prefill-{backend}": PREFILL.format(i) for i, backend in enumerate(GPU_BACKENDS)}
 )

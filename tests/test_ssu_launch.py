@@ -15,7 +15,7 @@ from harness import (
     captured,
     copied,
     ints,
-    tensors,
+    replayed,
 )
 from ssu import GPU_BACKENDS, check, expected_writes, make_call, make_ragged, op, with_snapshots
 
@@ -82,12 +82,9 @@ def test_a_graph_replays_with_new_indices_and_lengths(backend):
             "num_accepted_tokens": ints(accepted),
         }
 
-    live = copied(traffic([3, 3], [[0, 1, 2], [3, 4, 5]], [1, 1]), "cuda")
-    graph = captured(lambda: backend.run(op, live))
+    first = traffic([3, 3], [[0, 1, 2], [3, 4, 5]], [1, 1])
     later = traffic([1, 2], [[6, 5, 4], [2, 0, -1]], [3, 2])
-    for name, tensor in tensors(later).items():
-        live[name].untyped_storage().copy_(tensor.untyped_storage())
-    graph.replay()
+    live = replayed(lambda call: backend.run(op, call), first, later)
     assert_only_writes(later, live, expected_writes(later))
 
 

@@ -3,12 +3,11 @@
 import pytest
 
 import plait
-from harness import BF16, F16, F32, TARGETS, assert_same_bytes, copied, ints, shifted
+from harness import BF16, F16, F32, SHARED_BYTES, TARGETS, assert_same_bytes, copied, ints, shifted
 from plait._native import instead_of_running, library
 from plait.bench.shapes import MAMBA2
 from ssu import make_call, make_ragged, op, with_snapshots
 
-SHARED_BYTES = dict(zip(TARGETS, [163, 99, 227, 227, 99], strict=True))
 PLANNED = [(target, "simple") for target in TARGETS]
 PLANNED += [(target, name) for target in TARGETS[2:] for name in ("vertical", "horizontal")]
 
@@ -73,7 +72,7 @@ def test_every_plan_fits_its_device(target, algorithm):
             call = make_call((1, 1), 4, 1024, dstate, 1, state=state)
             for batch, tokens in [(1, 1), (1, 16), (300, 1), (300, 4), (300, 16)]:
                 plan = explain(at_size(call, batch, tokens), target, algorithm=algorithm)
-                assert plan.shared_bytes <= SHARED_BYTES[target] * 1024
+                assert plan.shared_bytes <= SHARED_BYTES[target]
                 assert plan.threads <= 1024 and plan.grid[1] * plan.grid[2] >= batch
 
 

@@ -8,7 +8,10 @@
 #include <utility>
 #include <vector>
 
+#include "plait/conv.h"
+#include "plait/norm.h"
 #include "plait/plan.h"
+#include "plait/sequences.h"
 #include "plait/tensor.h"
 
 namespace plait {
@@ -27,20 +30,9 @@ struct SelectiveStateUpdateArgs {
   std::optional<Tensor> dt_bias{};  ///< [heads, head_dim]
   bool dt_softplus = false;
   std::optional<std::pair<double, double>> dt_limit{};
-  std::optional<Tensor> state_batch_indices{};      ///< [batch] or [batch, columns]
-  std::optional<Tensor> dst_state_batch_indices{};  ///< [batch] or [batch, columns]
-  std::int64_t pad_slot_id = -1;
   Tensor out;  ///< like x, and may be x
-  bool disable_state_update = false;
-  std::optional<Tensor> cu_seqlens{};                  ///< [batch + 1]
-  std::optional<Tensor> num_accepted_tokens{};         ///< [batch]
-  std::optional<Tensor> intermediate_states_buffer{};  ///< [rows, steps, heads, head_dim, dstate]
-  std::optional<Tensor> intermediate_state_indices{};  ///< [batch]
-  std::int64_t cache_steps = 0;
-  std::optional<Tensor> retrieve_parent_token{};  ///< [batch, T]
+  StepOptions step{};
   std::string_view algorithm = "auto";
-  bool enable_pdl = false;
-  bool early_state_load = false;
 };
 
 /// One decode step, or up to 16 draft tokens per sequence. Asynchronous on a GPU.
@@ -54,7 +46,31 @@ Plan explain(const SelectiveStateUpdateArgs& args, const std::optional<Target>& 
 std::vector<std::string> precompile(const SelectiveStateUpdateArgs& args,
                                     const std::optional<Target>& target = {});
 
-/// With indices, the state tensors are pools; without, sequence i has row i of each.
+/// `...` is as for the decode step.
+struct Mamba2LayerStepArgs {
+  Tensor state;       ///< [slots, heads, head_dim, dstate], updated in place
+  Tensor conv_state;  ///< [slots, channels of x, B and C, columns], likewise
+  Tensor projection;  ///< [..., width]: z if there is a gate, then x, B, C and dt
+  ConvFilter conv;
+  Tensor A;                         ///< [heads]
+  std::optional<Tensor> D{};        ///< [heads] or [heads, head_dim]
+  std::optional<Tensor> dt_bias{};  ///< [heads]
+  bool dt_softplus = false;
+  std::optional<std::pair<double, double>> dt_limit{};
+  OutputNorm norm{};                              ///< Its weight is [heads * head_dim]
+  std::optional<std::int64_t> norm_group_size{};  ///< by default the channels of a group of heads
+  Tensor out;                                     ///< [..., heads * head_dim]
+  StepOptions step{};
+  std::optional<Tensor> intermediate_conv_windows{};  ///< [rows, steps, channels, history]
+  std::string_view algorithm = "auto";
+};
+
+/// A layer's convolution, decode step and gated norm. Asynchronous on a GPU.
+void mamba2_layer_step(const Mamba2LayerStepArgs& args, Stream stream = nullptr);
+Plan explain(const Mamba2LayerStepArgs& args, const std::optional<Target>& target = {});
+std::vector<std::string> precompile(const Mamba2LayerStepArgs& args,
+                                    const std::optional<Target>& target = {});
+
 struct SsdPrefillArgs {
   Tensor x;                         ///< [tokens, heads, head_dim]
   Tensor dt;                        ///< [tokens, heads]
@@ -66,18 +82,9 @@ struct SsdPrefillArgs {
   std::optional<Tensor> dt_bias{};  ///< [heads]
   bool dt_softplus = false;
   std::optional<std::pair<double, double>> dt_limit{};
-  std::optional<Tensor> query_start_loc{};          ///< [sequences + 1]
-  std::optional<Tensor> initial_states{};           ///< [slots, heads, head_dim, dstate]
-  std::optional<Tensor> has_initial_state{};        ///< [sequences]
-  std::optional<Tensor> final_states{};             ///< like initial_states, and may be it
-  std::optional<Tensor> state_batch_indices{};      ///< [sequences]
-  std::optional<Tensor> dst_state_batch_indices{};  ///< [sequences]
-  std::int64_t pad_slot_id = -1;
-  std::optional<Tensor> checkpoint_offsets{};  ///< [sequences] or [sequences, checkpoints]
-  std::optional<Tensor> checkpoint_indices{};  ///< like checkpoint_offsets
-  std::optional<Tensor> checkpoint_states{};   ///< a pool; by default final_states
-  Tensor out;                                  ///< like x, and may be x
-  std::optional<Tensor> workspace{};           ///< uint8 [at least the plan's workspace_bytes]
+  PrefillOptions prefill{};           ///< Its states are [slots, heads, head_dim, dstate]
+  Tensor out;                         ///< like x, and may be x
+  std::optional<Tensor> workspace{};  ///< uint8 [at least the plan's workspace_bytes]
   std::string_view algorithm = "auto";
 };
 

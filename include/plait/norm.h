@@ -12,6 +12,14 @@
 
 namespace plait {
 
+/// The gate and norm that end a fused layer step. Without a weight there is no norm.
+struct OutputNorm {
+  std::optional<Tensor> weight{};
+  double eps = 1e-6;
+  std::string_view gate_activation = "silu";
+  std::optional<bool> before_gate{};  ///< by default as in the family's models
+};
+
 struct GatedRmsNormArgs {
   Tensor x;                                  ///< [tokens, width], or with two leading axes
   std::optional<Tensor> weight{};            ///< [width]

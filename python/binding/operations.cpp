@@ -4,6 +4,11 @@
 #include "bench/floor.h"
 #include "ops/attention/append_kv/operation.h"
 #include "ops/attention/paged_attention/operation.h"
+#include "ops/conv/causal_conv1d_prefill/operation.h"
+#include "ops/conv/causal_conv1d_update/operation.h"
+#include "ops/delta/gated_delta_rule_layer_step/operation.h"
+#include "ops/delta/gated_delta_rule_update/operation.h"
+#include "ops/mamba/mamba2_layer_step/operation.h"
 #include "ops/mamba/selective_state_update/operation.h"
 #include "ops/mamba/ssd_prefill/operation.h"
 #include "ops/norm/gated_rms_norm/operation.h"
@@ -14,6 +19,75 @@
 #define READ_WRITABLE(field) in.read_writable(#field, args.field)
 
 namespace plait::binding {
+namespace {
+
+void read(Arguments& in, StepOptions& args) {
+  READ(state_batch_indices);
+  READ(dst_state_batch_indices);
+  READ(pad_slot_id);
+  READ(disable_state_update);
+  READ(cu_seqlens);
+  READ(num_accepted_tokens);
+  READ_WRITABLE(intermediate_states_buffer);
+  READ(intermediate_state_indices);
+  READ(cache_steps);
+  READ(retrieve_parent_token);
+  READ(enable_pdl);
+  READ(early_state_load);
+}
+
+void read(Arguments& in, PrefillOptions& args) {
+  READ(query_start_loc);
+  READ(initial_states);
+  READ(has_initial_state);
+  READ_WRITABLE(final_states);
+  READ(state_batch_indices);
+  READ(dst_state_batch_indices);
+  READ(pad_slot_id);
+  READ(checkpoint_offsets);
+  READ(checkpoint_indices);
+  READ_WRITABLE(checkpoint_states);
+}
+
+void read(Arguments& in, DeltaRuleGates& args) {
+  READ(alpha);
+  READ(log_alpha);
+  READ(a);
+  READ(A_log);
+  READ(dt_bias);
+  READ(lower_bound);
+  READ(beta);
+  READ(b);
+  READ(beta_scale);
+  READ(scale);
+  READ(use_qk_l2norm);
+}
+
+void read(Arguments& in, ConvFilter& filter, const conv::Names& names) {
+  in.read(names.weight, filter.weight);
+  in.read(names.bias, filter.bias);
+  in.read(names.activation, filter.activation);
+  in.read(names.history, filter.history);
+}
+
+// What both fused layers have.
+template <class Args>
+void read_layer(Arguments& in, Args& args) {
+  READ_WRITABLE(state);
+  READ_WRITABLE(conv_state);
+  READ(projection);
+  read(in, args.conv, layer::names);
+  in.read("norm_weight", args.norm.weight);
+  in.read("norm_eps", args.norm.eps);
+  in.read("gate_activation", args.norm.gate_activation);
+  in.read("norm_before_gate", args.norm.before_gate);
+  READ_WRITABLE(out);
+  read(in, args.step);
+  READ_WRITABLE(intermediate_conv_windows);
+  READ(algorithm);
+}
+
+}  // namespace
 
 PLAIT_EXPORT(selective_state_update) {
   SelectiveStateUpdateArgs args;
@@ -28,20 +102,9 @@ PLAIT_EXPORT(selective_state_update) {
   READ(dt_bias);
   READ(dt_softplus);
   READ(dt_limit);
-  READ(state_batch_indices);
-  READ(dst_state_batch_indices);
-  READ(pad_slot_id);
   READ_WRITABLE(out);
-  READ(disable_state_update);
-  READ(cu_seqlens);
-  READ(num_accepted_tokens);
-  READ_WRITABLE(intermediate_states_buffer);
-  READ(intermediate_state_indices);
-  READ(cache_steps);
-  READ(retrieve_parent_token);
+  read(in, args.step);
   READ(algorithm);
-  READ(enable_pdl);
-  READ(early_state_load);
   return call<ssu::Op>(args, in);
 }
 
@@ -57,20 +120,65 @@ PLAIT_EXPORT(ssd_prefill) {
   READ(dt_bias);
   READ(dt_softplus);
   READ(dt_limit);
-  READ(query_start_loc);
-  READ(initial_states);
-  READ(has_initial_state);
-  READ_WRITABLE(final_states);
-  READ(state_batch_indices);
-  READ(dst_state_batch_indices);
-  READ(pad_slot_id);
-  READ(checkpoint_offsets);
-  READ(checkpoint_indices);
-  READ_WRITABLE(checkpoint_states);
+  read(in, args.prefill);
   READ_WRITABLE(out);
   READ_WRITABLE(workspace);
   READ(algorithm);
   return call<ssd::Op>(args, in);
+}
+
+PLAIT_EXPORT(mamba2_layer_step) {
+  Mamba2LayerStepArgs args;
+  read_layer(in, args);
+  READ(A);
+  READ(D);
+  READ(dt_bias);
+  READ(dt_softplus);
+  READ(dt_limit);
+  READ(norm_group_size);
+  return call<mamba2_layer::Op>(args, in);
+}
+
+PLAIT_EXPORT(gated_delta_rule_update) {
+  GatedDeltaRuleUpdateArgs args;
+  READ_WRITABLE(state);
+  READ(q);
+  READ(k);
+  READ(v);
+  read(in, args.gates);
+  READ_WRITABLE(out);
+  read(in, args.step);
+  return call<delta_step::Op>(args, in);
+}
+
+PLAIT_EXPORT(gated_delta_rule_layer_step) {
+  GatedDeltaRuleLayerStepArgs args;
+  read_layer(in, args);
+  READ(ba);
+  READ(z);
+  READ(interleaved);
+  read(in, args.gates);
+  return call<delta_layer::Op>(args, in);
+}
+
+PLAIT_EXPORT(causal_conv1d_update) {
+  CausalConv1dUpdateArgs args;
+  READ(x);
+  READ_WRITABLE(conv_state);
+  read(in, args.filter, conv::own_names);
+  READ_WRITABLE(out);
+  read(in, args.step);
+  return call<conv_update::Op>(args, in);
+}
+
+PLAIT_EXPORT(causal_conv1d_prefill) {
+  CausalConv1dPrefillArgs args;
+  READ(x);
+  read(in, args.filter, conv::own_names);
+  read(in, args.prefill);
+  READ_WRITABLE(out);
+  READ_WRITABLE(workspace);
+  return call<conv_prefill::Op>(args, in);
 }
 
 PLAIT_EXPORT(paged_attention) {

@@ -2,7 +2,9 @@
 
 from plait import compat
 from plait._attention import append_kv, paged_attention
-from plait._mamba import selective_state_update, ssd_prefill
+from plait._conv import causal_conv1d_prefill, causal_conv1d_update
+from plait._delta_rule import gated_delta_rule_layer_step, gated_delta_rule_update
+from plait._mamba import mamba2_layer_step, selective_state_update, ssd_prefill
 from plait._norm import gated_rms_norm
 from plait._plan import Plan, explain, precompile
 from plait._states import copy_states, reset_states
@@ -10,10 +12,15 @@ from plait._states import copy_states, reset_states
 __all__ = [
     "Plan",
     "append_kv",
+    "causal_conv1d_prefill",
+    "causal_conv1d_update",
     "compat",
     "copy_states",
     "explain",
+    "gated_delta_rule_layer_step",
+    "gated_delta_rule_update",
     "gated_rms_norm",
+    "mamba2_layer_step",
     "paged_attention",
     "precompile",
     "reset_states",

@@ -15,6 +15,9 @@ from plait.bench.shapes import ATTENTION, CACHE_DTYPES, DELTA_RULE, DTYPES, MAMB
 _BENCHMARKS = {
     "decode": {"state", "batch", "tokens"},
     "prefill": {"state", "batch", "length"},
+    "delta-decode": {"state", "batch", "tokens"},
+    "layer": {"state", "batch", "tokens"},
+    "conv": {"batch", "length"},
     "attention": {"cache", "batch", "tokens", "length"},
     "norm": {"tokens"},
 }

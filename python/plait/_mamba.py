@@ -1,6 +1,6 @@
 """The Mamba family."""
 
-from plait._native import Tensor, empty_like, library, new_workspace
+from plait._native import Tensor, empty_like, empty_rows, library, new_workspace
 
 
 def selective_state_update(
@@ -83,10 +83,83 @@ def selective_state_update(
     if out is None:
         out = empty_like("x", x)
     library.selective_state_update(
-        state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, state_batch_indices,
-        dst_state_batch_indices, pad_slot_id, out, disable_state_update, cu_seqlens,
-        num_accepted_tokens, intermediate_states_buffer, intermediate_state_indices, cache_steps,
-        retrieve_parent_token, algorithm, enable_pdl, early_state_load,
+        state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, out, state_batch_indices,
+        dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
+        intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
+        enable_pdl, early_state_load, algorithm,
+    )  # fmt: skip
+    return out
+
+
+def mamba2_layer_step(
+    state: Tensor,
+    conv_state: Tensor,
+    projection: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None,
+    A: Tensor,
+    *,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] | None = None,
+    norm_group_size: int | None = None,
+    conv_activation: str | None = "silu",
+    conv_history: int | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gate_activation: str = "silu",
+    norm_before_gate: bool = False,
+    out: Tensor | None = None,
+    state_batch_indices: Tensor | None = None,
+    dst_state_batch_indices: Tensor | None = None,
+    pad_slot_id: int = -1,
+    disable_state_update: bool = False,
+    cu_seqlens: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    intermediate_states_buffer: Tensor | None = None,
+    intermediate_state_indices: Tensor | None = None,
+    cache_steps: int = 0,
+    retrieve_parent_token: Tensor | None = None,
+    enable_pdl: bool = False,
+    early_state_load: bool = False,
+    intermediate_conv_windows: Tensor | None = None,
+    algorithm: str = "auto",
+) -> Tensor:
+    """A layer's decode step, between its input and output projections. Returns the output.
+
+    It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call, and
+    takes their options. ``...`` is as for `selective_state_update`.
+
+    Args:
+        state: ``[slots, heads, head_dim, dstate]``, updated in place.
+        conv_state: ``[slots, channels, columns]``, updated in place. The channels are x, B and C.
+        projection: ``[..., width]``, holding z, x, B, C and dt. Without z, there is no gate.
+        conv_weight: ``[channels, conv width]``.
+        conv_bias: ``[channels]``.
+        A: ``[heads]``.
+        D: ``[heads]`` or ``[heads, head_dim]``.
+        dt_bias: ``[heads]``.
+        norm_group_size: By default the channels of one group of heads.
+        norm_weight: ``[heads * head_dim]``. Without it, there is no norm.
+        out: ``[..., heads * head_dim]``. Allocated if absent.
+        intermediate_conv_windows: ``[rows, steps, channels, conv_history]``; goes with
+            ``intermediate_states_buffer``.
+        algorithm: "auto", "cluster" or "split".
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before any buffer is touched.
+        RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
+    """
+    if out is None:
+        out = empty_rows(projection, state)
+    library.mamba2_layer_step(
+        state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
+        norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
+        dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
+        intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
+        enable_pdl, early_state_load, intermediate_conv_windows, algorithm, A, D, dt_bias,
+        dt_softplus, dt_limit, norm_group_size,
     )  # fmt: skip
     return out
 

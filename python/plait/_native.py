@@ -19,7 +19,7 @@ for _root in (_nvidia and _nvidia.submodule_search_locations) or ():
         library.add_compiler_folder(os.path.join(_root, _wheel, "lib"))
 
 
-def empty_like(name: str, tensor: Tensor) -> Tensor:
+def empty_like(name: str, tensor: Tensor, *, same_order: bool = False) -> Tensor:
     """A dense output for a call that was given none, from the framework that `tensor` is of.
 
     fp8 gives bf16, since a result is quantised only on request.
@@ -27,13 +27,22 @@ def empty_like(name: str, tensor: Tensor) -> Tensor:
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch and isinstance(tensor, torch.Tensor):
         dtype = torch.bfloat16 if tensor.dtype is torch.float8_e4m3fn else None
-        return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+        order = torch.preserve_format if same_order else torch.contiguous_format
+        return torch.empty_like(tensor, dtype=dtype, memory_format=order)
     if numpy and isinstance(tensor, numpy.ndarray):
-        return numpy.empty(tensor.shape, tensor.dtype)
+        return numpy.empty_like(tensor, order="K" if same_order else "C")
     raise TypeError(
         f"{name} is {type(tensor).__name__}; expected a PyTorch tensor or a NumPy array, "
         "or any DLPack tensor together with out"
     )
+
+
+def empty_rows(projection: Tensor, state: Tensor) -> Tensor:
+    """A fused layer's output. If the arguments give it no shape, the call's checks name them."""
+    shape = getattr(state, "shape", ())
+    if len(shape) == 4 and getattr(projection, "ndim", 0) > 0:
+        projection = projection[..., : shape[1] * shape[2]]
+    return empty_like("projection", projection)
 
 
 def new_workspace(beside: Tensor, size: int) -> Tensor:

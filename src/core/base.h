@@ -10,7 +10,8 @@
 #endif
 
 // Lists a kernel config's fields, in order, for the text and the key of its instantiation.
-// runtime/kernel.h refuses to compile a list that misses one.
+// A field may be another config, and a base comes first, as `Base(*this)`. runtime/kernel.h refuses
+// to compile a list that misses one.
 #define PLAIT_FIELDS(...)                                  \
   static constexpr const char* field_names = #__VA_ARGS__; \
   template <class Visitor>                                 \

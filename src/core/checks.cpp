@@ -81,20 +81,31 @@ i64 packed_sequences(const char* name, const Tensor& offsets) {
   return offsets.shape[0] - 1;
 }
 
-void require_contiguous_rows(const char* name, const Tensor& tensor) {
-  const int last = tensor.rank - 1;
+void require_contiguous_lines(const char* name, const Tensor& tensor, bool transposed) {
+  const int axis = tensor.rank - (transposed ? 2 : 1);
   const auto* end = tensor.shape.begin() + tensor.rank;
   const bool empty = std::find(tensor.shape.begin(), end, 0) != end;
-  if (!empty && tensor.shape[last] > 1 && tensor.strides[last] != 1) {
+  if (!empty && tensor.shape[axis] > 1 && tensor.strides[axis] != 1) {
     fail<ValueError>(name, " has strides ", list_text(tensor.strides, tensor.rank),
-                     "; expected stride 1 on its last axis");
+                     "; expected stride 1 on its last axis",
+                     transposed ? " but one, as the call's other states have" : "");
   }
+}
+
+void require_contiguous_rows(const char* name, const Tensor& tensor) {
+  require_contiguous_lines(name, tensor, false);
 }
 
 void require_companion(const char* name, bool given, const char* companion, bool companion_given) {
   if (given && !companion_given) {
     fail<ValueError>(name, " was given without ", companion, "; pass both, or leave ", name,
                      " out");
+  }
+}
+
+void require_only_one(const char* name, bool given, const char* other, bool other_given) {
+  if (given && other_given) {
+    fail<ValueError>(name, " was given with ", other, "; pass one or the other");
   }
 }
 

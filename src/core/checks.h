@@ -49,8 +49,20 @@ void require_size(const char* name, const char* what, i64 size, i64 low, i64 hig
 /// For the last axis of a tensor that kernels move in vectors.
 void require_contiguous_rows(const char* name, const Tensor& tensor);
 
+/// Whether the tensor is contiguous along its last axis but one, and not along its last.
+inline bool is_transposed(const Tensor& tensor) {
+  const int last = tensor.rank - 1;
+  return tensor.shape[last] > 1 && tensor.strides[last] != 1 && tensor.strides[last - 1] == 1;
+}
+
+/// `require_contiguous_rows`, or if `transposed` the same of the last axis but one.
+void require_contiguous_lines(const char* name, const Tensor& tensor, bool transposed);
+
 /// Throws if `name` was given and the argument that gives it a meaning was not.
 void require_companion(const char* name, bool given, const char* companion, bool companion_given);
+
+/// Throws if two arguments that stand for the same thing were both given.
+void require_only_one(const char* name, bool given, const char* other, bool other_given);
 
 /// Of a number that a kernel takes in fp32.
 float require_positive(const char* name, double value);
@@ -103,6 +115,13 @@ class Checker {
     match(name, tensor, dtypes, axes, view.stride);
     add(name, tensor, true, aliases);
     return view;
+  }
+
+  /// An output if `written`, else an input.
+  template <int Rank>
+  View<Rank> state(const char* name, const Tensor& tensor, bool written, const Axis (&axes)[Rank]) {
+    return written ? output(name, tensor, float_dtypes, axes)
+                   : input(name, tensor, float_dtypes, axes);
   }
 
   Indices indices(const char* name, const Tensor& tensor, Axis rows, Axis columns = no_axis) {

@@ -11,7 +11,7 @@ struct Packing {
     i64 first, end;
   };
 
-  Indices offsets;  ///< [sequences + 1]; if null, there is one sequence of all the tokens.
+  Indices offsets;  ///< [sequences + 1]; if null, each sequence has all of a row's tokens.
   i64 tokens;
   int sequences;
 
@@ -21,6 +21,7 @@ struct Packing {
   }
 
   PLAIT_INLINE Span span(int sequence) const {
+    if (offsets.view.data == nullptr) return {0, tokens};
     const i64 first = offset(sequence);
     return {first, greater(first, offset(sequence + 1))};
   }

@@ -21,6 +21,15 @@ struct View {
   }
 };
 
+/// With its last two axes swapped.
+template <int Rank>
+constexpr View<Rank> transposed(View<Rank> view) {
+  const i64 last = view.stride[Rank - 1];
+  view.stride[Rank - 1] = view.stride[Rank - 2];
+  view.stride[Rank - 2] = last;
+  return view;
+}
+
 /// A vector or table of integers whose width is a run-time value.
 struct Indices {
   View<2> view;

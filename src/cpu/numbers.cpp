@@ -110,6 +110,16 @@ void narrow(DType dtype, const float* from, int count, char* to, i64 stride) {
   }
 }
 
+void round_to(DType dtype, float* values, int count) {
+  if (dtype == DType::bfloat16) {
+    std::transform(values, values + count, values,
+                   [](float x) { return widen_bfloat16(narrow_bfloat16(x)); });
+  } else if (dtype == DType::float16) {
+    std::transform(values, values + count, values,
+                   [](float x) { return widen_float16(narrow_float16(x)); });
+  }
+}
+
 void quiet_nans(float* values, int count) { std::transform(values, values + count, values, quiet); }
 
 }  // namespace plait::cpu

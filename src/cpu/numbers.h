@@ -12,8 +12,17 @@ u16 narrow_float16(float value);
 /// Reads `count` elements that lie `stride` bytes apart. An absent tensor reads as zeros.
 void widen(DType dtype, const char* from, i64 stride, int count, float* to);
 
+inline float read(DType dtype, const char* from) {
+  float value = 0;
+  widen(dtype, from, 0, 1, &value);
+  return value;
+}
+
 /// Writes `count` elements `stride` bytes apart.
 void narrow(DType dtype, const float* from, int count, char* to, i64 stride);
+
+/// Leaves each value as `dtype` would hold it.
+void round_to(DType dtype, float* values, int count);
 
 /// Clears the payload of each NaN. Vector code may then round to bf16 with an integer add, which
 /// would carry a full payload into the sign and turn the NaN into zero.

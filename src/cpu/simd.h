@@ -20,6 +20,14 @@ using Words = u32 __attribute__((vector_size(32)));
 struct Strip {
   static constexpr int size = 16;
   Floats first, second;
+
+  static PLAIT_INLINE Strip of(float value) { return {value - Floats{}, value - Floats{}}; }
+  PLAIT_INLINE Strip operator+(const Strip& b) const {
+    return {first + b.first, second + b.second};
+  }
+  PLAIT_INLINE Strip operator*(const Strip& b) const {
+    return {first * b.first, second * b.second};
+  }
 };
 
 /// Reorders whole strips of values to match strips read from `dtype`. bf16 splits into even and odd
@@ -58,6 +66,8 @@ PLAIT_INLINE float sum(const Floats& v) {
   const Quad pair = quad + Quad{quad[2], quad[3], quad[2], quad[3]};
   return pair[0] + pair[1];
 }
+
+PLAIT_INLINE float sum(const Strip& strip) { return sum(strip.first + strip.second); }
 
 PLAIT_INLINE Floats load_float16(const char* from) {
 #if defined(__AVX2__)

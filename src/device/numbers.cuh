@@ -87,6 +87,33 @@ PLAIT_INLINE void widen(const Chunk& chunk, float (&values)[chunk_elements<dtype
   }
 }
 
+/// `value` as `dtype` would hold it.
+template <DType dtype>
+PLAIT_INLINE float rounded_to(float value) {
+  return widen<dtype>(narrow<dtype>(value));
+}
+
+/// Transposes the square of elements whose rows are the chunks `square(0)`, `square(1)` and so on.
+template <DType dtype, class Square>
+PLAIT_INLINE void transpose(Square square) {
+  constexpr int size = chunk_elements<dtype>;
+  Chunk from[size];
+#pragma unroll
+  for (int i = 0; i < size; ++i) from[i] = square(i);
+#pragma unroll
+  for (int i = 0; i < size; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if constexpr (size == 4) {
+        square(i).word[j] = from[j].word[i];
+      } else {
+        square(i).word[j] = __byte_perm(from[2L * j].word[i / 2], from[2 * j + 1].word[i / 2],
+                                        i % 2 == 0 ? 0x5410 : 0x7632);
+      }
+    }
+  }
+}
+
 /// An even number of elements, from the start of a chunk.
 template <DType dtype, int count>
 PLAIT_INLINE Chunk narrow(const float (&values)[count]) {

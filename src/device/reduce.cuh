@@ -5,12 +5,12 @@
 
 namespace plait {
 
-/// Sums each of `count` values over a team of `lanes` neighbouring lanes, and calls
+/// Sums each of `count` values over a team of `lanes` lanes that are `apart`, and calls
 /// `consume(index, sum)` for each on exactly one lane of the team.
 ///
 /// While a lane has several values, each exchange halves them, so four values over 16 lanes take 5
 /// shuffles, not 16. The order of additions depends on `lanes` alone.
-template <int lanes, int count, class Consume>
+template <int lanes, int apart = 1, int count, class Consume>
 PLAIT_INLINE void team_sums(const float (&values)[count], Consume consume) {
   constexpr int padded = ceil_pow2(count);
   float mine[padded] = {};
@@ -20,18 +20,19 @@ PLAIT_INLINE void team_sums(const float (&values)[count], Consume consume) {
   int first = 0;
 #pragma unroll
   for (int distance = lanes / 2, half = padded / 2; distance > 0; distance /= 2, half /= 2) {
-    const bool upper = (lane_id() & distance) != 0;
-    if (half == 0) mine[0] += __shfl_xor_sync(whole_warp, mine[0], distance);
+    const bool upper = (lane_id() & distance * apart) != 0;
+    if (half == 0) mine[0] += __shfl_xor_sync(whole_warp, mine[0], distance * apart);
 #pragma unroll
     for (int i = 0; i < padded / 2; ++i) {
       if (i >= half) continue;
       const float kept = upper ? mine[i + half] : mine[i];
-      mine[i] = kept + __shfl_xor_sync(whole_warp, upper ? mine[i] : mine[i + half], distance);
+      mine[i] =
+          kept + __shfl_xor_sync(whole_warp, upper ? mine[i] : mine[i + half], distance * apart);
     }
     first += upper ? half : 0;
   }
 
-  if (lane_id() % greater(lanes / padded, 1) != 0) return;
+  if (lane_id() / apart % greater(lanes / padded, 1) != 0) return;
 #pragma unroll
   for (int i = 0; i < greater(padded / lanes, 1); ++i) {
     if (padded == count || first + i < count) consume(first + i, mine[i]);

@@ -27,6 +27,7 @@ inline constexpr int attribute_major = 75;
 inline constexpr int attribute_minor = 76;
 inline constexpr int attribute_shared_bytes = 97;
 inline constexpr int function_dynamic_shared_bytes = 8;
+inline constexpr int launch_cluster = 4;
 inline constexpr int launch_programmatic_serialization = 6;
 inline constexpr int capture_mode_relaxed = 2;
 inline constexpr int tensor_map_uint16 = 1;

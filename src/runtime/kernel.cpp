@@ -13,17 +13,34 @@ std::string Kernel::symbol() const {
   return concat("plait_", source_->scope, '_', source_->function);
 }
 
+std::string Kernel::take_name(std::string_view& names) {
+  const std::string_view name = names.substr(0, names.find(','));
+  names.remove_prefix(lesser(name.size() + 2, names.size()));
+  return name.ends_with(')') ? "" : concat('.', name);
+}
+
+Kernel::Settings Kernel::settings() const {
+  Settings found;
+  const int* next = values_.data();
+  settings_("", next, found);
+  return found;
+}
+
 std::string Kernel::name() const {
-  return concat(source_->scope, "::", source_->function, format_(values_));
+  return concat(source_->scope, "::", source_->function, '{', join(settings(), std::identity{}),
+                '}');
 }
 
 std::string Kernel::program() const {
-  return concat("#include \"", source_->header, "\"\n",                           //
-                "namespace plait::", source_->scope, " {\n",                      //
-                "constexpr Config config", format_(values_), ";\n",               //
-                "extern \"C\" __global__ void\n",                                 //
-                "__launch_bounds__(config.threads(), config.blocks_per_sm())\n",  //
-                symbol(), "(const __grid_constant__ Params params) {\n",          //
+  std::string assignments;
+  for (const std::string& setting : settings()) assignments += concat(" c", setting, ';');
+  return concat("#include \"", source_->header, "\"\n",                                        //
+                "namespace plait::", source_->scope, " {\n",                                   //
+                "constexpr Config configured() { Config c{};", assignments, " return c; }\n",  //
+                "constexpr Config config = configured();\n",                                   //
+                "extern \"C\" __global__ void\n",                                              //
+                "__launch_bounds__(config.threads(), config.blocks_per_sm())\n",               //
+                symbol(), "(const __grid_constant__ Params params) {\n",                       //
                 "  ", source_->function, "<config>(params);\n}\n}\n");
 }
 

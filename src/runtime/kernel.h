@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 #include "core/base.h"
 #include "core/text.h"
@@ -26,10 +27,10 @@ class Kernel {
 
   template <class Config>
   Kernel(const KernelTemplate& source, const Config& config)
-      : source_(&source), format_(&format<Config>), values_(config.visit([](auto... field) {
-          static_assert(sizeof...(field) == field_count<Config>(), "PLAIT_FIELDS misses a field");
-          return Values{static_cast<int>(field)...};
-        })) {}
+      : source_(&source), settings_(&settings<Config>) {
+    int* next = values_.data();
+    flatten(config, next);
+  }
 
   bool operator==(const Kernel&) const = default;
   [[nodiscard]] std::size_t hash() const;
@@ -42,7 +43,8 @@ class Kernel {
   [[nodiscard]] std::string program() const;
 
  private:
-  using Values = std::array<int, 32>;
+  using Values = std::array<int, 64>;
+  using Settings = std::vector<std::string>;
 
   struct AnyField {
     template <class T>
@@ -64,23 +66,47 @@ class Kernel {
     return concat("DType::", value == DType::boolean ? "boolean" : to_string(value));
   }
 
-  template <class Config>
-  static std::string format(const Values& values) {
-    std::istringstream names(Config::field_names);
-    std::string text;
-    const int* value = values.data();
-    const auto append = [&]<class Field>(Field) {
-      std::string name;
-      std::getline(names >> std::ws, name, ',');
-      text +=
-          concat(text.empty() ? "." : ", .", name, " = ", literal(static_cast<Field>(*value++)));
-    };
-    Config{}.visit([&](auto... field) { (append(field), ...); });
-    return concat('{', text, '}');
+  template <class Field>
+  static constexpr std::size_t leaf_count() {
+    if constexpr (std::is_class_v<Field>) {
+      return Field{}.visit([](auto... field) {
+        static_assert(sizeof...(field) == field_count<Field>(), "PLAIT_FIELDS misses a field");
+        return (leaf_count<decltype(field)>() + ...);
+      });
+    } else {
+      return 1;
+    }
   }
 
+  template <class Field>
+  static void flatten(const Field& value, int*& next) {
+    static_assert(leaf_count<Field>() <= Values{}.size());
+    if constexpr (std::is_class_v<Field>) {
+      value.visit([&](const auto&... field) { (flatten(field, next), ...); });
+    } else {
+      *next++ = static_cast<int>(value);
+    }
+  }
+
+  // Appends "path = value" for each leaf of the field at `path`.
+  template <class Field>
+  static void settings(const std::string& path, const int*& next, Settings& to) {
+    if constexpr (std::is_class_v<Field>) {
+      std::string_view names = Field::field_names;
+      Field{}.visit([&](auto... field) {
+        (settings<decltype(field)>(path + take_name(names), next, to), ...);
+      });
+    } else {
+      to.push_back(path + " = " + literal(static_cast<Field>(*next++)));
+    }
+  }
+
+  // The first of `names` with a dot before it, or nothing if it is a base.
+  static std::string take_name(std::string_view& names);
+  [[nodiscard]] Settings settings() const;
+
   const KernelTemplate* source_ = nullptr;
-  std::string (*format_)(const Values&) = nullptr;
+  void (*settings_)(const std::string&, const int*&, Settings&) = nullptr;
   Values values_{};
 };
 

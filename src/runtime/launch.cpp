@@ -18,15 +18,18 @@ void launch(const Launch& plan, const void* params, Device device, Stream stream
   const CurrentGpu current(driver, gpu);
   const cuda::Kernel kernel = load_kernel(driver, gpu, plan.kernel);
 
-  cuda::LaunchAttribute dependent{cuda::launch_programmatic_serialization, {1}};
+  std::array<cuda::LaunchAttribute, 2> attributes;
+  unsigned count = 0;
+  if (plan.dependent) attributes[count++] = {cuda::launch_programmatic_serialization, {1}};
+  if (plan.cluster > 0) attributes[count++] = {cuda::launch_cluster, {plan.cluster, 1, 1}};
   const cuda::LaunchConfig config{
       .grid = {static_cast<unsigned>(plan.grid[0]), static_cast<unsigned>(plan.grid[1]),
                static_cast<unsigned>(plan.grid[2])},
       .block = {static_cast<unsigned>(plan.threads), 1, 1},
       .shared_bytes = static_cast<unsigned>(plan.shared_bytes),
       .stream = stream,
-      .attributes = &dependent,
-      .attribute_count = plan.dependent ? 1U : 0U};
+      .attributes = attributes.data(),
+      .attribute_count = count};
   void* argument = const_cast<void*>(params);
   // The driver takes a context-free kernel handle wherever it takes a function.
   driver.check(driver.cuLaunchKernelEx(&config, reinterpret_cast<cuda::Function>(kernel), &argument,
@@ -38,6 +41,14 @@ void note_dependent_launch(bool wanted, const Target& target, std::vector<std::s
   if (wanted && target.arch < 90) {
     notes.emplace_back("enable_pdl needs sm_90 or later; here the call is ordered as usual");
   }
+}
+
+void refuse_algorithm(const char* name, const Target& target, std::string_view reason,
+                      std::vector<const char*> serving) {
+  serving.insert(serving.begin(), "auto");
+  const auto quote = [](const char* each) { return concat('\'', each, '\''); };
+  fail<ValueError>("algorithm '", name, "' cannot serve this call on ", target.name(), ": ", reason,
+                   "; ", join(serving, quote, " and "), " can");
 }
 
 Plan describe(const Launch& plan, const Target& target) {

@@ -18,6 +18,7 @@ struct Launch {
   int threads = 0;
   int shared_bytes = 0;
   bool dependent = false;
+  int cluster = 0;  ///< Blocks to a cluster, along the grid's first axis; 0 for none.
   bool avx2 = false;
   i64 workspace_bytes = 0;
 
@@ -38,6 +39,11 @@ void launch(const Launch& plan, const void* params, Device device, Stream stream
 
 /// Adds a note if the caller asked for a dependent launch and `target` has none.
 void note_dependent_launch(bool wanted, const Target& target, std::vector<std::string>& notes);
+
+/// Throws for an algorithm that was forced and cannot serve the call. `serving` lists those that
+/// can, apart from "auto".
+[[noreturn]] void refuse_algorithm(const char* name, const Target& target, std::string_view reason,
+                                   std::vector<const char*> serving);
 
 Plan describe(const Launch& plan, const Target& target);
 

@@ -121,3 +121,13 @@ KernelList kernels(const typename Op::Args& args, const std::optional<Target>& w
 
 }  // namespace operation
 }  // namespace plait
+
+// Defines an operation's three public functions, in namespace plait.
+#define PLAIT_DEFINE_OPERATION(function, Op)                                                       \
+  void function(const Op::Args& args, Stream stream) { operation::run<Op>(args, stream); }         \
+  Plan explain(const Op::Args& args, const std::optional<Target>& target) {                        \
+    return operation::explain<Op>(args, target);                                                   \
+  }                                                                                                \
+  std::vector<std::string> precompile(const Op::Args& args, const std::optional<Target>& target) { \
+    return operation::kernels<Op>(args, target).store();                                           \
+  }

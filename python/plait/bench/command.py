@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     device = torch.device(options.device or ("cuda" if has_gpu else "cpu"))
     name = _device_name(device)
 
-    module = importlib.import_module(f"plait.bench.{options.op}")
+    module = importlib.import_module(f"plait.bench.{options.op.replace('-', '_')}")
     operation: str = module.OPERATION
     rows: Sequence[Row] = module.rows(options, device.type == "cuda")
     results = []

@@ -29,7 +29,9 @@ def floor_microseconds(
     sources: torch.Tensor, destinations: torch.Tensor, others: torch.Tensor | None = None
 ) -> float:
     """Reads `[layers, rows, elements]` once, and `others` like it, and writes
-    `[layers, rows, copies, elements]`."""
+    `[layers, rows, copies, elements]`, but for a last fraction of a piece in each row."""
+    whole = sources.shape[-1] - sources.shape[-1] % (PIECE // sources.element_size())
+    sources, destinations = sources[..., :whole], destinations[..., :whole]
     also = [None] * len(sources) if others is None else others.view(torch.uint8)
     return _best_time(
         list(zip(sources.view(torch.uint8), destinations.view(torch.uint8), also, strict=True))

@@ -11,14 +11,12 @@ import torch
 
 import plait
 from plait.bench.floor import floor_microseconds
-from plait.bench.reference import mamba_scan, relative_error
-from plait.bench.shapes import DTYPES, MAMBA2
-from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function
+from plait.bench.reference import mamba_scan, worst_error
+from plait.bench.shapes import DTYPES, MAMBA2, RAGGED
+from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function, prompts
 
 OPERATION = "ssd_prefill"
 
-#: One long prompt beside 40 of 1 to 100 tokens.
-RAGGED = (*(1 + 37 * i % 100 for i in range(20)), 6000, *(100 - 41 * i % 100 for i in range(20)))
 _H100_BYTES_PER_MICROSECOND = 3e6
 _CHUNK_SIZES = (128, 256)
 
@@ -124,11 +122,9 @@ class Workload:
         out, final = call(0)
         out, final = out[..., [0, -1], ::8], final[:, [0, -1], ::8]
         ys, states = zip(*self._reference, strict=True)
-        errors = [
-            relative_error(out.flatten().cpu(), torch.cat(ys).flatten()),
-            relative_error(final.cpu(), torch.stack(states)),
-        ]
-        return float(torch.tensor(errors).max())  # Python's max would drop a NaN.
+        return worst_error(
+            [(out.flatten().cpu(), torch.cat(ys).flatten()), (final.cpu(), torch.stack(states))]
+        )
 
 
 def _batched(
@@ -189,9 +185,6 @@ def _vllm(workload: Workload) -> list[Call]:
 
 def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     # The peers tune themselves on the first row, so it is a typical one.
-    prompts: list[tuple[int, ...]] = [(1024,) * 8, (512,), (8192,), (32768,), RAGGED]
-    if options.batch or options.length or not on_gpu:
-        sizes = itertools.product(options.batch or [1], options.length or [512, 2048])
-        prompts = [(length,) * batch for batch, length in sizes]
+    lengths = prompts(options, on_gpu, [(1024,) * 8, (512,), (8192,), (32768,), RAGGED])
     names = models(options, MAMBA2) or ["nemotron-3-nano", "granite-4-small-tp8"]
-    return [Row(*row) for row in itertools.product(names, options.state or ["fp32"], prompts)]
+    return [Row(*row) for row in itertools.product(names, options.state or ["fp32"], lengths)]

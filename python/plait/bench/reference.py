@@ -1,5 +1,8 @@
 """Float64 references. They share nothing with the kernels."""
 
+from collections.abc import Iterable
+from typing import Any
+
 import torch
 
 
@@ -7,6 +10,11 @@ def relative_error(result: torch.Tensor, reference: torch.Tensor) -> float:
     """‖result - reference‖ / ‖reference‖. NaN if the result holds one."""
     difference = float((result.double() - reference).norm())
     return difference and difference / max(float(reference.norm()), 1e-300)
+
+
+def worst_error(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
+    errors = [relative_error(result, reference) for result, reference in pairs]
+    return float(torch.tensor(errors).max())  # Python's max would drop a NaN.
 
 
 def _step_size(
@@ -76,6 +84,73 @@ def mamba_scan(
         running += inputs[t] * Bs[t]
         sums[t] = running @ Cs[t]
     return _readout(y, x, None if D is None else D.reshape(heads, -1), z), state
+
+
+def causal_conv1d(
+    past: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For `past` of `[..., channels, history]` and `x` of `[..., channels, tokens]`: the outputs,
+    and all the inputs in order."""
+    inputs = torch.cat([past.double(), x.double()], -1)
+    tokens, width = x.shape[-1], weight.shape[1]
+    first = past.shape[-1] - (width - 1)
+    y = torch.zeros_like(inputs[..., :tokens])
+    for i in range(width):
+        y += weight[:, i, None].double() * inputs[..., first + i : first + i + tokens]
+    if bias is not None:
+        y += bias[:, None].double()
+    return y if activation is None else y * torch.sigmoid(y), inputs
+
+
+def delta_rule_operands(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    alpha: torch.Tensor | None = None,
+    log_alpha: torch.Tensor | None = None,
+    a: torch.Tensor | None = None,
+    A_log: torch.Tensor | None = None,
+    dt_bias: torch.Tensor | None = None,
+    lower_bound: float | None = None,
+    beta: torch.Tensor | None = None,
+    b: torch.Tensor | None = None,
+    beta_scale: float = 1.0,
+    scale: float | None = None,
+    use_qk_l2norm: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """q, k, v, alpha and beta as the recurrence takes them, each `[..., heads, channels or 1]`."""
+
+    def by_channel(values: torch.Tensor, rank: int) -> torch.Tensor:
+        return values.double() if values.dim() == rank else values.double()[..., None]
+
+    q, k = (t.double().repeat_interleave(v.shape[-2] // k.shape[-2], -2) for t in (q, k))
+    if use_qk_l2norm:
+        q, k = (t / (t.square().sum(-1, keepdim=True) + 1e-6).sqrt() for t in (q, k))
+    if a is not None:
+        a = by_channel(a, v.dim()) + (0 if dt_bias is None else by_channel(dt_bias, 2))
+        rate = 1 if A_log is None else A_log.double().exp()[:, None]
+        softplus = torch.logaddexp(a, torch.zeros_like(a))
+        log_alpha = -rate * softplus if lower_bound is None else lower_bound * (rate * a).sigmoid()
+    if log_alpha is not None:
+        alpha = log_alpha.double().exp()
+    if b is not None:
+        beta = beta_scale * b.double().sigmoid()
+    ones = torch.ones_like(k[..., :1])
+    gates = (ones if gate is None else by_channel(gate, v.dim()) for gate in (alpha, beta))
+    return q * (k.shape[-1] ** -0.5 if scale is None else scale), k, v.double(), *gates
+
+
+def delta_rule_step(state: torch.Tensor, **operands: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """One token: the output and the new state, for `state` of `[..., heads, V, K]`."""
+    q, k, v, alpha, beta = delta_rule_operands(**operands)
+    state = state.double() * alpha[..., None, :]
+    written = beta * (v - (state * k[..., None, :]).sum(-1))
+    state = state + written[..., None] * k[..., None, :]
+    return (state * q[..., None, :]).sum(-1), state
 
 
 def attention(

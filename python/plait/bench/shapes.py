@@ -9,6 +9,10 @@ class Mamba2Shape(NamedTuple):
     dstate: int
     groups: int
 
+    @property
+    def conv_channels(self) -> int:
+        return self.heads * self.head_dim + 2 * self.groups * self.dstate
+
 
 MAMBA2 = {
     "nemotron-3-nano": Mamba2Shape(64, 64, 128, 8),
@@ -30,12 +34,19 @@ class DeltaRuleShape(NamedTuple):
     key_dim: int
     value_dim: int
 
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
 
 DELTA_RULE = {
     "qwen3.5-35b": DeltaRuleShape(16, 32, 128, 128),
     "qwen3.5-27b": DeltaRuleShape(16, 48, 128, 128),
     "olmo-hybrid": DeltaRuleShape(30, 30, 96, 192),
+    "kimi-linear": DeltaRuleShape(32, 32, 128, 128),
 }
+#: Those that decay each key channel apart.
+KDA = {"kimi-linear"}
 
 
 class AttentionShape(NamedTuple):
@@ -56,6 +67,9 @@ ATTENTION = {
     "zamba2": AttentionShape(32, 32, 160),
     "gpt-oss": AttentionShape(64, 8, 64),
 }
+
+#: One long prompt beside 40 of 1 to 100 tokens.
+RAGGED = (*(1 + 37 * i % 100 for i in range(20)), 6000, *(100 - 41 * i % 100 for i in range(20)))
 
 CACHE_DTYPES = {"bf16": "bfloat16", "fp8": "float8_e4m3fn", "int8": "int8"}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}

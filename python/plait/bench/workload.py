@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -64,6 +65,16 @@ def models(options: argparse.Namespace, known: Collection[str]) -> list[str]:
                 f"--model is {model}; for --op {options.op}, expected one of {', '.join(known)}"
             )
     return list(options.model or ())
+
+
+def prompts(
+    options: argparse.Namespace, on_gpu: bool, usual: list[tuple[int, ...]]
+) -> list[tuple[int, ...]]:
+    """The lengths of each row's prompts."""
+    if on_gpu and not options.batch and not options.length:
+        return usual
+    sizes = itertools.product(options.batch or [1], options.length or [512, 2048])
+    return [(length,) * batch for batch, length in sizes]
 
 
 @functools.cache

@@ -5,12 +5,11 @@
 
 #include "core/checks.h"
 #include "ops/mamba/recurrence.h"
+#include "ops/step/params.h"
 
 namespace plait::mamba {
 
 inline constexpr i64 max_head_dim = 1024;
-/// Heads times head_dim. It keeps tile indices in 32 bits.
-inline constexpr i64 max_channels = i64{1} << 22;
 
 inline void check_groups(i64 groups, i64 heads) {
   if (groups < 1 || heads % groups != 0) {

@@ -9,8 +9,6 @@
 
 namespace plait::mamba {
 
-inline constexpr int max_dstate = 256;
-
 struct StepRule {
   float low, high;  ///< Infinite with no limit.
   bool softplus;

@@ -19,10 +19,18 @@ struct Rule {
 
   /// T is a float, or a vector of them on the CPU, and `sigmoid_of` takes one.
   template <class T, class Sigmoid>
-  PLAIT_INLINE Split<T> split(const T& x, const T& z, Sigmoid sigmoid_of) const {
+  PLAIT_INLINE T gate(const T& z, Sigmoid sigmoid_of) const {
     const T one = T{} + 1;
-    const T gate = gated ? sigmoid_of(z) * (sigmoid ? one : z) : one;
-    return norm_first ? Split<T>{x, gate} : Split<T>{x * gate, one};
+    return gated ? sigmoid_of(z) * (sigmoid ? one : z) : one;
+  }
+
+  PLAIT_INLINE float gate(float z) const {
+    return gate(z, [](float value) { return plait::sigmoid(value); });
+  }
+
+  template <class T>
+  PLAIT_INLINE Split<T> split(const T& x, const T& gate) const {
+    return norm_first ? Split<T>{x, gate} : Split<T>{x * gate, T{} + 1};
   }
 };
 

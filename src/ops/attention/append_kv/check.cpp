@@ -54,3 +54,7 @@ Problem Op::check(const Args& a) {
 }
 
 }  // namespace plait::append
+
+namespace plait {
+PLAIT_DEFINE_OPERATION(append_kv, append::Op)
+}

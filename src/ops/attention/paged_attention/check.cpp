@@ -114,3 +114,7 @@ Problem Op::check(const Args& a) {
 }
 
 }  // namespace plait::attention
+
+namespace plait {
+PLAIT_DEFINE_OPERATION(paged_attention, attention::Op)
+}

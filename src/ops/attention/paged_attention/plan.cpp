@@ -16,10 +16,8 @@ Algorithm choose_algorithm(const Problem& problem, const Target& target) {
   if (target.arch == 0) fastest = Algorithm::automatic;
   if (problem.algorithm == Algorithm::automatic) return fastest;
   if (problem.algorithm <= fastest) return problem.algorithm;
-  fail<ValueError>("algorithm '", name_of(problem.algorithm), "' cannot serve this call on ",
-                   target.name(),
-                   target.arch == 0 ? ": it needs a GPU; 'auto' can"
-                                    : ": it needs sm_90; 'auto' and 'portable' can");
+  if (target.arch == 0) refuse_algorithm(name_of(problem.algorithm), target, "it needs a GPU", {});
+  refuse_algorithm(name_of(problem.algorithm), target, "it needs sm_90", {"portable"});
 }
 
 // Why the copy engine cannot move the cache, or null if it can.

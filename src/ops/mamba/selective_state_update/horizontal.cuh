@@ -12,7 +12,7 @@ namespace plait::ssu {
 
 template <Config c>
 PLAIT_INLINE void horizontal(const Params& p) {
-  run_pipeline<c>(p, [](const Tile<c>& tile, const Place& place, char* buffer, const Rows& to) {
+  run_pipeline<c>(p, [](const Tile<c>& tile, const Place& place, char* buffer, const Lines& to) {
     tile.store_shared(buffer, place);
     fence_for_copy_engine();
     __syncwarp();

@@ -1,7 +1,8 @@
 // selective_state_update, as runtime/operation.h drives it.
 #pragma once
 
-#include "ops/mamba/selective_state_update/params.h"
+#include "ops/mamba/step_params.h"
+#include "ops/step/checks.h"
 #include "plait/mamba.h"
 #include "runtime/operation.h"
 
@@ -10,11 +11,7 @@ namespace plait::ssu {
 enum class Algorithm { automatic, simple, vertical, horizontal };
 inline constexpr std::array algorithm_names{"auto", "simple", "vertical", "horizontal"};
 
-struct Problem {
-  Device device;
-  Config config;  ///< With the call's fields set, and the plan's still zero.
-  Params params;
-  int groups;
+struct Problem : step::Problem<Config, Params> {
   Algorithm algorithm;
 };
 

@@ -5,19 +5,22 @@
 #pragma once
 
 #include "device/bulk_copy.cuh"
-#include "ops/mamba/selective_state_update/block.cuh"
-#include "ops/mamba/selective_state_update/tile.cuh"
+#include "ops/mamba/step.cuh"
 
 namespace plait::ssu {
+
+using step::Lines;
+using step::Place;
+using step::Tile;
 
 template <Config c>
 struct PipelineMemory {
   alignas(128) char buffers[c.warps][c.stages][c.tile_rows() * c.row_bytes()];
-  Operands<c> operands;
+  step::Staged<c, Rule<c>, step::DirectEnds<c>> staged;
   Barrier filled[c.warps][c.stages];
 };
 
-/// Calls `store(tile, place, buffer, rows)` for each state to keep. `buffer` is the
+/// Calls `store(tile, place, buffer, lines)` for each state to keep. `buffer` is the
 /// shared memory that the tile came in, and is the callee's until it returns.
 template <Config c, class Store>
 PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
@@ -26,7 +29,7 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
   auto& memory = shared<PipelineMemory<c>>();
   auto& buffers = memory.buffers[warp_id()];
   auto& filled = memory.filled[warp_id()];
-  const Block<c> block;
+  const step::Block<c> block;
   char* slot = nullptr;
 
   const auto first_row = [](int turn) { return (turn * c.warps + warp_id()) * c.tile_rows(); };
@@ -34,7 +37,7 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
     const Place place = block.place(first_row(turn));
     if (place.rows <= 0) return;
     const int bytes = place.rows * c.row_bytes();
-    const char* from = rows_at<c>(slot, p.state.stride + 1, place).first;
+    const char* from = step::lines_at<c>(slot, p.state.stride + 1, place).first;
     filled[turn % c.stages].arrive_expecting(bytes);
     bulk_load(buffers[turn % c.stages], from, bytes, filled[turn % c.stages]);
   };
@@ -51,7 +54,7 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
     for (int turn = 0; turn < c.stages; ++turn) fill(turn);
   };
 
-  run_block(p, block, memory.operands, aim, request, [&](const Tokens& tokens) {
+  step::run_block<c>(p, block, memory.staged, aim, request, [&](const step::Tokens& tokens) {
 #pragma unroll 1
     for (int turn = 0; turn < c.tiles; ++turn) {
       const Place place = block.place(first_row(turn));
@@ -60,8 +63,9 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
       filled[turn % c.stages].wait(turn / c.stages);
       Tile<c> tile;
       tile.load_shared(buffer, place);
-      walk_tokens(p, block, memory.operands, tokens, first_row(turn), tile,
-                  [&](const Tile<c>& result, const Rows& to) { store(result, place, buffer, to); });
+      step::walk_tokens<c>(
+          p, block, memory.staged, tokens, first_row(turn), tile,
+          [&](const Tile<c>& result, const Lines& to) { store(result, place, buffer, to); });
       if (turn + c.stages < c.tiles) {
         fence_for_copy_engine();
         __syncwarp();

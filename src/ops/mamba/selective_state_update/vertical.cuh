@@ -11,9 +11,8 @@ namespace plait::ssu {
 
 template <Config c>
 PLAIT_INLINE void vertical(const Params& p) {
-  run_pipeline<c>(p, [](const Tile<c>& tile, const Place& place, char* /*buffer*/, const Rows& to) {
-    tile.store(to, place);
-  });
+  run_pipeline<c>(p, [](const Tile<c>& tile, const Place& place, char* /*buffer*/,
+                        const Lines& to) { tile.store(to, place); });
 }
 
 }  // namespace plait::ssu

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/mma.cuh"
-#include "ops/mamba/ssd_prefill/segment.cuh"
+#include "ops/mamba/ssd_prefill/unit.cuh"
 
 namespace plait::ssd {
 

@@ -43,7 +43,7 @@ PLAIT_INLINE void run_chunked(const Params& p) {
   memory.init();
   Mma::share_writes();
   if (c.summary) release_next_kernel();
-  const Segment segment = segment_of<c>(p, grid_item());
+  const Segment segment = prefill::segment_of<c.summary>(p, grid_item());
   __syncthreads();
 
   // The shuffle tells the compiler that a warp takes one branch.

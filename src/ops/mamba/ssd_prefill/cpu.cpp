@@ -6,7 +6,7 @@
 #include "cpu/numbers.h"
 #include "ops/mamba/ssd_prefill/cpu_chunk.h"
 #include "ops/mamba/ssd_prefill/operation.h"
-#include "ops/mamba/ssd_prefill/protocol.h"
+#include "ops/prefill/protocol.h"
 #include "runtime/threads.h"
 
 namespace plait::ssd {
@@ -38,7 +38,7 @@ class Worker {
       for_units([&](CpuState& /*state*/) { write(token, Channels{}); });
     });
     if (index >= p_.packing.sequences) return;
-    const Sequence sequence = sequence_of(p_, index);
+    const prefill::Sequence sequence = sequence_of(p_, index);
     if (!sequence.live) return;
 
     for_units([&](CpuState& state) { load_state(sequence.initial, state); });
@@ -90,12 +90,6 @@ class Worker {
     });
   }
 
-  static float scalar(DType dtype, const char* address) {
-    float value = 0;
-    cpu::widen(dtype, address, 0, 1, &value);
-    return value;
-  }
-
   void stage_group(int first, int length) {
     const int group = head_ / c_.heads_per_group;
     chunk_.tokens = round_up(length, 4);
@@ -107,8 +101,8 @@ class Worker {
   }
 
   void stage_unit(int first, int length) {
-    const float A = scalar(c_.A, p_.A.at(head_));
-    const float dt_bias = scalar(c_.dt_bias, p_.dt_bias.at(head_));
+    const float A = cpu::read(c_.A, p_.A.at(head_));
+    const float dt_bias = cpu::read(c_.dt_bias, p_.dt_bias.at(head_));
     cpu::widen(c_.D, p_.D.at(head_, channel_), p_.D.stride[1], channels_, D_.data());
     // Tokens lie far apart, where no hardware prefetcher follows. Asking for all at once overlaps
     // their misses.
@@ -123,7 +117,7 @@ class Worker {
     double log_decay = 0;
     for (int t = 0; t < chunk_.tokens; ++t) {
       const bool live = t < length;
-      const float dt = live ? p_.step(steps[t], dt_bias) : 0;
+      const float dt = live ? p_.step_size(steps[t], dt_bias) : 0;
       unit_.decays[t] = live ? mamba::decay_of(A, dt) : 1;
       log_decay += live ? double{A} * dt : 0;
       Channels& x = x_[t];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/mamba/ssd_prefill/params.h"
+#include "ops/step/params.h"
 
 namespace plait::ssd {
 
@@ -11,15 +12,15 @@ namespace plait::ssd {
 struct alignas(64) CpuChunk {
   static constexpr int size = 32;
 
-  float B[size][mamba::max_dstate + 16],
-      C[size][mamba::max_dstate + 16];  ///< Padded against cache conflicts.
-  float B_transposed[mamba::max_dstate][size], scores[size][size];  ///< Made by `score_chunk`.
+  float B[size][step::max_dstate + 16],
+      C[size][step::max_dstate + 16];  ///< Padded against cache conflicts.
+  float B_transposed[step::max_dstate][size], scores[size][size];  ///< Made by `score_chunk`.
   int tokens, dstate;
 };
 
 /// Channels are the vector axis, so the state is transposed. It is cut into strips of 16 channels,
 /// since rows a whole unit apart would share a quarter of the nearest cache.
-using CpuState = float[tile / 16][mamba::max_dstate][16];
+using CpuState = float[tile / 16][step::max_dstate][16];
 
 /// One unit's part of a chunk.
 struct alignas(64) CpuUnit {

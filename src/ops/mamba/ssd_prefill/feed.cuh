@@ -165,7 +165,7 @@ PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segmen
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const bool live = 2 * lane_id() + i < length;
-      mixing.dt[i] = live ? p.step(raw[i].value(), dt_bias) : 0;
+      mixing.dt[i] = live ? p.step_size(raw[i].value(), dt_bias) : 0;
       mixing.sum[i] = live ? greater(A * mixing.dt[i], steepest) : 0;
     }
     fetch(token + length);

@@ -1,14 +1,14 @@
 // What host and device share: a kernel's compile-time Config and its run-time Params.
 #pragma once
 
-#include "core/packing.h"
 #include "core/tensor_map.h"
 #include "ops/mamba/recurrence.h"
+#include "ops/prefill/params.h"
 
 namespace plait::ssd {
 
 /// On tensor cores, tokens go in chunks and a head's channels in units, both of this size.
-inline constexpr int tile = 64;
+inline constexpr int tile = prefill::chunk_tokens;
 
 /// The sequential kernel's tokens per window, and channels per block.
 inline constexpr int sequential_tile = 16;
@@ -52,27 +52,15 @@ struct Config {
   constexpr i64 summary_bytes() const { return i64{panels()} * tile * tile * 4 + 128; }
 };
 
-struct Pool {
-  View<4> view;  ///< [slot, head, channel, dstate]; null if absent
-  i64 slots;
-};
+using prefill::Pool;
 
-struct Params {
-  TensorMap x_map, B_map, C_map, z_map, out_map;
-  Packing packing;
-  /// A sequence of more than `span` tokens is cut into segments. There is a station at every
-  /// multiple of it in the packed tokens, and each segment has one of its sequence's stations.
-  int span, stations;
-  int checkpoints;  ///< For each sequence.
-  mamba::StepRule step;
-  Indices source, destination, has_initial_state;
-  i64 source_slots, pad_slot_id;
-  Pool initial, final, checkpoint;
+struct Params : prefill::Params {
+  mamba::StepRule step_size;
   View<3> x, B, C, z, out;
   View<2> dt, D;
   View<1> A, dt_bias;
-  Indices checkpoint_offsets, checkpoint_slots;
   View<2> summaries;  ///< [station, unit]
+  TensorMap x_map, B_map, C_map, z_map, out_map;
 };
 
 }  // namespace plait::ssd

@@ -39,14 +39,12 @@ Algorithm choose_algorithm(const Problem& problem, const Target& target) {
   }
   if (serves(problem.algorithm)) return problem.algorithm;
 
-  std::vector<const char*> serving{"auto"};
+  std::vector<const char*> serving;
   for (const Algorithm algorithm : fastest_first) {
     if (serves(algorithm)) serving.push_back(name_of(algorithm));
   }
-  const auto quote = [](const char* name) { return concat('\'', name, '\''); };
-  fail<ValueError>("algorithm '", name_of(problem.algorithm), "' cannot serve this call on ",
-                   target.name(), ": ", refusal(problem.algorithm, problem, target), "; ",
-                   join(serving, quote, " and "), " can");
+  refuse_algorithm(name_of(problem.algorithm), target, refusal(problem.algorithm, problem, target),
+                   serving);
 }
 
 Launch launch_of(Algorithm algorithm, const Config& c, i64 across, i64 items) {

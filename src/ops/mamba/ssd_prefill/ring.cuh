@@ -5,7 +5,7 @@
 
 #include "device/barrier.cuh"
 #include "device/mma.cuh"
-#include "ops/mamba/ssd_prefill/segment.cuh"
+#include "ops/mamba/ssd_prefill/unit.cuh"
 
 namespace plait::ssd {
 
@@ -96,7 +96,7 @@ PLAIT_INLINE void receive(const Cursor<c>& cursor, int length) {
 /// role shares, and `keep` as `walk` does.
 template <Config c, class Chunk, class Keep>
 PLAIT_INLINE void for_chunks(const Params& p, const Segment& segment, Chunk chunk, Keep keep) {
-  walk<!c.summary>(p, segment.sequence, segment.begin, segment.end, tile, chunk, keep);
+  prefill::walk<!c.summary>(p, segment.sequence, segment.begin, segment.end, tile, chunk, keep);
 }
 
 template <Config c, class Chunk>

@@ -7,7 +7,8 @@
 
 #include "device/memory.cuh"
 #include "device/reduce.cuh"
-#include "ops/mamba/ssd_prefill/protocol.h"
+#include "ops/mamba/ssd_prefill/params.h"
+#include "ops/prefill/protocol.h"
 
 namespace plait::ssd {
 
@@ -41,7 +42,7 @@ PLAIT_INLINE void sequential(const Params& p) {
     if (live && lane == 0) store_bits<c.input>(p.out.at(token, head, channel), 0);
   });
   if (grid_item() >= p.packing.sequences) return;
-  const Sequence sequence = sequence_of(p, grid_item());
+  const prefill::Sequence sequence = sequence_of(p, grid_item());
   if (!sequence.live) return;
 
   const auto for_elements = [&](char* slot, const Pool& pool, auto visit) {
@@ -72,7 +73,7 @@ PLAIT_INLINE void sequential(const Params& p) {
       memory.C[t][n] = n < c.dstate ? load_float<c.input>(p.C.at(first + t, group, n)) : 0;
     }
     for (int t = lane; t < length; t += lanes) {
-      const float dt = p.step(load_float<c.dt>(p.dt.at(first + t, head)), dt_bias);
+      const float dt = p.step_size(load_float<c.dt>(p.dt.at(first + t, head)), dt_bias);
       const float x = live ? load_float<c.input>(p.x.at(first + t, head, channel)) : 0;
       const float z = live ? load_float<c.z>(p.z.at(first + t, head, channel)) : 0;
       memory.rows[t][row] = {mamba::ExactDecay::of(A * dt),

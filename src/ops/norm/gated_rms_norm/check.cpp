@@ -1,20 +1,16 @@
-#include "core/checks.h"
+#include "ops/norm/checks.h"
 #include "ops/norm/gated_rms_norm/operation.h"
 
 namespace plait::norm {
 
 Problem Op::check(const Args& a) {
-  static constexpr std::array activations{"silu", "sigmoid"};
   require_rank("x", a.x, 2, 3, "[tokens, width], or two leading axes and the width");
   const Axis outer{"tokens", a.x.shape[0]};
   const Axis inner{"rows", a.x.rank == 3 ? a.x.shape[1] : 1, a.x.rank == 3};
   const Axis width{"width", a.x.shape[a.x.rank - 1]};
   const i64 size = a.group_size.value_or(width.size);
   require_size("x", "width", width.size, 1, a.group_size ? max_batch : max_group_size);
-  if (size < 1 || size > max_group_size || width.size % size != 0) {
-    fail<ValueError>("group_size is ", size, "; expected a divisor of the width, ", width.size,
-                     ", up to ", max_group_size, ". A group cannot be split between calls");
-  }
+  check_group_size("group_size", size, width.size);
   const i64 groups_per_row = width.size / size;
   require_size("x", inner.name, inner.size, 0, max_batch / groups_per_row);
   require_size("x", outer.name, outer.size, 0,
@@ -43,11 +39,16 @@ Problem Op::check(const Args& a) {
                  .weight = dtype_of(a.weight),
                  .size = static_cast<int>(size),
                  .gated = a.z.has_value(),
-                 .sigmoid = choose("activation", a.activation, activations) == 1,
+                 .sigmoid = is_sigmoid("activation", a.activation),
                  .norm_first = a.norm_before_gate,
+                 .normed = true,
                  .aligned = alignment == 16 && size * size_of(a.x.dtype) % 16 == 0,
                  .lanes = 0};
   return {checker.device(), c, p};
 }
 
 }  // namespace plait::norm
+
+namespace plait {
+PLAIT_DEFINE_OPERATION(gated_rms_norm, norm::Op)
+}

@@ -1,32 +1,11 @@
-// What host and device share: a kernel's compile-time Config and its run-time Params.
+// What host and device share: a kernel's run-time Params.
 #pragma once
 
 #include "core/divisor.h"
 #include "core/view.h"
-#include "ops/norm/rule.h"
+#include "ops/norm/config.h"
 
 namespace plait::norm {
-
-inline constexpr int max_group_size = 16384;
-
-struct Config {
-  // From the call. An absent tensor has DType::none.
-  DType input, weight;
-  int size;  ///< Of a group.
-  bool gated, sigmoid, norm_first;
-  bool aligned;  ///< Every group of every tensor is whole 16-byte chunks.
-
-  // From the plan.
-  int lanes;  ///< Threads that share a group: a power of 2 up to a warp, or whole warps.
-
-  PLAIT_FIELDS(input, weight, size, gated, sigmoid, norm_first, aligned, lanes)
-
-  constexpr Rule rule() const { return {gated, sigmoid, norm_first}; }
-  constexpr int threads() const { return lanes <= 32 ? 128 : lanes; }
-  static constexpr int blocks_per_sm() { return 1; }
-  constexpr int chunk() const { return input == DType::float32 ? 4 : 8; }
-  constexpr int chunks_per_lane() const { return ceil_div(size, chunk() * lanes); }
-};
 
 struct Params {
   View<3> x, z, out;  ///< [outer, inner, channel]

@@ -6,11 +6,8 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   static constexpr KernelTemplate simple{"ops/norm/gated_rms_norm/simple.cuh", "norm", "simple"};
   if (target.arch == 0) return cpu_launch("simple", tune);
 
-  // The lanes set the order of a group's sum. They follow its size alone, so that a token's bits do
-  // not depend on its batch.
   Config c = problem.config;
-  const int wanted = ceil_div(c.size, c.chunk() * tune("chunks", 2));
-  c.lanes = wanted <= 32 ? ceil_pow2(wanted) : lesser(round_up(wanted, 32), 512);
+  c.lanes = c.lanes_for(tune("chunks", usual_chunks));
   return {.algorithm = "simple",
           .kernel = {simple, c},
           .grid = {ceil_div(problem.params.groups, c.threads() / c.lanes), 1, 1},

@@ -79,3 +79,7 @@ Problem Op::check(const Args& a) {
 }
 
 }  // namespace plait::copy
+
+namespace plait {
+PLAIT_DEFINE_OPERATION(copy_states, copy::Op)
+}

@@ -30,3 +30,7 @@ Problem Op::check(const Args& a) {
 }
 
 }  // namespace plait::reset
+
+namespace plait {
+PLAIT_DEFINE_OPERATION(reset_states, reset::Op)
+}

@@ -1,0 +1,160 @@
+"""Gated DeltaNet and KDA."""
+
+from plait._native import Tensor, empty_like, empty_rows, library
+
+
+def gated_delta_rule_update(
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    alpha: Tensor | None = None,
+    log_alpha: Tensor | None = None,
+    a: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    beta: Tensor | None = None,
+    b: Tensor | None = None,
+    beta_scale: float = 1.0,
+    scale: float | None = None,
+    use_qk_l2norm: bool = False,
+    out: Tensor | None = None,
+    state_batch_indices: Tensor | None = None,
+    dst_state_batch_indices: Tensor | None = None,
+    pad_slot_id: int = -1,
+    disable_state_update: bool = False,
+    cu_seqlens: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    intermediate_states_buffer: Tensor | None = None,
+    intermediate_state_indices: Tensor | None = None,
+    cache_steps: int = 0,
+    retrieve_parent_token: Tensor | None = None,
+    enable_pdl: bool = False,
+    early_state_load: bool = False,
+) -> Tensor:
+    """One decode step, or up to 16 draft tokens per sequence. Returns the output.
+
+    For each token and value head, in fp32::
+
+        S = S * alpha
+        S += beta * (v - S @ k) * k.T
+        o = S @ (scale * q)
+
+    ``...``, and the options for slots and drafts, are as for `selective_state_update`.
+
+    Args:
+        state: ``[slots, heads, value_dim, key_dim]``, updated in place. Either of its last two axes
+            may be the contiguous one.
+        q: ``[..., key_heads, key_dim]``.
+        k: Shaped like ``q``.
+        v: ``[..., heads, value_dim]``.
+        alpha: ``[..., heads]``, or for KDA ``[..., heads, key_dim]``. By default 1.
+        log_alpha: In place of ``alpha``.
+        a: In place of ``alpha``, whose log is then ``-exp(A_log) * softplus(a + dt_bias)``.
+        A_log: ``[heads]``.
+        dt_bias: ``[heads]``, or for KDA also ``[heads, key_dim]``.
+        lower_bound: Makes that log ``lower_bound * sigmoid(exp(A_log) * (a + dt_bias))``.
+        beta: ``[..., heads]``. By default 1.
+        b: In place of ``beta``, which is then ``beta_scale * sigmoid(b)``.
+        scale: By default ``key_dim ** -0.5``.
+        use_qk_l2norm: Divides ``q`` and ``k`` by the root of 1e-6 plus their sum of squares.
+        out: Shaped like ``v``, and may be ``v``. Allocated if absent.
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before any buffer is touched.
+        RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
+    """
+    if out is None:
+        out = empty_like("v", v)
+    library.gated_delta_rule_update(
+        state, q, k, v, alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale,
+        scale, use_qk_l2norm, out, state_batch_indices, dst_state_batch_indices, pad_slot_id,
+        disable_state_update, cu_seqlens, num_accepted_tokens, intermediate_states_buffer,
+        intermediate_state_indices, cache_steps, retrieve_parent_token, enable_pdl,
+        early_state_load,
+    )  # fmt: skip
+    return out
+
+
+def gated_delta_rule_layer_step(
+    state: Tensor,
+    conv_state: Tensor,
+    projection: Tensor,
+    conv_weight: Tensor,
+    conv_bias: Tensor | None = None,
+    *,
+    ba: Tensor | None = None,
+    z: Tensor | None = None,
+    interleaved: bool = False,
+    alpha: Tensor | None = None,
+    log_alpha: Tensor | None = None,
+    a: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    beta: Tensor | None = None,
+    b: Tensor | None = None,
+    beta_scale: float = 1.0,
+    scale: float | None = None,
+    use_qk_l2norm: bool = False,
+    conv_activation: str | None = "silu",
+    conv_history: int | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    gate_activation: str = "silu",
+    norm_before_gate: bool = True,
+    out: Tensor | None = None,
+    state_batch_indices: Tensor | None = None,
+    dst_state_batch_indices: Tensor | None = None,
+    pad_slot_id: int = -1,
+    disable_state_update: bool = False,
+    cu_seqlens: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    intermediate_states_buffer: Tensor | None = None,
+    intermediate_state_indices: Tensor | None = None,
+    cache_steps: int = 0,
+    retrieve_parent_token: Tensor | None = None,
+    enable_pdl: bool = False,
+    early_state_load: bool = False,
+    intermediate_conv_windows: Tensor | None = None,
+    algorithm: str = "auto",
+) -> Tensor:
+    """A layer's decode step, between its input and output projections. Returns the output.
+
+    It is `causal_conv1d_update`, `gated_delta_rule_update` and `gated_rms_norm` in one call, and
+    takes their options. ``...`` is as for `selective_state_update`.
+
+    Args:
+        state: ``[slots, heads, value_dim, key_dim]``, updated in place.
+        conv_state: ``[slots, channels, columns]``, updated in place. The channels are q, k and v.
+        projection: ``[..., width]``, holding q, k, v and, if it has room, z.
+        conv_weight: ``[channels, conv width]``.
+        conv_bias: ``[channels]``.
+        ba: ``[..., 2 * heads]``, holding ``b`` and ``a``.
+        z: ``[..., heads * value_dim]``, if it is not in the projection. With neither, there is no
+            gate.
+        interleaved: ``projection`` and ``ba`` hold their parts key head by key head, as in
+            Qwen3-Next.
+        norm_weight: ``[value_dim]``; each head is normed alone. Without it, there is no norm.
+        out: ``[..., heads * value_dim]``. Allocated if absent.
+        intermediate_conv_windows: ``[rows, steps, channels, conv_history]``; goes with
+            ``intermediate_states_buffer``.
+        algorithm: "auto", "cluster" or "split".
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before any buffer is touched.
+        RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
+    """
+    if out is None:
+        out = empty_rows(projection, state)
+    library.gated_delta_rule_layer_step(
+        state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
+        norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
+        dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
+        intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
+        enable_pdl, early_state_load, intermediate_conv_windows, algorithm, ba, z, interleaved,
+        alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale, scale, use_qk_l2norm,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,33 @@
+// Clusters of blocks, on sm_90 and later.
+#pragma once
+
+#include "device/barrier.cuh"
+
+namespace plait {
+
+/// The two halves of a barrier of the whole cluster. It orders no memory access, but for a
+/// `Barrier::init` that `publish_barriers` followed.
+PLAIT_INLINE void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+PLAIT_INLINE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// Where this block's `pointer` lies in the shared memory of the cluster's block `rank`.
+PLAIT_INLINE u32 address_in_block(const void* pointer, int rank) {
+  u32 address = 0;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+/// Stores two floats in another block, and counts their bytes at a Barrier of that block.
+PLAIT_INLINE void send_pair(u32 address, float first, float second, u32 barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
+          "r"(address),
+      "f"(first), "f"(second), "r"(barrier)
+      : "memory");
+}
+
+}  // namespace plait

@@ -1,0 +1,70 @@
+// Where a decode step's convolution reads its past inputs and keeps its new ones, for every kernel
+// and the CPU. It takes column 0 of each table of slots.
+//
+// With an accepted count n, the window starts at column n - 1. The step stores that window without
+// its oldest input, then all its own inputs, so that the next step can start after any of them.
+#pragma once
+
+#include "ops/conv/params.h"
+#include "ops/step/protocol.h"
+
+namespace plait::conv {
+
+struct SourceIndices {
+  Indices::Raw slot, accepted;
+};
+
+PLAIT_INLINE SourceIndices read_indices(const step::Protocol& s, const step::Routing& p,
+                                        int sequence) {
+  return {s.indexed ? p.source.read(sequence) : Indices::Raw{},
+          s.accepted ? p.accepted.read(sequence) : Indices::Raw{}};
+}
+
+struct Source {
+  i64 slot;
+  const char* window;  ///< Of channel 0.
+};
+
+PLAIT_INLINE Source source_of(const step::Protocol& s, const step::Routing& p, const Pool& pool,
+                              int sequence, const SourceIndices& indices) {
+  const i64 slot = step::source_slot(s, p, sequence, indices.slot);
+  const i64 column =
+      s.accepted ? clamped<i64>(p.accepted.value(indices.accepted), 1, pool.most_accepted) - 1 : 0;
+  return {slot, pool.state.at(slot, 0, column)};
+}
+
+/// Where the sequence's windows go, and which token each one continues.
+class Targets {
+ public:
+  /// Issues the loads, and waits for none.
+  PLAIT_INLINE void read(const step::Protocol& s, const step::Routing& p, int sequence, int count) {
+    indices_ = step::read_token_indices(s, p, sequence, 0);
+    for (int token = 1; s.tree && token < count; ++token) {
+      const int parent = step::parent_of(s, p, p.parents.read(sequence, token), token);
+      parents_ |= static_cast<u64>(parent + 1) << 4 * token;
+    }
+  }
+
+  /// Null to keep none.
+  PLAIT_INLINE char* state(const step::Protocol& s, const step::Routing& p, const Pool& pool,
+                           i64 source) const {
+    const i64 slot = step::destination_slot(s, p, indices_.destination, source);
+    return slot == no_slot ? nullptr : pool.state.at(slot);
+  }
+
+  PLAIT_INLINE char* windows(const step::Protocol& s, const step::Routing& p, const Pool& pool,
+                             i64 source) const {
+    const i64 row = s.snapshots ? step::snapshot_row(p, indices_.snapshot_row, source) : no_slot;
+    return row == no_slot ? nullptr : pool.windows.at(row);
+  }
+
+  PLAIT_INLINE int parent(const step::Protocol& s, int token) const {
+    return s.tree ? static_cast<int>(parents_ >> 4 * token & 15) - 1 : token - 1;
+  }
+
+ private:
+  step::TokenIndices indices_{};
+  u64 parents_ = 0;  // Four bits to a token.
+};
+
+}  // namespace plait::conv

@@ -1,0 +1,44 @@
+// A token's gates, and the norms of its q and k, on the CPU.
+#pragma once
+
+#include <array>
+#include <numeric>
+#include <utility>
+
+#include "cpu/numbers.h"
+#include "ops/delta/recurrence.h"
+#include "ops/step/params.h"
+
+namespace plait::delta {
+
+struct CpuGates {
+  const GateForm& form;
+  const Gates& gates;
+  int key_dim, heads_per_group;
+
+  /// Sets one decay, or `key_dim` if they are per channel. Returns beta.
+  float read(int sequence, i64 token, int head, float* alpha) const {
+    const i64 gap = head / heads_per_group * gates.group_gap;
+    const int count = form.per_channel ? key_dim : 1;
+    std::array<float, step::max_dstate> bias;
+    cpu::widen(form.decay, gates.decay.at(sequence, token, head) + gap, gates.decay.stride[3],
+               count, alpha);
+    cpu::widen(form.dt_bias, gates.dt_bias.at(head), gates.dt_bias.stride[1], count, bias.data());
+    const float A_log = cpu::read(form.A_log, gates.A_log.at(head));
+    for (int n = 0; n < count; ++n) alpha[n] = gates.alpha(form, alpha[n], A_log, bias[n]);
+    return gates.strength(form, cpu::read(form.beta, gates.beta.at(sequence, token, head) + gap));
+  }
+
+  void normalise(float* k, float* q) const {
+    for (const auto& [vector, scale] : {std::pair{k, 1.0F}, {q, gates.scale}}) {
+      std::array<float, 8> squares{};
+      for (int n = 0; n < key_dim; n += 8) {
+        for (int i = 0; i < 8; ++i) squares[i] += vector[n + i] * vector[n + i];
+      }
+      const float factor = scale * unit_scale(form, std::reduce(squares.begin(), squares.end()));
+      for (int n = 0; n < key_dim; ++n) vector[n] *= factor;
+    }
+  }
+};
+
+}  // namespace plait::delta

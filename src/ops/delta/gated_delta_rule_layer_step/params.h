@@ -1,0 +1,12 @@
+// What host and device share: a kernel's compile-time Config and its run-time Params.
+#pragma once
+
+#include "ops/delta/step_params.h"
+#include "ops/layer/params.h"
+
+namespace plait::delta_layer {
+
+using Config = layer::Fused<delta_step::Config>;
+using Params = layer::FusedParams<delta_step::Params>;
+
+}  // namespace plait::delta_layer

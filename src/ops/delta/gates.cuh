@@ -1,0 +1,40 @@
+// One decay on its way in.
+#pragma once
+
+#include "device/memory.cuh"
+#include "ops/delta/recurrence.h"
+
+namespace plait::delta {
+
+/// It loads as a Pending does.
+template <GateForm form>
+struct PendingDecay {
+  Pending<form.decay> given;
+  Pending<form.A_log> A_log;
+  Pending<form.dt_bias> dt_bias;
+
+  PLAIT_INLINE void aim(const Gates& gates, int sequence, i64 token, int group, int head,
+                        int channel) {
+    given = {gates.decay.at(sequence, token, head, channel) + group * gates.group_gap};
+    A_log = {gates.A_log.at(head)};
+    dt_bias = {gates.dt_bias.at(head, channel)};
+  }
+
+  PLAIT_INLINE void prefetch() {
+    given.prefetch();
+    A_log.prefetch();
+    dt_bias.prefetch();
+  }
+
+  PLAIT_INLINE void fetch() {
+    given.fetch();
+    A_log.fetch();
+    dt_bias.fetch();
+  }
+
+  PLAIT_INLINE float alpha(const Gates& gates) const {
+    return gates.alpha(form, given.value(), A_log.value(), dt_bias.value());
+  }
+};
+
+}  // namespace plait::delta

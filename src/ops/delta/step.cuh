@@ -1,0 +1,194 @@
+// The delta rule's part of a decode step (ops/step/walk.cuh): its gates, and its update of a tile.
+//
+// The rows of S are independent, so a team needs only its own: S . k is one sum across its lanes.
+// The norms of q and k ride on the same exchange, and scale sums, never vectors.
+#pragma once
+
+#include "ops/delta/gates.cuh"
+#include "ops/delta/step_params.h"
+#include "ops/step/walk.cuh"
+
+namespace plait::delta_step {
+
+/// Of a row's operands, `rate` is beta, and `decay` is alpha unless that is per channel.
+template <auto c>
+class Gates {
+  using Window = step::Window<c>;
+
+ public:
+  PLAIT_INLINE void aim(const Params& p, const step::Block<c>& block, const Window& window) {
+    const i64 first = window.tokens.first;
+    for_rows(window, [&](int i, int token, int row) {
+      const step::Place place = block.place(row);
+      const char* beta = p.gates.beta.at(block.sequence, first + token, place.head);
+      rows_[i] = {{beta + block.group * p.gates.group_gap}, place.head, place.rows > 0};
+    });
+    for_decays(window, [&](int i, int token, int item) {
+      const int n = c.gates.per_channel ? item % c.padded_dstate() : 0;
+      const int head =
+          c.gates.per_channel ? block.place(0).head + item / c.padded_dstate() : rows_[i].head;
+      decays_[i].pending.aim(p.gates, block.sequence, first + token, block.group, head, n);
+      decays_[i].live = c.gates.per_channel
+                            ? n < c.dstate && head < (block.group + 1) * c.heads_per_group
+                            : rows_[i].live;
+    });
+  }
+
+  template <class Each>
+  PLAIT_INLINE void for_operands(const Window& window, Each each) {
+    for_decays(window, [&](int i, int /*token*/, int /*item*/) {
+      if (decays_[i].live) each(decays_[i].pending);
+    });
+    for_rows(window, [&](int i, int /*token*/, int /*row*/) {
+      if (rows_[i].live) each(rows_[i].beta);
+    });
+  }
+
+  template <class Staged>
+  PLAIT_INLINE void publish(const Params& p, const Window& window, Staged& staged) const {
+    for_decays(window, [&](int i, int token, int item) {
+      const float alpha = decays_[i].pending.alpha(p.gates);
+      if constexpr (c.gates.per_channel) {
+        staged.gates.decays[token][item / c.padded_dstate()][item % c.padded_dstate()] = alpha;
+      } else {
+        staged.rows[token][item].decay = alpha;
+      }
+    });
+    for_rows(window, [&](int i, int token, int row) {
+      staged.rows[token][row].rate = p.gates.strength(c.gates, rows_[i].beta.value());
+    });
+  }
+
+ private:
+  static constexpr int decays =
+      c.gates.per_channel ? c.block_heads() * c.padded_dstate() : c.block_rows();
+
+  template <class Visit>
+  static PLAIT_INLINE void for_rows(const Window& window, Visit visit) {
+    window.template for_share<c.block_rows(), c.warps / 2>(visit);
+  }
+  template <class Visit>
+  static PLAIT_INLINE void for_decays(const Window& window, Visit visit) {
+    window.template for_share<decays, c.warps / 2>(visit);
+  }
+
+  struct Row {
+    Pending<c.gates.beta> beta;
+    int head;
+    bool live;
+  };
+  struct Decay {
+    delta::PendingDecay<c.gates> pending;
+    bool live;
+  };
+
+  Row rows_[Window::share_of(c.block_rows())];
+  Decay decays_[Window::share_of(decays)];
+};
+
+template <auto c>
+class State {
+  using Tile = step::Tile<c>;
+
+ public:
+  PLAIT_INLINE State(const Params& p, const step::Block<c>& block, int first_row)
+      : first_row_(first_row),
+        head_(lesser(block.place(first_row).head - block.place(0).head, c.block_heads() - 1)),
+        scale_(p.gates.scale) {}
+
+  PLAIT_INLINE void restart(const Tile& tile) {
+    Tile::for_each([&](int r, int k) { widen<c.state>(tile.bits[r][k], state_[r][k]); });
+  }
+
+  /// Takes one token, and adds this lane's part of S . q to `sums`. Returns the rounded result.
+  template <class Staged>
+  PLAIT_INLINE Tile advance(const Tile& source, const Staged& staged, int token,
+                            float (&sums)[c.rows]) {
+    if (c.tokens == 1) restart(source);
+    const auto& keys = staged.vectors[token][0];
+    const auto& queries = staged.vectors[token][1];
+    const auto row = [&](int r) -> const auto& {
+      return staged.rows[token][first_row_ + Tile::row(r)];
+    };
+
+    float recalled[c.rows] = {};
+    float key_squares = 0;
+    float query_squares = 0;
+    Tile::for_each([&](int r, int k) {
+#pragma unroll
+      for (int i = 0; i < c.chunk(); ++i) {
+        const float key = keys.beside(Tile::chunk(k), i);
+        if constexpr (c.gates.per_channel) {
+          state_[r][k][i] = __fmul_rn(state_[r][k][i],
+                                      staged.gates.decays[token][head_].beside(Tile::chunk(k), i));
+        } else {
+          state_[r][k][i] = __fmul_rn(state_[r][k][i], row(r).decay);
+        }
+        recalled[r] = fmaf(state_[r][k][i], key, recalled[r]);
+        if (r == 0) key_squares = fmaf(key, key, key_squares);
+        if (r == 0)
+          query_squares = fmaf(queries.beside(Tile::chunk(k), i), queries.beside(Tile::chunk(k), i),
+                               query_squares);
+      }
+    });
+    team_totals<c.lanes, Tile::apart, c.gates.l2_norm>(recalled, key_squares, query_squares);
+
+    const float key_scale = delta::unit_scale(c.gates, key_squares);
+    float written[c.rows];
+#pragma unroll
+    for (int r = 0; r < c.rows; ++r) {
+      written[r] = __fmul_rn(row(r).rate * key_scale, fmaf(recalled[r], -key_scale, row(r).x));
+    }
+    Tile rounded;
+    Tile::for_each([&](int r, int k) {
+#pragma unroll
+      for (int i = 0; i < c.chunk(); ++i) {
+        state_[r][k][i] = fmaf(written[r], keys.beside(Tile::chunk(k), i), state_[r][k][i]);
+        sums[r] = fmaf(state_[r][k][i], queries.beside(Tile::chunk(k), i), sums[r]);
+      }
+      rounded.bits[r][k] = narrow<c.state>(state_[r][k]);
+    });
+    query_scale_ = scale_ * delta::unit_scale(c.gates, query_squares);
+    return rounded;
+  }
+
+  template <class Staged>
+  PLAIT_INLINE float readout(const Staged& /*staged*/, int /*token*/, int /*row*/,
+                             float sum) const {
+    return sum * query_scale_;
+  }
+
+ private:
+  // All the sums go through each exchange together, so that their latencies overlap.
+  template <int lanes, int apart, bool normed>
+  static PLAIT_INLINE void team_totals(float (&rows)[c.rows], float& first, float& second) {
+#pragma unroll
+    for (int distance = lanes / 2 * apart; distance >= apart; distance /= 2) {
+#pragma unroll
+      for (float& sum : rows) sum += __shfl_xor_sync(whole_warp, sum, distance);
+      if (normed) first += __shfl_xor_sync(whole_warp, first, distance);
+      if (normed) second += __shfl_xor_sync(whole_warp, second, distance);
+    }
+  }
+
+  int first_row_, head_;
+  float scale_, query_scale_ = 0;
+  float state_[c.rows][c.chunks_per_lane()][c.chunk()];
+};
+
+template <auto c, bool per_channel = c.gates.per_channel>
+struct Decays {};
+
+template <auto c>
+struct Decays<c, true> {
+  step::Vector<c> decays[c.tokens][c.block_heads()];
+};
+
+template <auto c>
+struct Rule {
+  using Shared = Decays<c>;
+  using Gates = delta_step::Gates<c>;
+  using State = delta_step::State<c>;
+};
+
+}  // namespace plait::delta_step

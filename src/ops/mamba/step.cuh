@@ -1,0 +1,144 @@
+// Mamba's part of a decode step (ops/step/walk.cuh): its gates, and its update of a tile.
+#pragma once
+
+#include "ops/mamba/step_params.h"
+#include "ops/step/walk.cuh"
+
+namespace plait::ssu {
+
+/// Of a row's operands, `decay` is exp(A * dt) if A is tied, `rate` is dt and `skip` is D.
+template <auto c>
+class Gates {
+  using Window = step::Window<c>;
+
+ public:
+  PLAIT_INLINE void aim(const Params& p, const step::Block<c>& block, const Window& window) {
+    for_share(window, [&](int i, int token, int row) {
+      const auto [head, channel, rows] = block.place(row);
+      const i64 t = window.tokens.first + token;
+      rows_[i] = {.dt = {p.dt.at(block.sequence, t, head, channel)},
+                  .dt_bias = {p.dt_bias.at(head, channel)},
+                  .A = {p.A.at(head, channel)},
+                  .D = {p.D.at(head, channel)},
+                  .z = {p.z.at(block.sequence, t, head, channel)},
+                  .live = rows > 0};
+    });
+  }
+
+  template <class Each>
+  PLAIT_INLINE void for_operands(const Window& window, Each each) {
+    for_share(window, [&](int i, int /*token*/, int /*row*/) {
+      Row& row = rows_[i];
+      if (row.live) each(row.dt, row.dt_bias, row.A, row.D, row.z);
+    });
+  }
+
+  template <class Staged>
+  PLAIT_INLINE void publish(const Params& p, const Window& window, Staged& staged) const {
+    for_share(window, [&](int i, int token, int row) {
+      const Row& loaded = rows_[i];
+      auto& to = staged.rows[token][row];
+      const float dt = p.step_size(loaded.dt.value(), loaded.dt_bias.value());
+      to.rate = dt;
+      if (c.tied) to.decay = mamba::decay_of(loaded.A.value(), dt);
+      if (c.D != DType::none) to.skip = loaded.D.value();
+      if (c.z != DType::none) staged.gates.output[token][row] = silu(loaded.z.value());
+    });
+  }
+
+ private:
+  struct Row {
+    Pending<c.dt> dt;
+    Pending<c.dt_bias> dt_bias;
+    Pending<c.tied ? c.A : DType::none> A;
+    Pending<c.D> D;
+    Pending<c.z> z;
+    bool live;
+  };
+
+  template <class Visit>
+  static PLAIT_INLINE void for_share(const Window& window, Visit visit) {
+    window.template for_share<c.block_rows(), c.warps / 2>(visit);
+  }
+
+  Row rows_[Window::share_of(c.block_rows())];
+};
+
+template <auto c>
+class State {
+  using Tile = step::Tile<c>;
+
+ public:
+  PLAIT_INLINE State(const Params& p, const step::Block<c>& block, int first_row)
+      : first_row_(first_row) {
+    if constexpr (!c.tied) {
+      const step::Place place = block.place(first_row);
+      Tile::for_chunks(place, 0, [&](int r, int k, i64 /*offset*/, int bytes) {
+        const int channel = place.channel + Tile::row(r);
+#pragma unroll
+        for (int i = 0; i < c.chunk(); ++i) {
+          const char* address = p.A.at(place.head, channel, Tile::chunk(k) * c.chunk() + i);
+          A_[r][k][i] = i * size_of(c.state) < bytes ? load_float<c.A>(address) : 0;
+        }
+      });
+    }
+  }
+
+  PLAIT_INLINE void restart(const Tile& tile) {
+    Tile::for_each([&](int r, int k) { widen<c.state>(tile.bits[r][k], state_[r][k]); });
+  }
+
+  /// Takes one token, and adds this lane's part of s . C to `sums`. Returns the rounded result.
+  template <class Staged>
+  PLAIT_INLINE Tile advance(const Tile& source, const Staged& staged, int token,
+                            float (&sums)[c.rows]) {
+    Tile rounded;
+    Tile::for_each([&](int r, int k) {
+      // A lone token goes chunk by chunk, so that the tile is never in fp32 all at once.
+      if (c.tokens == 1) widen<c.state>(source.bits[r][k], state_[r][k]);
+      const auto& row = staged.rows[token][first_row_ + Tile::row(r)];
+      const float input = row.rate * row.x;
+#pragma unroll
+      for (int i = 0; i < c.chunk(); ++i) {
+        const float B = staged.vectors[token][0].beside(Tile::chunk(k), i);
+        const float C = staged.vectors[token][1].beside(Tile::chunk(k), i);
+        float decay = row.decay;
+        if constexpr (!c.tied) decay = mamba::decay_of(A_[r][k][i], row.rate);
+        state_[r][k][i] = mamba::advance(state_[r][k][i], decay, input, B);
+        sums[r] = fmaf(state_[r][k][i], C, sums[r]);
+      }
+      rounded.bits[r][k] = narrow<c.state>(state_[r][k]);
+      if (c.tokens == 1) finish_here(rounded.bits[r][k], sums[r]);
+    });
+    return rounded;
+  }
+
+  template <class Staged>
+  PLAIT_INLINE float readout(const Staged& staged, int token, int row, float sum) const {
+    const auto& operands = staged.rows[token][row];
+    return mamba::Readout{c.D == DType::none ? 0 : __fmul_rn(operands.skip, operands.x),
+                          c.z == DType::none ? 1 : staged.gates.output[token][row]}(sum);
+  }
+
+ private:
+  // Keeps the compiler from putting this chunk's work off until its results are used.
+  static PLAIT_INLINE void finish_here(Chunk& chunk, float& sum) {
+    u32* word = chunk.word;
+    asm volatile("" : "+r"(word[0]), "+r"(word[1]), "+r"(word[2]), "+r"(word[3]), "+f"(sum));
+  }
+
+  int first_row_;
+  float state_[c.rows][c.chunks_per_lane()][c.chunk()];
+  float A_[c.tied ? 1 : c.rows][c.chunks_per_lane()][c.chunk()];
+};
+
+template <auto c>
+struct Rule {
+  struct Shared {
+    float output[c.tokens][c.gated_rows()];  ///< silu(z)
+  };
+  using Gates = ssu::Gates<c>;
+  using State = ssu::State<c>;
+};
+
+}  // namespace plait::ssu

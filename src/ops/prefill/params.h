@@ -1,0 +1,28 @@
+// What host and device share for every prefill. Each operation's Params extend these.
+#pragma once
+
+#include "core/packing.h"
+
+namespace plait::prefill {
+
+/// On tensor cores, tokens go in chunks of this many.
+inline constexpr int chunk_tokens = 64;
+
+struct Pool {
+  View<4> view;  ///< The slot, then a state's axes; null if absent.
+  i64 slots;
+};
+
+struct Params {
+  Packing packing;
+  /// A sequence of more than `span` tokens is cut into segments. There is a station at every
+  /// multiple of it in the packed tokens, and each segment has one of its sequence's stations.
+  int span, stations;
+  int checkpoints;  ///< For each sequence.
+  Indices source, destination, has_initial_state;
+  i64 source_slots, pad_slot_id;
+  Pool initial, final, checkpoint;
+  Indices checkpoint_offsets, checkpoint_slots;
+};
+
+}  // namespace plait::prefill

@@ -1,0 +1,117 @@
+// A warp's tile of state in registers, as it is stored.
+#pragma once
+
+#include "ops/step/operands.cuh"
+
+namespace plait::step {
+
+/// Where a tile lies in global memory. `stride` is from one contiguous line to the next.
+struct Lines {
+  char* first;
+  i64 stride;
+};
+
+/// `strides` are those of the state's heads, rows and columns.
+template <auto c>
+PLAIT_INLINE Lines lines_at(char* state, const i64* strides, const Place& place) {
+  const i64 stride = c.dense ? c.line_bytes() : strides[c.transposed ? 2 : 1];
+  const i64 row_stride = c.transposed ? size_of(c.state) : stride;
+  return {state + place.head * strides[0] + place.channel * row_stride, stride};
+}
+
+/// A lane holds chunk `chunk(k)` of row `row(r)`. If the state is transposed, a lane's rows are a
+/// chunk's worth of neighbours: it moves squares, and transposes them in its registers.
+template <auto c>
+struct Tile {
+  static_assert(!c.transposed || (c.rows == c.chunk() && c.stages == 0));
+  /// Between a team's lanes. Neighbouring lanes have neighbouring bytes in either order.
+  static constexpr int apart = c.transposed ? c.teams() : 1;
+
+  Chunk bits[c.rows][c.chunks_per_lane()];
+
+  static PLAIT_INLINE int team() { return c.transposed ? lane_id() % apart : lane_id() / c.lanes; }
+  static PLAIT_INLINE int member() { return lane_id() / apart % c.lanes; }
+  static PLAIT_INLINE int row(int r) {
+    return c.transposed ? team() * c.rows + r : r * c.teams() + team();
+  }
+  static PLAIT_INLINE int turn(int k) {
+    return c.skewed ? static_cast<int>(static_cast<u32>(k + team()) % c.chunks_per_lane()) : k;
+  }
+  static PLAIT_INLINE int chunk(int k) { return turn(k) * c.lanes + member(); }
+
+  /// The bytes from the tile's start to this lane's share of it.
+  static PLAIT_INLINE i64 share(i64 stride) {
+    return c.transposed ? stride * member() * c.rows + team() * 16L
+                        : team() * stride + member() * 16L;
+  }
+
+  /// Calls `visit(r, k)` for each of this lane's chunks.
+  template <class Visit>
+  static PLAIT_INLINE void for_each(Visit visit) {
+#pragma unroll
+    for (int k = 0; k < c.chunks_per_lane(); ++k) {
+#pragma unroll
+      for (int r = 0; r < c.rows; ++r) visit(r, k);
+    }
+  }
+
+  /// Calls `visit(r, k, offset, bytes)` for each of this lane's chunks. `offset` counts from its
+  /// share. `bytes` is the part of the chunk that lies inside the head, and may be 0 or less.
+  template <class Visit>
+  static PLAIT_INLINE void for_chunks(const Place& place, i64 stride, Visit visit) {
+    constexpr bool whole_rows = c.padded_dstate() == c.dstate;
+#pragma unroll
+    for (int r = 0; r < c.rows; ++r) {
+      const bool live = place.rows == c.tile_rows() || row(c.transposed ? 0 : r) < place.rows;
+#pragma unroll
+      for (int k = 0; k < c.chunks_per_lane(); ++k) {
+        const int bytes = whole_rows ? 16 : c.row_bytes() - chunk(k) * 16;
+        const i64 offset = c.transposed ? stride * (k * c.lanes * c.rows + r)
+                                        : stride * r * c.teams() + 16L * turn(k) * c.lanes;
+        visit(r, k, offset, live ? bytes : 0);
+      }
+    }
+  }
+
+  /// Call `arrange` before using the tile.
+  PLAIT_INLINE void load(const char* my_share, i64 stride, const Place& place) {
+    for_chunks(place, stride, [&](int r, int k, i64 offset, int bytes) {
+      bits[r][k] = load_chunk<c.alignment, true>(my_share + offset, bytes);
+    });
+  }
+
+  /// From the order in memory to the order by rows, or back.
+  PLAIT_INLINE void arrange() {
+    if constexpr (c.transposed) {
+#pragma unroll
+      for (int k = 0; k < c.chunks_per_lane(); ++k) {
+        transpose<c.state>([&](int r) -> Chunk& { return bits[r][k]; });
+      }
+    }
+  }
+
+  PLAIT_INLINE void store(const Lines& to, const Place& place) const {
+    Tile stored = *this;
+    stored.arrange();
+    for_chunks(place, to.stride, [&](int r, int k, i64 offset, int bytes) {
+      store_chunk<c.alignment, true>(to.first + share(to.stride) + offset, stored.bits[r][k],
+                                     bytes);
+    });
+  }
+
+  PLAIT_INLINE void load_shared(const char* buffer, const Place& place) {
+    for_chunks(place, c.row_bytes(), [&](int r, int k, i64 offset, int bytes) {
+      bits[r][k] = bytes > 0
+                       ? *reinterpret_cast<const Chunk*>(buffer + share(c.row_bytes()) + offset)
+                       : Chunk{};
+    });
+  }
+
+  PLAIT_INLINE void store_shared(char* buffer, const Place& place) const {
+    for_chunks(place, c.row_bytes(), [&](int r, int k, i64 offset, int bytes) {
+      if (bytes > 0) *reinterpret_cast<Chunk*>(buffer + share(c.row_bytes()) + offset) = bits[r][k];
+    });
+  }
+};
+
+}  // namespace plait::step
