@@ -15,11 +15,9 @@ from plait.bench.workload import Row
 
 
 def measure() -> None:
-    workload = decode.Workload(
-        decode.Row("nemotron-3-nano", "bf16", 1), torch.device("cuda"), layers=1
-    )
+    workload = decode.Row("nemotron-3-nano", "bf16", 1).workload(torch.device("cuda"))
     state, (x, dt, A, B, C, D) = workload.states[0], workload.inputs
-    bias, slots, out = workload.options["dt_bias"], workload.slots, workload.out
+    bias, slots, out = workload.dt_bias, workload.slots, workload.out
 
     def seconds(calls: int) -> float:
         torch.cuda.synchronize()

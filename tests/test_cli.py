@@ -69,9 +69,10 @@ def test_bench_norm(device, capsys):
         ("delta-decode --model kimi-linear olmo-hybrid --state bf16 --batch 1 --tokens 1 2", 4),
         ("layer --model granite-4-350m qwen3.5-35b --state bf16 --batch 2 --tokens 1 2", 4),
         ("conv --model granite-4-350m --batch 2 --length 70", 2),
+        ("delta-prefill --model qwen3.5-122b-tp8 --batch 2 --length 70", 2),
     ],
 )
-def test_bench_the_rest_of_a_decode_layer(device, arguments, count, capsys):
+def test_bench_the_delta_rule_the_convolution_and_the_layers(device, arguments, count, capsys):
     assert main(["bench", "--op", *arguments.split(), "--device", device, "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert len(rows) == count and all(0 < row["error"]["plait"] < 2**-7 for row in rows)

@@ -40,6 +40,13 @@ PREFILL = """
         check(GPU_BACKENDS[{}], call)
 """
 
+DELTA_PREFILL = """
+    from test_delta_rule_prefill import GPU_BACKENDS, check, make_call, make_scenario
+
+    for call in [make_call([65], (1, 1, 72, 120)), make_scenario("checkpoints", (1, 1, 64, 128))]:
+        check(GPU_BACKENDS[{}], call)
+"""
+
 ATTENTION = """
     import test_append_kv as append
     from attention import GPU_BACKENDS, SPLIT, check, every_argument, make_call
@@ -90,6 +97,7 @@ LAYER = """
 PROGRAMS = (
     {"decode": DECODE, "norm": NORM, "delta-rule-and-conv": DELTA_RULE_AND_CONV}
     | {f"layer-{i}": LAYER.format(i) for i in (1, 2)}
+    | {f"delta-prefill-{i}": DELTA_PREFILL.format(i) for i in range(4)}
     | {f"attention-{i}": ATTENTION.format(i) for i in (0, 1)}
     | {f"prefill-{backend}": PREFILL.format(i) for i, backend in enumerate(GPU_BACKENDS)}
 )

@@ -52,6 +52,23 @@ Plan explain(const GatedDeltaRuleUpdateArgs& args, const std::optional<Target>& 
 std::vector<std::string> precompile(const GatedDeltaRuleUpdateArgs& args,
                                     const std::optional<Target>& target = {});
 
+struct GatedDeltaRulePrefillArgs {
+  Tensor q;  ///< [tokens, key_heads, key_dim]
+  Tensor k;  ///< like q
+  Tensor v;  ///< [tokens, heads, value_dim]
+  DeltaRuleGates gates{};
+  PrefillOptions prefill{};           ///< Its states are [slots, heads, value_dim, key_dim]
+  Tensor out;                         ///< like v, and may be v
+  std::optional<Tensor> workspace{};  ///< uint8 [at least the plan's workspace_bytes]
+  std::string_view algorithm = "auto";
+};
+
+/// The recurrence over packed sequences. Asynchronous on a GPU.
+void gated_delta_rule_prefill(const GatedDeltaRulePrefillArgs& args, Stream stream = nullptr);
+Plan explain(const GatedDeltaRulePrefillArgs& args, const std::optional<Target>& target = {});
+std::vector<std::string> precompile(const GatedDeltaRulePrefillArgs& args,
+                                    const std::optional<Target>& target = {});
+
 struct GatedDeltaRuleLayerStepArgs {
   Tensor state;       ///< [slots, heads, value_dim, key_dim], updated in place
   Tensor conv_state;  ///< [slots, channels of q, k and v, columns], likewise

@@ -7,6 +7,7 @@
 #include "ops/conv/causal_conv1d_prefill/operation.h"
 #include "ops/conv/causal_conv1d_update/operation.h"
 #include "ops/delta/gated_delta_rule_layer_step/operation.h"
+#include "ops/delta/gated_delta_rule_prefill/operation.h"
 #include "ops/delta/gated_delta_rule_update/operation.h"
 #include "ops/mamba/mamba2_layer_step/operation.h"
 #include "ops/mamba/selective_state_update/operation.h"
@@ -149,6 +150,19 @@ PLAIT_EXPORT(gated_delta_rule_update) {
   READ_WRITABLE(out);
   read(in, args.step);
   return call<delta_step::Op>(args, in);
+}
+
+PLAIT_EXPORT(gated_delta_rule_prefill) {
+  GatedDeltaRulePrefillArgs args;
+  READ(q);
+  READ(k);
+  READ(v);
+  read(in, args.gates);
+  read(in, args.prefill);
+  READ_WRITABLE(out);
+  READ_WRITABLE(workspace);
+  READ(algorithm);
+  return call<delta_prefill::Op>(args, in);
 }
 
 PLAIT_EXPORT(gated_delta_rule_layer_step) {

@@ -3,7 +3,11 @@
 from plait import compat
 from plait._attention import append_kv, paged_attention
 from plait._conv import causal_conv1d_prefill, causal_conv1d_update
-from plait._delta_rule import gated_delta_rule_layer_step, gated_delta_rule_update
+from plait._delta_rule import (
+    gated_delta_rule_layer_step,
+    gated_delta_rule_prefill,
+    gated_delta_rule_update,
+)
 from plait._mamba import mamba2_layer_step, selective_state_update, ssd_prefill
 from plait._norm import gated_rms_norm
 from plait._plan import Plan, explain, precompile
@@ -18,6 +22,7 @@ __all__ = [
     "copy_states",
     "explain",
     "gated_delta_rule_layer_step",
+    "gated_delta_rule_prefill",
     "gated_delta_rule_update",
     "gated_rms_norm",
     "mamba2_layer_step",

@@ -16,6 +16,7 @@ _BENCHMARKS = {
     "decode": {"state", "batch", "tokens"},
     "prefill": {"state", "batch", "length"},
     "delta-decode": {"state", "batch", "tokens"},
+    "delta-prefill": {"state", "batch", "length"},
     "layer": {"state", "batch", "tokens"},
     "conv": {"batch", "length"},
     "attention": {"cache", "batch", "tokens", "length"},

@@ -1,6 +1,6 @@
 """Gated DeltaNet and KDA."""
 
-from plait._native import Tensor, empty_like, empty_rows, library
+from plait._native import Tensor, empty_like, empty_rows, library, new_workspace
 
 
 def gated_delta_rule_update(
@@ -157,4 +157,66 @@ def gated_delta_rule_layer_step(
         enable_pdl, early_state_load, intermediate_conv_windows, algorithm, ba, z, interleaved,
         alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale, scale, use_qk_l2norm,
     )  # fmt: skip
+    return out
+
+
+def gated_delta_rule_prefill(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    alpha: Tensor | None = None,
+    log_alpha: Tensor | None = None,
+    a: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    beta: Tensor | None = None,
+    b: Tensor | None = None,
+    beta_scale: float = 1.0,
+    scale: float | None = None,
+    use_qk_l2norm: bool = False,
+    query_start_loc: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_states: Tensor | None = None,
+    state_batch_indices: Tensor | None = None,
+    dst_state_batch_indices: Tensor | None = None,
+    pad_slot_id: int = -1,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    checkpoint_states: Tensor | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    algorithm: str = "auto",
+) -> Tensor:
+    """The recurrence of `gated_delta_rule_update` over packed sequences. Returns the output.
+
+    The gates are that function's, with ``tokens`` as their leading axis. The options for offsets,
+    states and checkpoints are those of `ssd_prefill`. States are
+    ``[sequences or slots, heads, value_dim, key_dim]``, contiguous along either of the last two.
+
+    Args:
+        q: ``[tokens, key_heads, key_dim]``.
+        k: Shaped like ``q``.
+        v: ``[tokens, heads, value_dim]``.
+        out: Shaped like ``v``, and may be ``v``. Allocated if absent.
+        workspace: uint8, of at least the plan's ``workspace_bytes``; it may hold anything.
+            Allocated if absent and needed.
+        algorithm: "auto", "wgmma", "mma" or "sequential". KDA runs on the last only.
+
+    Raises:
+        TypeError, ValueError: For a bad argument, before any buffer is touched.
+        RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
+    """
+    if out is None:
+        out = empty_like("v", v)
+    arguments = (
+        q, k, v, alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale, scale,
+        use_qk_l2norm, query_start_loc, initial_states, has_initial_state, final_states,
+        state_batch_indices, dst_state_batch_indices, pad_slot_id, checkpoint_offsets,
+        checkpoint_indices, checkpoint_states, out,
+    )  # fmt: skip
+    if lacking := library.gated_delta_rule_prefill(*arguments, workspace, algorithm):
+        library.gated_delta_rule_prefill(*arguments, new_workspace(v, lacking), algorithm)
     return out

@@ -65,4 +65,9 @@ PLAIT_INLINE void sync_threads() {
   asm volatile("barrier.sync %0, %1;" ::"n"(id), "n"(threads) : "memory");
 }
 
+template <int threads>
+PLAIT_INLINE void sync_threads_as(int id) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "n"(threads) : "memory");
+}
+
 }  // namespace plait

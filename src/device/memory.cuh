@@ -85,9 +85,10 @@ PLAIT_INLINE float load_float(const char* address) {
   return widen<dtype>(load_bits<dtype>(address));
 }
 
-/// Two neighbouring elements, in one access if they are `aligned` to their joint size.
+/// Two neighbouring elements, in one access if they are `aligned` to their joint size. If not,
+/// they may be any `stride` apart.
 template <DType dtype, bool aligned>
-PLAIT_INLINE void load_pair(const char* address, float (&pair)[2]) {
+PLAIT_INLINE void load_pair(const char* address, float (&pair)[2], i64 stride = size_of(dtype)) {
   if constexpr (aligned && size_of(dtype) == 4) {
     asm volatile("ld.global.v2.f32 {%0, %1}, [%2];" : "=f"(pair[0]), "=f"(pair[1]) : "l"(address));
   } else if constexpr (aligned && size_of(dtype) == 2) {
@@ -96,19 +97,19 @@ PLAIT_INLINE void load_pair(const char* address, float (&pair)[2]) {
     pair[1] = widen<dtype>(word, 1);
   } else {
     pair[0] = load_float<dtype>(address);
-    pair[1] = load_float<dtype>(address + size_of(dtype));
+    pair[1] = load_float<dtype>(address + stride);
   }
 }
 
 template <DType dtype, bool aligned>
-PLAIT_INLINE void store_pair(char* address, const float (&pair)[2]) {
+PLAIT_INLINE void store_pair(char* address, const float (&pair)[2], i64 stride = size_of(dtype)) {
   if constexpr (aligned && size_of(dtype) == 4) {
     asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(pair[0]), "f"(pair[1]));
   } else if constexpr (aligned && size_of(dtype) == 2) {
     store_bits<DType::int32>(address, narrow<dtype>(pair[0], pair[1]));
   } else {
     store_float<dtype>(address, pair[0]);
-    store_float<dtype>(address + size_of(dtype), pair[1]);
+    store_float<dtype>(address + stride, pair[1]);
   }
 }
 

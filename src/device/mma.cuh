@@ -117,11 +117,12 @@ struct SynchronousMma {
   template <Lie lie>
   static PLAIT_INLINE void store_block(Panel panel, int block, const u32* words) {
 #pragma unroll
-    for (int i = 4 * block; i < 4 * block + 4; ++i) {
-      u32 word = words[i % 4];
+    for (int part = 0; part < 4; ++part) {
+      const int i = 4 * block + part;
+      u32 word = words[part];
       u32 address = panel.at(Fragment::row(i), i / 2);
       if constexpr (lie == Lie::transposed) {
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+        word = transposed_block(word);
         address = panel.at(i / 2 * 8 + lane_id() / 4, Fragment::first_row() / 8 + i % 2);
       }
       asm volatile("st.shared.b32 [%0], %1;" ::"r"(address + lane_id() % 4 * 4), "r"(word)

@@ -87,6 +87,14 @@ PLAIT_INLINE void widen(const Chunk& chunk, float (&values)[chunk_elements<dtype
   }
 }
 
+/// `condition ? a : b`, which stays a select between registers.
+PLAIT_INLINE float selected(bool condition, float a, float b) {
+  asm("{.reg .pred p; setp.ne.b32 p, %2, 0; selp.f32 %0, %0, %1, p;}"
+      : "+f"(a)
+      : "f"(b), "r"(static_cast<u32>(condition)));
+  return a;
+}
+
 /// `value` as `dtype` would hold it.
 template <DType dtype>
 PLAIT_INLINE float rounded_to(float value) {

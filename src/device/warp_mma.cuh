@@ -24,6 +24,12 @@ PLAIT_INLINE void load_block(u32* word, u32 address) {
   }
 }
 
+/// An 8 x 8 matrix of 16-bit elements.
+PLAIT_INLINE u32 transposed_block(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 /// (`top`; `bottom`) += a * (`b0`; `b1`), a 16 x 16 matrix by a 16 x 8 one. `a` has its quarters
 /// down the rows first, and each half of b is transposed.
 template <DType dtype>

@@ -153,6 +153,20 @@ def delta_rule_step(state: torch.Tensor, **operands: Any) -> tuple[torch.Tensor,
     return (state * q[..., None, :]).sum(-1), state
 
 
+def delta_rule_scan(state: torch.Tensor, **operands: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """One sequence, token by token, from CPU tensors shaped as for `gated_delta_rule_prefill`."""
+    # NumPy, as in `mamba_scan`.
+    q, k, v, alpha, beta = (t[..., None].numpy() for t in delta_rule_operands(**operands))
+    state = state.double().clone(memory_format=torch.contiguous_format)
+    y = torch.empty(v.shape, dtype=torch.float64)
+    running, outputs = state.numpy(), y.numpy()
+    for t in range(len(v)):
+        running *= alpha[t].mT
+        running += beta[t] * (v[t] - running @ k[t]) * k[t].mT
+        outputs[t] = running @ q[t]
+    return y[..., 0], state
+
+
 def attention(
     q: torch.Tensor,
     k: torch.Tensor,

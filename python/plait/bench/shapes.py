@@ -42,6 +42,7 @@ class DeltaRuleShape(NamedTuple):
 DELTA_RULE = {
     "qwen3.5-35b": DeltaRuleShape(16, 32, 128, 128),
     "qwen3.5-27b": DeltaRuleShape(16, 48, 128, 128),
+    "qwen3.5-122b-tp8": DeltaRuleShape(2, 8, 128, 128),
     "olmo-hybrid": DeltaRuleShape(30, 30, 96, 192),
     "kimi-linear": DeltaRuleShape(32, 32, 128, 128),
 }

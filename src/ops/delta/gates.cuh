@@ -32,6 +32,12 @@ struct PendingDecay {
     dt_bias.fetch();
   }
 
+  PLAIT_INLINE float log_alpha(const Gates& gates) const {
+    return gates.log_alpha(form, given.value(), A_log.value(), dt_bias.value());
+  }
+  PLAIT_INLINE float change(const Gates& gates) const {
+    return gates.change(form, given.value(), A_log.value(), dt_bias.value());
+  }
   PLAIT_INLINE float alpha(const Gates& gates) const {
     return gates.alpha(form, given.value(), A_log.value(), dt_bias.value());
   }

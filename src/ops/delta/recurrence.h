@@ -46,6 +46,12 @@ struct Gates {
     return form.linear ? given : exponential(log_alpha(form, given, A_log, dt_bias));
   }
 
+  /// alpha - 1. Rounding an alpha near 1 errs the same way at every token, which adds up over a
+  /// long sequence; its distance from 1 keeps all its digits.
+  PLAIT_INLINE float change(const GateForm& form, float given, float A_log, float dt_bias) const {
+    return form.linear ? given - 1 : expm1f(log_alpha(form, given, A_log, dt_bias));
+  }
+
   PLAIT_INLINE float strength(const GateForm& form, float given) const {
     if (form.beta == DType::none) return 1;
     return form.raw_beta ? beta_scale * sigmoid(given) : given;

@@ -15,6 +15,7 @@ struct Segment {
   int begin, end;
   int first_station;  ///< The sequence's.
   int ordinal;        ///< Among the sequence's segments, or -1 if it is not cut.
+  int count = 1;      ///< Of those.
 };
 
 /// The last sequence that starts at or before `token`. The warp tries 32 at a time.
@@ -56,7 +57,7 @@ PLAIT_INLINE Segment segment_of(const Params& p, int item) {
     return lesser(chunks * greater(i, 0) / count * chunk_tokens, sequence.length);
   };
   const int own = summary ? ordinal - 1 : ordinal;
-  return {sequence, boundary(own), boundary(own + 1), first_station, ordinal};
+  return {sequence, boundary(own), boundary(own + 1), first_station, ordinal, count};
 }
 
 }  // namespace plait::prefill

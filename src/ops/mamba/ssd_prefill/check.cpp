@@ -1,7 +1,6 @@
 #include "ops/mamba/checks.h"
 #include "ops/mamba/ssd_prefill/operation.h"
 #include "ops/prefill/checks.h"
-#include "runtime/tensor_map.h"
 
 namespace plait::ssd {
 namespace {
@@ -46,32 +45,13 @@ void check_operands(const Args& a, const Shape& s, Checker& checker, Params& p) 
   p.out = checker.output("out", a.out, like_x, channels, {&a.x});
 }
 
-void describe_layout(Problem& problem) {
-  const Params& p = problem.params;
-  const Config& c = problem.config;
-  problem.alignment = 16;
-  problem.mappable = true;
-  const auto include = [&](const View<3>& view, const std::array<i64, 3>& shape) {
-    if (shape[2] > 1 && view.stride[2] != size_of(c.input) && shape[0] > 0) problem.strided = true;
-    problem.alignment = lesser(problem.alignment, row_alignment(view));
-    problem.mappable = problem.mappable && fits_tensor_map(view, shape);
-  };
-  include(p.x, problem.channel_shape());
-  include(p.B, problem.vector_shape());
-  include(p.C, problem.vector_shape());
-  include(p.out, problem.channel_shape());
-  if (c.z != DType::none) include(p.z, problem.channel_shape());
-  problem.paired =
-      row_alignment(p.initial.view) >= 2 * size_of(c.initial) &&
-      lesser(row_alignment(p.final.view), row_alignment(p.checkpoint.view)) >= 2 * size_of(c.kept);
-}
-
 }  // namespace
 
 Problem Op::check(const Args& a) {
   const Shape s = read_shape(a);
   Problem problem{};
-  problem.algorithm = static_cast<Algorithm>(choose("algorithm", a.algorithm, algorithm_names));
+  problem.algorithm =
+      static_cast<prefill::Algorithm>(choose("algorithm", a.algorithm, prefill::algorithm_names));
   problem.params.step_size = mamba::check_step_rule(a.dt_softplus, a.dt_limit);
 
   Checker checker;
@@ -96,7 +76,11 @@ Problem Op::check(const Args& a) {
   c.head_dim = static_cast<int>(s.head_dim.size);
   c.dstate = static_cast<int>(s.dstate.size);
   c.heads_per_group = problem.heads / problem.groups;
-  describe_layout(problem);
+  problem.streams = "x, B, C, z and out";
+  if (c.head_dim % 8 != 0 || c.dstate % 8 != 0) {
+    problem.untileable = "tensor cores need head_dim and dstate to be multiples of 8";
+  }
+  describe_layout(c, problem.params, problem);
   return problem;
 }
 

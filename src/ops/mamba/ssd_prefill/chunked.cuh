@@ -8,7 +8,7 @@
 // Bound by memory: the state never leaves the chip, so each input is read once. A block owns one or
 // two units of one group, for a sequence or a segment of it, and has specialised warps:
 //
-//   warpgroup 0   copiers and gaters (feed.cuh)
+//   warpgroup 0   copiers (ops/prefill/copier.cuh) and gaters (gates.cuh)
 //   warpgroup 1   mixers: C * B^T once for the block, and from it each unit's M (mix.cuh)
 //   the others    scanners, a warpgroup for each unit, with S in its accumulators (scan.cuh)
 //
@@ -18,9 +18,9 @@
 // its total decay. In the second, each segment folds the summaries before it into its start.
 #pragma once
 
-#include "ops/mamba/ssd_prefill/feed.cuh"
 #include "ops/mamba/ssd_prefill/mix.cuh"
 #include "ops/mamba/ssd_prefill/scan.cuh"
+#include "ops/prefill/copier.cuh"
 
 namespace plait::ssd {
 
@@ -52,21 +52,13 @@ PLAIT_INLINE void run_chunked(const Params& p) {
   const bool live = segment.sequence.live;
   if (warp < 4) {
     become<c, Mma, Role::feeder>();
-    if (live && warp < 2) Copier<c>(p, memory).run(segment);
-    if (live && warp >= 2 && warp - 2 < c.units) run_gater(p, memory, segment, warp - 2);
+    if (live && warp < 2) prefill::Copier<c, Gates>(p, memory).run(segment);
+    if (live && warp >= 2 && warp - 2 < c.units) run_gater<c>(p, memory, segment, warp - 2);
   } else if (warp < first_scanner) {
     become<c, Mma, Role::mixer>();
     if constexpr (!c.summary) {
       if (live) run_mixer<c, Mma>(p, memory, segment);
-      wait_for_previous_kernel();
-      if (grid_item() < p.stations) return;
-      for_dead_rows(p, grid_item() - p.stations, [&](i64 token) {
-        const int item = thread_id() % warpgroup_size;
-        const Unit<c> unit(item / tile);
-        if (item / tile < c.units && item % tile < unit.channels) {
-          store_bits<c.input>(p.out.at(token, unit.head, unit.channel + item % tile), 0);
-        }
-      });
+      prefill::zero_dead_rows<c>(p);
     }
   } else {
     become<c, Mma, Role::scanner>();

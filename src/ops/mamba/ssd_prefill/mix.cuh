@@ -6,7 +6,7 @@
 #pragma once
 
 #include "device/mma.cuh"
-#include "ops/mamba/ssd_prefill/ring.cuh"
+#include "ops/mamba/ssd_prefill/gates.cuh"
 
 namespace plait::ssd {
 
@@ -19,7 +19,7 @@ PLAIT_INLINE void mix_chunk(const Cursor<c>& cursor, Accumulator& scores) {
     for (int i = 0; i < 4; ++i) {
       words[i] = narrow<c.input>(weighted(4 * block + i, 0), weighted(4 * block + i, 1));
     }
-    Mma::template store_block<Lie::upright>(cursor.mixing(unit), block, words);
+    Mma::template store_block<Lie::upright>(cursor.matrix(unit), block, words);
   };
 
   // What does not depend on the scores is done while the tensor cores work on them.

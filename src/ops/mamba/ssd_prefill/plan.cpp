@@ -1,10 +1,11 @@
 // The figures behind each choice are in docs/performance.md. They are from an H100; other
 // architectures inherit them.
-#include "core/checks.h"
 #include "ops/mamba/ssd_prefill/operation.h"
 
 namespace plait::ssd {
 namespace {
+
+using prefill::Algorithm;
 
 constexpr const char* scope = "ssd";
 constexpr std::array<KernelTemplate, 4> templates{{
@@ -14,45 +15,8 @@ constexpr std::array<KernelTemplate, 4> templates{{
     {"ops/mamba/ssd_prefill/wgmma.cuh", scope, "wgmma"},
 }};
 
-const char* name_of(Algorithm algorithm) { return algorithm_names[static_cast<int>(algorithm)]; }
-
-// Why the algorithm cannot serve the problem, or null if it can.
-const char* refusal(Algorithm algorithm, const Problem& problem, const Target& target) {
-  const Config& c = problem.config;
-  if (target.arch == 0) return "it needs a GPU";
-  if (algorithm == Algorithm::sequential) return nullptr;
-  if (algorithm == Algorithm::wgmma && target.arch != 90) return "it needs sm_90";
-  if (c.input == DType::float32) return "tensor cores need 16-bit inputs";
-  if (c.head_dim % 8 != 0 || c.dstate % 8 != 0) {
-    return "tensor cores need head_dim and dstate to be multiples of 8";
-  }
-  if (problem.strided) return "tensor cores need stride 1 on the last axis of x, B, C, z and out";
-  return nullptr;
-}
-
-Algorithm choose_algorithm(const Problem& problem, const Target& target) {
-  constexpr std::array fastest_first{Algorithm::wgmma, Algorithm::mma, Algorithm::sequential};
-  const auto serves = [&](Algorithm each) { return refusal(each, problem, target) == nullptr; };
-  if (problem.algorithm == Algorithm::automatic) {
-    const auto* found = std::find_if(fastest_first.begin(), fastest_first.end(), serves);
-    return found != fastest_first.end() ? *found : Algorithm::automatic;  // None serves the CPU.
-  }
-  if (serves(problem.algorithm)) return problem.algorithm;
-
-  std::vector<const char*> serving;
-  for (const Algorithm algorithm : fastest_first) {
-    if (serves(algorithm)) serving.push_back(name_of(algorithm));
-  }
-  refuse_algorithm(name_of(problem.algorithm), target, refusal(problem.algorithm, problem, target),
-                   serving);
-}
-
 Launch launch_of(Algorithm algorithm, const Config& c, i64 across, i64 items) {
-  return {.algorithm = name_of(algorithm),
-          .kernel = {templates[static_cast<int>(algorithm)], c},
-          .grid = grid_of(across, items),
-          .threads = c.threads(),
-          .shared_bytes = c.shared_bytes()};
+  return prefill::launch_of(algorithm, templates[static_cast<int>(algorithm)], c, across, items);
 }
 
 int stages_that_fit(const Config& c, const Target& target) {
@@ -73,9 +37,7 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   const Packing& packing = problem.params.packing;
   Config c = problem.config;
   const bool hopper = algorithm == Algorithm::wgmma;
-  c.bulk = hopper && problem.mappable && tune("bulk", 1) != 0;
-  c.alignment = problem.alignment;
-  c.paired = problem.paired;
+  plan_copies(c, problem, algorithm, tune);
 
   // Two units share the traffic and the product of B and C, but halve the blocks.
   const int units = problem.heads * c.head_units();
@@ -88,64 +50,45 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   c.stages = lesser(tune("stages", 4), stages_that_fit(c, target));
 
   const int across = units / c.units;
-  const int span = tune("span", span_of(packing.tokens, across, target));
-  const int stations =
-      span > 0 && packing.tokens > span ? static_cast<int>(ceil_div<i64>(packing.tokens, span)) : 0;
-  Schedule plan{launch_of(algorithm, c, across, stations + packing.sequences_to_visit()),
+  const auto split =
+      prefill::Split::of(packing.tokens, tune("span", span_of(packing.tokens, across, target)));
+  Schedule plan{launch_of(algorithm, c, across, split.stations + packing.sequences_to_visit()),
                 c,
-                span,
-                stations,
+                split,
+                c.summary_bytes(),
+                units,
                 {}};
-  plan.workspace_bytes = c.summary_bytes() * units * stations;
+  plan.workspace_bytes = c.summary_bytes() * units * split.stations;
 
   c.summary = true;
   c.D = c.z = c.kept = DType::none;
   c.stages = stages_that_fit(c, target);
-  plan.summary = launch_of(algorithm, c, across, stations);
+  plan.before[0] = launch_of(algorithm, c, across, split.stations);
   return plan;
 }
 
 }  // namespace
 
 Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
-  const Algorithm algorithm = choose_algorithm(problem, target);
   const Config& c = problem.config;
-  if (target.arch == 0) return {cpu_launch("chunked", tune), c, 0, 0, {}};
+  const Algorithm algorithm = choose_algorithm(c, problem, target);
+  if (target.arch == 0) return Schedule::of(cpu_launch("chunked", tune));
   if (algorithm != Algorithm::sequential) return plan_chunked(algorithm, problem, target, tune);
   const i64 across = i64{problem.heads} * ceil_div(c.head_dim, sequential_tile);
-  return {
-      launch_of(algorithm, c, across, problem.params.packing.sequences_to_visit()), c, 0, 0, {}};
+  return Schedule::of(launch_of(algorithm, c, across, problem.params.packing.sequences_to_visit()));
+}
+
+void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
+  Params p = problem.params;
+  launch_all(problem, plan, p, &p, stream);
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
-  if (target.arch == 0) return {};
-  if (const char* reason = refusal(Algorithm::mma, problem, target)) {
-    return {concat("this runs token by token, since ", reason)};
-  }
-  if (problem.alignment == 16) return {};
-  return {concat("the rows of x, B, C, z or out are aligned to ", problem.alignment,
-                 " bytes only, so they move in pieces of that size, not in bulk")};
+  return notes_of(problem.config, problem, target);
 }
 
 std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*/) {
-  std::vector<Problem> problems;
-  Problem variant = problem;
-  for (const int alignment : {2, 4, 8, 16}) {
-    variant.alignment = alignment;
-    for (const int layout : {0, 1, 2, 3}) {
-      variant.paired = layout % 2 == 0 || (problem.config.initial == DType::none &&
-                                           problem.config.kept == DType::none);
-      variant.mappable = layout / 2 == 0 && alignment == 16;
-      for (const i64 tokens : {i64{1}, i64{1024}, i64{2048}, max_batch}) {
-        variant.params.packing.tokens = tokens;
-        for (const i64 sequences : {i64{1}, max_batch}) {
-          variant.params.packing.sequences = static_cast<int>(sequences);
-          problems.push_back(variant);
-        }
-      }
-    }
-  }
-  return problems;
+  return traffic_of(problem);
 }
 
 }  // namespace plait::ssd

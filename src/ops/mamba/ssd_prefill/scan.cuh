@@ -1,8 +1,8 @@
 // The scanners: a warpgroup that carries one unit's state through the chunks, and makes its output.
 #pragma once
 
-#include "ops/mamba/ssd_prefill/carry.cuh"
-#include "ops/mamba/ssd_prefill/ring.cuh"
+#include "ops/mamba/ssd_prefill/gates.cuh"
+#include "ops/mamba/ssd_prefill/summary.cuh"
 
 namespace plait::ssd {
 
@@ -35,15 +35,15 @@ class Scanner {
         [&](char* slot, const Pool& pool) {
           if constexpr (c.kept != DType::none) state_.store(slot, pool, unit_);
         });
-    if (c.summary) state_.store_summary(summary(segment, segment.ordinal), log_decay_);
+    if (c.summary) summary(segment, segment.ordinal).store(state_, log_decay_);
   }
 
  private:
   // A large state leaves registers for only two of its panels in 16 bits at a time.
   static constexpr bool rounds_ahead = Mma::asynchronous && c.panels() <= 2 && !c.summary;
 
-  PLAIT_INLINE char* summary(const Segment& segment, int ordinal) const {
-    return p_.summaries.at(segment.first_station + ordinal, unit_.index);
+  PLAIT_INLINE Summary<c> summary(const Segment& segment, int ordinal) const {
+    return Summary<c>(p_.summaries.at(segment.first_station + ordinal, unit_.index));
   }
 
   // A cut sequence's first summary is its initial state. Only that copy is safe to read in the
@@ -58,15 +58,10 @@ class Scanner {
     wait_for_previous_kernel();  // Every write of this launch comes after a scanner's.
 #pragma unroll 1
     for (int i = initial != nullptr ? 0 : 1; i <= segment.ordinal; ++i)
-      state_.advance(summary(segment, i));
+      summary(segment, i).advance(state_);
   }
 
   PLAIT_INLINE const Gates& gates() const { return cursor_->gates[in_block_]; }
-
-  PLAIT_INLINE void pin_state() {
-#pragma unroll
-    for (Accumulator& panel : state_.panels) Mma::pin(panel);
-  }
 
   // Decays S, and returns the left factor of what the chunk adds to it.
   PLAIT_INLINE Packed prepare_update(const Packed& x) {
@@ -78,7 +73,7 @@ class Scanner {
     });
     state_.scale(gates().decay);
     Mma::pin(weighted);
-    pin_state();
+    state_.template pin<Mma>();
     return weighted;
   }
 
@@ -95,7 +90,7 @@ class Scanner {
     log_decay_ += gates().log_decay;
     start_update(prepare_update(load_packed<Lie::transposed>(cursor_.x(in_block_))));
     Mma::template wait<0>();
-    pin_state();
+    state_.template pin<Mma>();
   }
 
   PLAIT_INLINE void round_state(int panel) {
@@ -137,10 +132,10 @@ class Scanner {
     Mma::pin(y);
 
     Mma::begin();
-    Mma::template multiply<Lie::transposed>(y, x, cursor_.mixing(in_block_));
+    Mma::template multiply<Lie::transposed>(y, x, cursor_.matrix(in_block_));
     Mma::commit();
     Mma::template wait<1>();
-    pin_state();
+    state_.template pin<Mma>();
     round_ahead();
     Mma::template wait<0>();
     Mma::pin(y);
@@ -161,7 +156,7 @@ class Scanner {
   Cursor<c> cursor_;
   int in_block_;
   Unit<c> unit_;
-  Carry<c> state_;
+  prefill::Carry<c> state_;
   Packed rounded_[c.panels()];
   float D_[2];
   float log_decay_ = 0;

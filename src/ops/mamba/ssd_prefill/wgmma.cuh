@@ -9,12 +9,7 @@ namespace plait::ssd {
 
 template <Config c>
 PLAIT_INLINE void wgmma(const Params& p) {
-  if (c.bulk && thread_id() == 0) {
-    prefetch_map(p.x_map);
-    prefetch_map(p.B_map);
-    if (!c.summary) prefetch_map(p.C_map);
-    if (!c.summary) prefetch_map(p.out_map);
-  }
+  prefill::prefetch_maps<c>(p);
   run_chunked<c, WarpgroupMma<c.input>>(p);
 }
 

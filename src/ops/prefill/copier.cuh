@@ -1,19 +1,18 @@
-// The warps that feed the ring: two copiers, which also carry the outputs away, and a gater for
-// each unit.
+// The two warps that fill the ring's panels, and carry the outputs away.
 #pragma once
 
 #include "device/bulk_copy.cuh"
-#include "device/reduce.cuh"
-#include "ops/mamba/ssd_prefill/ring.cuh"
+#include "ops/prefill/ring.cuh"
 
-namespace plait::ssd {
+namespace plait::prefill {
 
 /// A short chunk never goes by tensor map, whose box would take in a neighbour's rows: a NaN there
 /// would survive any mask, and the store would overwrite them.
-template <Config c>
+template <auto c, class Gates>
 class Copier {
  public:
-  PLAIT_INLINE Copier(const Params& p, RingMemory<c>& memory) : p_(p), cursor_(memory) {}
+  PLAIT_INLINE Copier(const TiledParams& p, RingMemory<c, Gates>& memory)
+      : p_(p), cursor_(memory) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
     for_chunks<c>(p_, segment, [&](int token, int length) {
@@ -36,8 +35,6 @@ class Copier {
   struct Run {
     int token, length;
   };
-
-  static constexpr int loaded_panels = c.stage_panels() - (c.summary ? 0 : c.units);
 
   static PLAIT_INLINE bool leader() { return thread_id() == 0; }
 
@@ -75,7 +72,7 @@ class Copier {
       box_load(to.address, map, token, head, column, cursor_->filled);
     };
     if (leader()) {
-      cursor_->filled.arrive_expecting(loaded_panels * Panel::bytes);
+      cursor_->filled.arrive_expecting(c.loaded_panels() * Panel::bytes);
       for_group_panels(load);
     }
     finish_store();
@@ -132,75 +129,33 @@ class Copier {
     sync_threads<1, copy_threads>();
   }
 
-  const Params& p_;
-  Cursor<c> cursor_;
+  const TiledParams& p_;
+  Cursor<c, Gates> cursor_;
   Run in_ring_[c.stages] = {};  // Oldest first.
   PanelCopier<c.alignment, copy_threads> panels_{threadIdx.x};
 };
 
-/// A lane has two tokens of each chunk.
-template <Config c>
-PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segment& segment,
-                            int unit) {
-  // Beyond this a state is gone anyway, and a larger step would swallow the later ones' digits.
-  constexpr float steepest = -48;
-  const int head = Unit<c>(unit).head;
-  const int end = segment.sequence.first + segment.end;
-  Cursor<c> cursor(memory);
+template <auto c>
+PLAIT_INLINE void prefetch_maps(const TiledParams& p) {
+  if (!c.bulk || thread_id() != 0) return;
+  prefetch_map(p.x_map);
+  prefetch_map(p.B_map);
+  if (!c.summary) prefetch_map(p.C_map);
+  if (!c.summary) prefetch_map(p.out_map);
+}
 
-  Pending<c.dt> raw[2];
-  const auto fetch = [&](int token) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      raw[i].address = p.dt.at(lesser(token + 2 * lane_id() + i, end - 1), head);
-      raw[i].fetch();
+/// One warpgroup zeroes the block's channels of the rows that fall to it.
+template <auto c>
+PLAIT_INLINE void zero_dead_rows(const TiledParams& p) {
+  wait_for_previous_kernel();
+  if (grid_item() < p.stations) return;
+  for_dead_rows(p, grid_item() - p.stations, [&](i64 token) {
+    const int item = thread_id() % warpgroup_size;
+    const Unit<c> unit(item / tile);
+    if (item / tile < c.units && item % tile < unit.channels) {
+      store_bits<c.input>(p.out.at(token, unit.head, unit.channel + item % tile), 0);
     }
-  };
-  if (segment.begin < segment.end) fetch(segment.sequence.first + segment.begin);
-  const float A = load_float<c.A>(p.A.at(head)) * log2_e;
-  const float dt_bias = load_float<c.dt_bias>(p.dt_bias.at(head));
-
-  for_chunks<c>(p, segment, [&](int token, int length) {
-    Gates::Mixing mixing;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const bool live = 2 * lane_id() + i < length;
-      mixing.dt[i] = live ? p.step_size(raw[i].value(), dt_bias) : 0;
-      mixing.sum[i] = live ? greater(A * mixing.dt[i], steepest) : 0;
-    }
-    fetch(token + length);
-    // Neighbouring units share dt's lines, so between them they prefetch the even and odd tokens.
-    const int ahead = token + 4 * tile + 2 * lane_id() + Unit<c>(unit).index % 2;
-    Pending<c.dt>{p.dt.at(lesser(ahead, end - 1), head)}.prefetch();
-    issue_loads_now();
-
-    const float second = mixing.sum[1];
-    mixing.sum[1] = running_sum(mixing.sum[0] + second);
-    mixing.sum[0] = mixing.sum[1] - second;
-    const float total = __shfl_sync(whole_warp, mixing.sum[1], warp_size - 1);
-    const float block_sum = __shfl_sync(whole_warp, mixing.sum[1], lane_id() | 7);
-    Gates::Scaling scaling;
-    Gates::ToBlockEnd to_block_end;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      scaling.entry[i] = power_of_2(mixing.sum[i]);
-      to_block_end.dt[i] = power_of_2(block_sum - mixing.sum[i]) * mixing.dt[i];
-      scaling.exit[i] = power_of_2(total - mixing.sum[i]) * mixing.dt[i];
-    }
-
-    if (cursor.lap() > 0) cursor->done.wait(cursor.lap() - 1);
-    Gates& gates = cursor->gates[unit];
-    gates.mixing[lane_id()] = mixing;
-    gates.scaling[lane_id()] = scaling;
-    gates.to_block_end[lane_id()] = to_block_end;
-    if (lane_id() % 8 == 7) gates.block_sums[lane_id() / 8] = block_sum;
-    if (lane_id() == warp_size - 1) {
-      gates.log_decay = total;
-      gates.decay = scaling.entry[1];
-    }
-    cursor->filled.arrive();
-    cursor.next();
   });
 }
 
-}  // namespace plait::ssd
+}  // namespace plait::prefill

@@ -1,0 +1,142 @@
+"""The workload of `gated_delta_rule_prefill`: its rows, its tensors and its contenders."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import plait
+from plait.bench.reference import delta_rule_scan
+from plait.bench.scan import ScanRow, ScanWorkload
+from plait.bench.shapes import DELTA_RULE, KDA, RAGGED
+from plait.bench.workload import Call, NotRun, models, peer_function, prompts
+
+OPERATION = "gated_delta_rule_prefill"
+
+
+@dataclasses.dataclass(frozen=True)
+class Row(ScanRow):
+    l2_norm: int = 1
+
+    @property
+    def series(self) -> str:
+        return super().series + ("" if self.l2_norm else ", no L2 norm")
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return super().fields | {"l2 norm": "yes" if self.l2_norm else "no"}
+
+    def workload(self, device: torch.device) -> "Workload":
+        return Workload(self, device)
+
+
+class Workload(ScanWorkload):
+    """Ready gates in fp32, as the peers take them. Heads range from no decay to a fast one."""
+
+    #: Six roundings to bf16 on the way through tensor cores. The peers round q and k once more.
+    tolerance, peer_tolerance = 6e-3, 8e-3
+
+    def __init__(self, row: Row, device: torch.device) -> None:
+        key_heads, heads, key_dim, value_dim = DELTA_RULE[row.model]
+        super().__init__(row, device, (heads, value_dim, key_dim))
+        self.l2_norm, self.per_channel, tokens = (
+            bool(row.l2_norm),
+            row.model in KDA,
+            sum(row.lengths),
+        )
+        rates = torch.logspace(-4, 0, heads, device=device)[:, None]
+
+        def one_layer() -> dict[str, torch.Tensor]:
+            q, k = torch.nn.functional.normalize(self.random(2, tokens, key_heads, key_dim), dim=-1)
+            decays = torch.rand(tokens, heads, key_dim if self.per_channel else 1, device=device)
+            gates = {
+                "log_alpha": (-rates * decays).squeeze(-1),
+                "beta": torch.rand(tokens, heads, device=device),
+            }
+            return {"q": q, "k": k, "v": self.random(tokens, heads, value_dim)} | gates
+
+        self.inputs = [one_layer() for _ in range(self.layers)]
+        self.bytes_moved = sum(t.nbytes for t in (*self.inputs[0].values(), self.out, self.final))
+
+    def plait(self, **options: Any) -> Call:
+        options |= {
+            "query_start_loc": self.offsets,
+            "final_states": self.final,
+            "out": self.out,
+            "use_qk_l2norm": self.l2_norm,
+        }
+        layers = [options | inputs for inputs in self.inputs]
+        return lambda i: (plait.gated_delta_rule_prefill(**layers[i]), self.final)
+
+    def contenders(self) -> Iterator[tuple[str, Call]]:
+        return itertools.islice(super().contenders(), 1 if self.per_channel else None)
+
+    def peers(self) -> dict[str, Callable[[], list[Call]]]:
+        return (
+            {"flashinfer": self._flashinfer, "fla": self._fla} if self.device.type == "cuda" else {}
+        )
+
+    @functools.cached_property
+    def reference(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        sample = {name: t[:, [0, -1]].cpu() for name, t in self.inputs[0].items()}
+        sample["v"] = sample["v"][..., ::8]
+        zero = torch.zeros(*sample["v"].shape[1:], sample["k"].shape[-1])
+        return [
+            delta_rule_scan(
+                zero, use_qk_l2norm=self.l2_norm, **{name: t[rows] for name, t in sample.items()}
+            )
+            for rows in itertools.starmap(slice, itertools.pairwise(self.bounds))
+        ]
+
+    def _flashinfer(self) -> list[Call]:
+        scan = peer_function("flashinfer.gdn_prefill", "chunk_gated_delta_rule")
+        if self.per_channel:
+            raise NotRun("this kernel has no KDA")
+        layers = [(t["q"], t["k"], t["v"], t["log_alpha"].exp(), t["beta"]) for t in self.inputs]
+        options = {
+            "output_final_state": True,
+            "cu_seqlens": self.offsets.long(),
+            "use_qk_l2norm_in_kernel": self.l2_norm,
+        }
+        options |= {
+            "output": self.out,
+            "output_state": self.final,
+            "max_seqlen": max(self.row.lengths),
+        }
+
+        def with_split(use_cp: Any) -> Call:
+            return lambda i: scan(*layers[i], use_cp=use_cp, **options)
+
+        return [with_split(use_cp) for use_cp in ("auto", False)]
+
+    def _fla(self) -> list[Call]:
+        if self.per_channel:
+            scan = peer_function("fla.ops.kda", "chunk_kda")
+        else:
+            scan = peer_function("fla.ops.gated_delta_rule", "chunk_gated_delta_rule")
+        even = len(set(self.row.lengths)) == 1
+        batch = len(self.row.lengths) if even else 1
+        layers = [[t.unflatten(0, (batch, -1)) for t in inputs.values()] for inputs in self.inputs]
+        options: dict[str, Any] = {
+            "output_final_state": True,
+            "use_qk_l2norm_in_kernel": self.l2_norm,
+        }
+        options["cu_seqlens"] = None if even else self.offsets.long()
+
+        def call(i: int) -> tuple[torch.Tensor, torch.Tensor]:
+            out, final = scan(*layers[i], **options)
+            return out, final.mT
+
+        return [call]
+
+
+def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
+    # The peers tune themselves on the first row, so it is a typical one.
+    lengths = prompts(options, on_gpu, [(1024,) * 8, (512,), (8192,), (32768,), RAGGED])
+    names = models(options, DELTA_RULE) or ["qwen3.5-35b", "qwen3.5-122b-tp8"]
+    cases = itertools.product(names, options.state or ["fp32"], (1, 0), lengths)
+    return [Row(model, state, prompt, norm) for model, state, norm, prompt in cases]

@@ -1,0 +1,78 @@
+// The recurrence over a chunk of 64 tokens is a triangular solve and five matrix products. With
+// g(i) the sum of log alpha up to token i, D[i, j] = exp(g(i) - g(j)), and the state S as [V, K]:
+//
+//   N[i, j] = -beta[i] * (k[i] . k[j]) * D[i, j]   for j < i;   T = (I - N)^-1 * diag(beta)
+//   M[i, j] = (q[i] . k[j]) * D[i, j]              for j <= i
+//   U^T     = (V^T - (S * K^T) * exp(g)) * T^T     what each token writes
+//   O^T     = (S * Q^T) * exp(g) + U^T * M^T
+//   S       = S * exp(g(last)) + (U^T * exp(g(last) - g)) * K
+//
+// The norms of q and k scale rows and columns of these, so q and k are used as they came.
+//
+// The state never leaves the chip. A block owns one or two units of one head, for a sequence or a
+// segment of it, and has specialised warps:
+//
+//   warpgroup 0   copiers (ops/prefill/copier.cuh) and a gater (gates.cuh)
+//   1 or 2 more   solvers, which do not need S and so run ahead (solve.cuh)
+//   the others    scanners, a warpgroup for each unit, with S in its accumulators (scan.cuh)
+//
+// A long sequence is cut exactly. A segment takes S to S * P + Z. A first launch finds Z by
+// starting from zero, and P by starting from the identity with v = 0. A second chains those into
+// each segment's start (chain.cuh), and the third runs the segments.
+#pragma once
+
+#include "ops/delta/gated_delta_rule_prefill/scan.cuh"
+#include "ops/delta/gated_delta_rule_prefill/solve.cuh"
+#include "ops/prefill/copier.cuh"
+
+namespace plait::delta_prefill {
+
+enum class Role { feeder, solver, scanner };
+
+/// Where the hardware allows, moves registers to the scanners.
+template <Config c, class Mma, Role role>
+PLAIT_INLINE void become() {
+  constexpr int at_launch = 65536 / c.threads() / 8 * 8;
+  constexpr int alone[] = {96, 152, 256};
+  constexpr int two_solvers[] = {56, 120, 216};
+  constexpr int two_units[] = {48, 112, 176};
+  constexpr auto index = static_cast<int>(role);
+  constexpr int with_one_solver = c.units == 2 ? two_units[index] : alone[index];
+  Mma::template change_registers<at_launch,
+                                 (c.solvers == 2 ? two_solvers[index] : with_one_solver)>();
+}
+
+template <Config c>
+struct Memory {
+  RingMemory<c> ring;
+  Triangle triangles[c.solvers];
+};
+
+template <Config c, class Mma>
+PLAIT_INLINE void run_chunked(const Params& p) {
+  static_assert(sizeof(Memory<c>) <= c.shared_bytes() && c.units + c.solvers <= 3 &&
+                c.solvers <= c.stages);
+  auto& memory = shared_in_register<Memory<c>>();
+  memory.ring.init();
+  Mma::share_writes();
+  if (c.summary) release_next_kernel();
+  const Segment segment = prefill::segment_of<c.summary>(p, grid_item());
+  __syncthreads();
+
+  const int warp = uniform_warp_id();
+  const bool live = segment.sequence.live && (!c.summary || segment.ordinal > 0);
+  if (warp < 4) {
+    become<c, Mma, Role::feeder>();
+    if (live && warp < 2) prefill::Copier<c, Gates>(p, memory.ring).run(segment);
+    if (live && warp == 2) run_gater<c>(p, memory.ring, segment);
+  } else if (const int index = warp / 4 - 1; index < c.solvers) {
+    become<c, Mma, Role::solver>();
+    if (live) Solver<c, Mma>(p, memory.ring, memory.triangles[index], index).run(segment);
+    if (!c.summary && index == 0) prefill::zero_dead_rows<c>(p);
+  } else {
+    become<c, Mma, Role::scanner>();
+    if (live) Scanner<c, Mma>(p, memory.ring, index - c.solvers).run(segment);
+  }
+}
+
+}  // namespace plait::delta_prefill

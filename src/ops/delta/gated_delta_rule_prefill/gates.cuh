@@ -1,0 +1,96 @@
+// The gater: a warp that works out each chunk's decays and strengths.
+#pragma once
+
+#include "device/reduce.cuh"
+#include "ops/delta/gated_delta_rule_prefill/params.h"
+#include "ops/delta/gates.cuh"
+#include "ops/prefill/ring.cuh"
+
+namespace plait::delta_prefill {
+
+/// One chunk's. Decays are in log2. Past the chunk's end, alpha is 1 and beta 0.
+struct Gates {
+  /// A pair of neighbouring tokens, as a lane holds them.
+  struct alignas(16) Keys {
+    float sum[2];    ///< Of the log decays up to and including this token.
+    float scale[2];  ///< Of k, from the solver.
+  };
+
+  Keys keys[tile / 2];
+  alignas(8) float beta[tile];
+  // From the solver. Each is a decay times the scale of k or of q.
+  alignas(8) float recall[tile];   ///< From the chunk's start through this token, for k.
+  alignas(8) float readout[tile];  ///< The same, for q.
+  alignas(8) float exit[tile];     ///< From this token to the chunk's end, for k.
+  float log_decay, decay;          ///< Over the whole chunk.
+};
+
+/// The values beside a lane's pair `i` of an accumulator whose columns are tokens.
+struct alignas(8) Pair {
+  float value[2];
+
+  static PLAIT_INLINE Pair at(const float* by_token, int i) {
+    return *reinterpret_cast<const Pair*>(by_token + Fragment::column(i));
+  }
+};
+
+template <Config c>
+using RingMemory = prefill::RingMemory<c, Gates>;
+template <Config c>
+using Cursor = prefill::Cursor<c, Gates>;
+using prefill::Segment;
+
+/// A lane has two tokens of each chunk.
+template <Config c>
+PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segment& segment) {
+  const int head = prefill::Unit<c>(0).head;
+  const int end = segment.sequence.first + segment.end;
+  Cursor<c> cursor(memory);
+
+  Pending<c.gates.decay> decays[2];
+  Pending<c.gates.beta> strengths[2];
+  const auto fetch = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int token = lesser(first + 2 * lane_id() + i, end - 1);
+      decays[i].address = p.gates.decay.at(0, token, head);
+      strengths[i].address = p.gates.beta.at(0, token, head);
+      decays[i].fetch();
+      strengths[i].fetch();
+    }
+  };
+  if (segment.begin < segment.end) fetch(segment.sequence.first + segment.begin);
+  const float A_log = load_float<c.gates.A_log>(p.gates.A_log.at(head));
+  const float dt_bias = load_float<c.gates.dt_bias>(p.gates.dt_bias.at(head));
+
+  prefill::for_chunks<c>(p, segment, [&](int token, int length) {
+    float sum[2];
+    float beta[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const bool live = 2 * lane_id() + i < length;
+      const float log_alpha = p.gates.log_alpha(c.gates, decays[i].value(), A_log, dt_bias);
+      sum[i] = live ? greater(log_alpha * log2_e, prefill::steepest) : 0;
+      beta[i] = live ? p.gates.strength(c.gates, strengths[i].value()) : 0;
+    }
+    fetch(token + length);
+    issue_loads_now();
+    const float second = sum[1];
+    sum[1] = running_sum(sum[0] + second);
+    sum[0] = sum[1] - second;
+
+    if (cursor.lap() > 0) cursor->done.wait(cursor.lap() - 1);
+    Gates& gates = cursor->gates[0];
+    gates.keys[lane_id()] = {{sum[0], sum[1]}, {1, 1}};
+    gates.beta[2L * lane_id()] = beta[0];
+    gates.beta[2 * lane_id() + 1] = beta[1];
+    if (lane_id() == warp_size - 1) {
+      gates.log_decay = sum[1];
+      gates.decay = power_of_2(sum[1]);
+    }
+    cursor->filled.arrive();
+    cursor.next();
+  });
+}
+
+}  // namespace plait::delta_prefill

@@ -1,0 +1,112 @@
+// The figures behind each choice are in docs/performance.md. They are from an H100; other
+// architectures inherit them.
+#include "ops/delta/gated_delta_rule_prefill/operation.h"
+
+namespace plait::delta_prefill {
+namespace {
+
+using prefill::Algorithm;
+
+constexpr const char* scope = "delta_prefill";
+constexpr std::array<KernelTemplate, 4> templates{{
+    {},
+    {"ops/delta/gated_delta_rule_prefill/sequential.cuh", scope, "sequential"},
+    {"ops/delta/gated_delta_rule_prefill/mma.cuh", scope, "mma"},
+    {"ops/delta/gated_delta_rule_prefill/wgmma.cuh", scope, "wgmma"},
+}};
+constexpr KernelTemplate chain{"ops/delta/gated_delta_rule_prefill/chain.cuh", scope, "chain"};
+
+Launch launch_of(Algorithm algorithm, const Config& c, i64 across, i64 items) {
+  return prefill::launch_of(algorithm, templates[static_cast<int>(algorithm)], c, across, items);
+}
+
+// The most tokens that one block should run alone, or 0 if no sequence is worth cutting.
+int span_of(const Packing& packing, int blocks, const Target& target) {
+  // A summary costs more than its segment does, so a few segments gain nothing. Each also adds a
+  // link to the chain, and a state to the workspace.
+  const int segments = lesser(target.sm_count / blocks, 16);
+  if (segments < 6 || packing.tokens < 2048) return 0;
+  i64 span = greater<i64>(ceil_div<i64>(packing.tokens, segments), 512);
+  // Even sequences that fill the GPU by themselves stay whole.
+  if (packing.sequences * 4 > segments)
+    span = greater(span, ceil_div<i64>(packing.tokens, packing.sequences));
+  return static_cast<int>(round_up<i64>(span, tile));
+}
+
+// Two units share the solve, but halve the blocks. One leaves registers for a second solver.
+Launch plan_pass(Algorithm algorithm, Config& c, int heads, i64 busy_items, i64 items,
+                 const Target& target, const Tuning& tune) {
+  const bool hopper = algorithm == Algorithm::wgmma;
+  const int units = heads * c.covered_units();
+  const bool can_pair = hopper && c.panels() <= 2 && c.covered_units() % 2 == 0;
+  c.units = can_pair ? tune(c.summary ? "summary_units" : "units",
+                            units * busy_items > target.sm_count ? 2 : 1)
+                     : 1;
+  c.solvers = hopper && c.units == 1 && c.panels() <= 2 ? tune("solvers", 2) : 1;
+  c.stages =
+      clamped((target.shared_bytes - c.scratch_bytes()) / c.stage_bytes(), 1, tune("stages", 4));
+  // A solver that is a whole lap ahead would mistake the lap that it waits for.
+  c.solvers = lesser(c.solvers, c.stages);
+  return launch_of(algorithm, c, units / c.units, items);
+}
+
+Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target& target,
+                      const Tuning& tune) {
+  const Packing& packing = problem.params.packing;
+  Config c = problem.config;
+  plan_copies(c, problem, algorithm, tune);
+  const int blocks = problem.heads *
+                     (algorithm == Algorithm::wgmma ? ceil_div(c.head_units(), 2) : c.head_units());
+  const auto split =
+      prefill::Split::of(packing.tokens, tune("span", span_of(packing, blocks, target)));
+  Schedule plan = Schedule::of(
+      plan_pass(algorithm, c, problem.heads, greater(packing.sequences, split.stations),
+                split.stations + packing.sequences_to_visit(), target, tune));
+  plan.config = static_cast<const prefill::Config&>(c);
+  plan.split = split;
+
+  c.summary = true;
+  c.initial = c.kept = DType::none;
+  c.paired = true;
+  plan.before[0] =
+      plan_pass(algorithm, c, problem.heads, split.stations - 1, split.stations, target, tune);
+  plan.summary_bytes = i64{tile} * c.summary_row_bytes();
+  plan.summary_units = problem.heads * c.covered_units();
+  plan.workspace_bytes = plan.summary_bytes * plan.summary_units * split.stations;
+
+  Config links{};
+  links.initial = problem.config.initial;
+  links.head_dim = c.head_dim;
+  links.dstate = c.dstate;
+  links.summary = links.chaining = true;
+  plan.before[1] =
+      prefill::launch_of(algorithm, chain, links,
+                         i64{problem.heads} * c.head_units() * (tile / chain_rows), split.stations);
+  return plan;
+}
+
+}  // namespace
+
+Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
+  const Config& c = problem.config;
+  const Algorithm algorithm = choose_algorithm(c, problem, target);
+  if (target.arch == 0) return Schedule::of(cpu_launch("sequential", tune));
+  if (algorithm != Algorithm::sequential) return plan_chunked(algorithm, problem, target, tune);
+  const i64 across = i64{problem.heads} * ceil_div(c.head_dim, sequential_tile);
+  return Schedule::of(launch_of(algorithm, c, across, problem.params.packing.sequences_to_visit()));
+}
+
+void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
+  Params p = problem.params;
+  launch_all(problem, plan, p, &p, stream);
+}
+
+std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
+  return notes_of(problem.config, problem, target);
+}
+
+std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*/) {
+  return traffic_of(problem);
+}
+
+}  // namespace plait::delta_prefill
