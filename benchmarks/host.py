@@ -10,7 +10,7 @@ import time
 import torch
 
 import plait
-from plait.bench import attention, decode, prefill
+from plait.bench import attention, decode, delta_prefill, prefill
 from plait.bench.workload import Row
 
 
@@ -36,6 +36,7 @@ def measure() -> None:
 
     rows: dict[str, Row] = {
         "prefill": prefill.Row("nemotron-3-nano", "fp32", (8192,)),
+        "delta prefill": delta_prefill.Row("qwen3.5-122b-tp8", "fp32", (8192,)),
         "attention": attention.Row("nemotron-3-nano", "fp8", (8192,), 4, sinks=True),
     }
     for name, row in rows.items():

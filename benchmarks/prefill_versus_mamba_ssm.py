@@ -7,6 +7,7 @@ import torch
 
 from plait.bench import prefill
 from plait.bench.reference import mamba_scan, relative_error
+from plait.bench.timing import peak_mebibytes
 
 #: Tokens, A, and the size of one dt in every 100.
 CASES = {
@@ -57,15 +58,11 @@ def print_errors() -> None:
 def print_memory() -> None:
     print("MiB allocated by a call of 8,192 tokens; mamba_ssm's includes its output")
     for model in ("nemotron-3-nano", "granite-4-small-tp8"):
-        workload = workload_of(model, 8192)
-        print(f"  {model:30}", end="")
-        for name, call in contenders(workload).items():
-            call(0)  # Past any autotuning.
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            call(0)
-            print(f"  {name} {(torch.cuda.max_memory_allocated() - before) / 2**20:.1f}", end="")
-        print()
+        peaks = {
+            name: peak_mebibytes(call)
+            for name, call in contenders(workload_of(model, 8192)).items()
+        }
+        print(f"  {model:30}", *(f" {name} {peak:.1f}" for name, peak in peaks.items()))
 
 
 if __name__ == "__main__":

@@ -41,4 +41,3 @@ float fmaxf(float, float);
 float fabsf(float);
 float ceilf(float);
 float __fmul_rn(float, float);
-float rsqrtf(float);

@@ -176,14 +176,15 @@ def test_one_huge_step_does_not_swallow_the_later_ones(backend):
     check(backend, call)
 
 
-@pytest.mark.parametrize(("beta", "amplified"), [(0.99, 1), (1.98, 8)])
-def test_repeated_identical_keys(backend, beta, amplified):
-    """Near 2, each token undoes the last, so a chunk's result is what is left of 64 cancelling
-    terms, whose roundings add up to the root of that many."""
-    call = make_call((256,), gates="ready")
+@pytest.mark.parametrize("inputs", [BF16, F16], ids=str)
+@pytest.mark.parametrize("beta", [0.99, 1.98])
+def test_repeated_identical_keys(backend, beta, inputs):
+    """Each token undoes the last, so a chunk's result is what is left of 64 cancelling terms. On
+    tensor cores, their roundings add up to the root of that many."""
+    call = make_call((256,), gates="ready", inputs=inputs)
     call["k"][:], call["q"][::2] = call["k"][0].clone(), call["k"][0].clone()
     call["log_alpha"].fill_(-1e-3)
-    check(backend, call | {"beta": torch.full((256, 2), beta)}, amplified)
+    check(backend, call | {"beta": torch.full((256, 2), beta)}, amplified=8)
 
 
 @pytest.mark.parametrize("inputs", [F32, BF16], ids=str)
@@ -327,7 +328,9 @@ def test_plans_follow_the_device_fit_it_and_are_listed(target):
         call = make_call((1,), shape)
         sizes = [(1, 1), (3000, 1), (8192, 1), (8192, 8), (40000, 300)]
         plans = [plait.explain(op, **at_size(call, *size), target=target) for size in sizes]
-        assert {plan.algorithm for plan in plans} == {"wgmma" if target == "sm_90" else "mma"}
+        fits = shape[2] <= 192 or SHARED_BYTES[target] > 100 << 10
+        fastest = "wgmma" if target == "sm_90" else "mma" if fits else "sequential"
+        assert {(plan.algorithm, not plan.notes) for plan in plans} == {(fastest, fits)}
         assert {plan.kernel for plan in plans} <= listed_kernels(op, at_size(call, 1, 1), target)
         assert all(plan.shared_bytes <= SHARED_BYTES[target] for plan in plans)
 

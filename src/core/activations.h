@@ -40,7 +40,12 @@ PLAIT_INLINE float log_one_plus(float x) {
 }
 
 PLAIT_INLINE float quotient(float a, float b) { return __fdividef(a, b); }
-PLAIT_INLINE float inverse_root(float x) { return rsqrtf(x); }
+
+PLAIT_INLINE float inverse_root(float x) {
+  float result = 0;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
 
 #else
 

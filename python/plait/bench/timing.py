@@ -59,3 +59,12 @@ def _graph_seconds(one_pass: Callable[[], None]) -> list[float]:
         end.synchronize()
         seconds.append(start.elapsed_time(end) / 1e3)
     return seconds
+
+
+def peak_mebibytes(call: Callable[[int], object]) -> float:
+    """The most GPU memory that a call allocates."""
+    call(0)  # Past any autotuning.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(0)
+    return (torch.cuda.max_memory_allocated() - before) / 2**20

@@ -1,5 +1,5 @@
 """Adapters with other libraries' exact signatures, so that switching is one changed import."""
 
-from plait.compat import flashinfer, mamba_ssm
+from plait.compat import causal_conv1d, fla, flashinfer, mamba_ssm
 
-__all__ = ["flashinfer", "mamba_ssm"]
+__all__ = ["causal_conv1d", "fla", "flashinfer", "mamba_ssm"]

@@ -2,6 +2,7 @@
 
 from plait import _mamba
 from plait._native import Tensor
+from plait.compat import _shared
 
 __all__ = ["mamba_chunk_scan_combined", "selective_state_update"]
 
@@ -37,15 +38,6 @@ def selective_state_update(
     )
 
 
-def _starts_of_runs(seq_idx: Tensor) -> Tensor:
-    """Packed offsets of each row's runs of one id. Counting them waits for the GPU."""
-    import torch
-
-    starts = torch.ones_like(seq_idx, dtype=torch.bool)
-    starts[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
-    return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
-
-
 def mamba_chunk_scan_combined(
     x: Tensor,
     dt: Tensor,
@@ -70,29 +62,12 @@ def mamba_chunk_scan_combined(
     """
     import torch
 
-    tensors: dict[str, Tensor] = {
-        "x": x,
-        "dt": dt,
-        "A": A,
-        "B": B,
-        "C": C,
-        "D": D,
-        "z": z,
-        "dt_bias": dt_bias,
-    }
-    for name, tensor in (tensors | {"initial_states": initial_states}).items():
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires grad; expected torch.no_grad(), as this is forward only"
-            )
-    if x.ndim != 4:
-        raise ValueError(f"x has shape {list(x.shape)}; expected [batch, length, heads, head_dim]")
+    constants = {"A": A, "D": D, "dt_bias": dt_bias}
+    _shared.require_no_grad(x=x, dt=dt, B=B, C=C, z=z, initial_states=initial_states, **constants)
+    _shared.require_rank("x", x, "batch", "length", "heads", "head_dim")
     batch, length, heads, head_dim = x.shape
-    for name, tensor in {"dt": dt, "B": B, "C": C, "z": z, "seq_idx": seq_idx}.items():
-        if tensor is not None and tensor.shape[:2] != x.shape[:2]:
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}; expected [{batch}, {length}, ...]"
-            )
+    by_token = _shared.packed(batch, length, x=x, dt=dt, B=B, C=C, z=z, seq_idx=seq_idx)
+    by_token.pop("seq_idx", None)
     if initial_states is not None and len(initial_states) != batch:
         raise ValueError(f"initial_states has {len(initial_states)} rows; expected batch={batch}")
     if return_varlen_states and cu_seqlens is None:
@@ -100,25 +75,20 @@ def mamba_chunk_scan_combined(
     if cu_seqlens is not None and batch != 1:
         raise ValueError(f"x has batch {batch}; expected 1 with cu_seqlens")
 
-    row_bounds = torch.arange(batch + 1, device=x.device) * length
+    row_bounds = _shared.row_offsets(batch, length, x)
     offsets, slots = row_bounds, {}
     if cu_seqlens is not None or (seq_idx is not None and length > 0):
-        offsets = _starts_of_runs(seq_idx) if cu_seqlens is None else cu_seqlens
-        if initial_states is not None:  # A row's initial state is its first sequence's.
-            starts = offsets[:-1].long()
-            slots = {
-                "state_batch_indices": (starts // max(length, 1)).clamp(max=batch - 1),
-                "dst_state_batch_indices": torch.arange(len(starts), device=x.device),
-                "has_initial_state": (starts % max(length, 1) == 0) & (starts < batch * length),
-            }
+        offsets = _shared.starts_of_runs(seq_idx) if cu_seqlens is None else cu_seqlens
+        if initial_states is not None:
+            slots = _shared.slots_of_rows(offsets, batch, length)
+            slots["dst_state_batch_indices"] = torch.arange(len(offsets) - 1, device=x.device)
     states = None
     if return_final_states or return_varlen_states or slots:
         states = x.new_empty(len(offsets) - 1, heads, head_dim, B.shape[-1], dtype=torch.float32)
 
-    for name in ("x", "dt", "B", "C", "z"):
-        tensors[name] = None if tensors[name] is None else tensors[name].flatten(0, 1)
     out = _mamba.ssd_prefill(
-        **tensors,
+        **by_token,
+        **constants,
         **slots,
         dt_softplus=bool(dt_softplus),
         dt_limit=dt_limit,

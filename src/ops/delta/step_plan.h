@@ -14,16 +14,18 @@ inline step::Appetite appetite_of(Config c, step::Load load) {
   if (c.chunks_per_lane() * c.chunk() > lane_elements) {
     c.lanes = lesser(ceil_pow2(ceil_div(c.dstate, 8)), 32);
   }
-  const int thin = size_of(c.state);  // 16 elements
-  const bool fat = c.tokens == 1 && load >= Load::moderate;
+  const bool streams = c.tokens == 1 && load >= Load::one_wave;
+  const bool wide = c.state == DType::float32;
   const bool lean =
       !c.transposed && !c.tree && c.alignment == 16 && c.chunks_per_lane() * c.chunk() <= 8;
-  const bool huge = c.transposed && c.state != DType::float32;
+  const int registers = c.transposed && !wide ? 192 : 128;
   return {.lanes = c.lanes,
-          .chunks = fat ? 2 * thin : thin,
-          .warps = 4,
-          .most_chunks = 2 * thin,
-          .registers = lean ? 64 : (huge ? 192 : 128)};
+          .chunks = streams ? 4 : size_of(c.state),
+          .warps = streams && wide ? 8 : 4,
+          .most_chunks = 2 * size_of(c.state),
+          .operands_first = streams,
+          .last_to_release_late = step::usual_late_release(c),
+          .registers = lean ? 64 : registers};
 }
 
 }  // namespace plait::delta_step

@@ -88,8 +88,7 @@ PLAIT_INLINE void finish(const Params& p) {
   const int sequence = grid_item();
   const auto part = static_cast<int>(grid_across());
   if (p.dependent) release_next_kernel();
-  if (!c.early || sequence >= p.batch) wait_for_previous_kernel();
-  if (sequence >= p.batch) return;
+  if (sequence >= p.batch) return wait_for_previous_kernel();
 
   const conv::SourceIndices indices = conv::read_indices(c, p, sequence);
   const Indices::Raw state_slot = step::read_source(c, p, sequence);
@@ -101,7 +100,6 @@ PLAIT_INLINE void finish(const Params& p) {
     norm::Team<c.norm> team(item.live);
     team.fetch_factors(gate_at(c, p, sequence, tokens.first + item.token, row),
                        p.norm_weight.at(row / c.norm.size));
-    if (!c.early) team.fetch_x(item.out(p, sequence, tokens, part));
     return team;
   };
   Item item(0, tokens.count);
@@ -114,12 +112,12 @@ PLAIT_INLINE void finish(const Params& p) {
   SharedWindows<c> windows;
   if (live) windows.fetch(p, sequence, part, tokens, source);
   issue_loads_now();
-  if (c.early) wait_for_previous_kernel();
+  wait_for_previous_kernel();
   if (!live) return;
 
-  if (c.early) team.fetch_x(item.out(p, sequence, tokens, part));
+  team.fetch_x(item.out(p, sequence, tokens, part));
   issue_loads_now();
-  if (c.early) windows.store(p, sequence, part, source, targets);
+  windows.store(p, sequence, part, source, targets);
 #pragma unroll 1
   for (int round = 1; c.norm.gated || c.norm.normed; ++round) {
     team.take();
@@ -128,9 +126,8 @@ PLAIT_INLINE void finish(const Params& p) {
     if (c.norm.lanes > warp_size) __syncthreads();
     item = Item(round, tokens.count);
     team = start(item);
-    if (c.early) team.fetch_x(item.out(p, sequence, tokens, part));
+    team.fetch_x(item.out(p, sequence, tokens, part));
   }
-  if (!c.early) windows.store(p, sequence, part, source, targets);
 }
 
 }  // namespace plait::layer

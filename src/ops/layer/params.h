@@ -54,8 +54,7 @@ struct LayerParams {
 template <class Step>
 struct FusedParams : Step, LayerParams {};
 
-/// The second launch of a split is the same for every family. Its `early` means that it may read
-/// its inputs before its wait.
+/// The second launch of a split is the same for every family.
 using Config = Fused<step::Config>;
 using Params = FusedParams<step::Params>;
 

@@ -1,19 +1,43 @@
 #include "ops/layer/plan.h"
 
-#include <algorithm>
-
 namespace plait::layer {
 
-void tile_cluster(step::Config& c, const LayerConfig& layer, const step::Appetite& appetite,
+using step::Load;
+
+namespace {
+
+// Every block convolves its group's B and C anew, so blocks are larger than the step's own.
+void fatten(const step::Config& c, Load load, step::Appetite& appetite) {
+  appetite.chunks = c.tokens == 1 && load > Load::tiny ? 4 : size_of(c.state);
+  appetite.operands_first = c.tokens == 1 && load >= Load::one_wave;
+  appetite.warps = 8;
+}
+
+}  // namespace
+
+bool tile_cluster(step::Config& c, const LayerConfig& layer, Load load, step::Appetite& appetite,
                   const Tuning& tune) {
+  fatten(c, load, appetite);
+  if (c.state == DType::float32) appetite.last_to_release_late = Load::small;
+  const int least_warps = greater(ceil_div(layer.norm.lanes, 32), load <= Load::small ? 4 : 8);
   const int blocks = tune("blocks", 8);
   c.lanes = tune("lanes", appetite.lanes);
   c.tiles = 1;
-  for (int chunks = size_of(c.state); chunks <= appetite.most_chunks; chunks *= 2) {
+  for (int chunks = appetite.chunks; chunks <= appetite.most_chunks; chunks *= 2) {
     c.rows = tune("rows", step::rows_per_team(c, chunks));
-    c.warps = std::max({ceil_div(c.group_tiles(), blocks), ceil_div(layer.norm.lanes, 32), 4});
-    if (c.warps <= 8) break;
+    c.warps = greater(ceil_div(c.group_tiles(), blocks), least_warps);
+    if (c.warps <= 16) break;
   }
+  const bool lean = c.rows * c.chunks_per_lane() <= 4 && c.tokens == 1;
+  if (!lean) appetite.registers = greater(appetite.registers, 128);
+  return lean;
+}
+
+void tile_split(step::Config& c, Load load, step::Appetite& appetite, const Tuning& tune) {
+  fatten(c, load, appetite);
+  // The finish reads its inputs before its wait, so it may start only after the step's own.
+  appetite.last_to_release_late = Load::large;
+  tile_directly(c, appetite, tune);
 }
 
 const char* cluster_refusal(const Config& c, int shared_bytes, const Target& target) {
@@ -26,11 +50,9 @@ const char* cluster_refusal(const Config& c, int shared_bytes, const Target& tar
 
 Launch plan_finish(Config c, int groups, const step::Routing& p, const Target& target) {
   static constexpr KernelTemplate finish{"ops/layer/finish.cuh", "layer", "finish"};
-  // Released after the step's own wait, it starts once all earlier work is done.
-  c.early = !c.release_first;
   // Nothing else of the step's tiling matters here, so few kernels serve every batch.
   c.alignment = c.lanes = c.rows = c.tiles = 0;
-  c.state_first = c.release_first = c.transposed = c.dense = false;
+  c.early = c.state_first = c.release_first = c.transposed = c.dense = false;
   c.resident = 1;
   const int teams = c.tokens * (c.part_rows() / c.norm.size);
   const int lanes = c.norm.lanes;

@@ -17,8 +17,11 @@ struct Schedule : Launch {
 };
 
 /// Tiles a group for at most eight blocks, the most that every GPU with clusters takes.
-void tile_cluster(step::Config& c, const LayerConfig& layer, const step::Appetite& appetite,
-                  const Tuning& tune);
+/// Returns whether its threads are as lean as the step's own, so that it streams as well.
+bool tile_cluster(step::Config& c, const LayerConfig& layer, step::Load load,
+                  step::Appetite& appetite, const Tuning& tune);
+
+void tile_split(step::Config& c, step::Load load, step::Appetite& appetite, const Tuning& tune);
 
 /// Why a cluster that is tiled so cannot serve the call, or null if it can.
 const char* cluster_refusal(const Config& c, int shared_bytes, const Target& target);
@@ -41,25 +44,25 @@ struct Op {
     Fused<C> c = problem.config;
     plan_protocol(c, p, target);
     const step::Load load = load_of(c, problem.groups, p, target);
-    step::Appetite appetite = appetite_of(c, load);
+    const step::Appetite step_alone = appetite_of(c, load);
+    step::Appetite appetite = step_alone;
     const auto launch_as = [&](const char* name) {
-      return launch_of(name, source, c, problem.groups, p, target, appetite.registers, tune);
+      return launch_of(name, source, c, problem.groups, p, target, appetite, tune);
     };
-    if (forced || (problem.algorithm == Algorithm::automatic && load <= step::Load::moderate)) {
+    if (problem.algorithm != Algorithm::split) {
       c.clustered = true;
-      tile_cluster(c, c, appetite, tune);
+      const bool lean = tile_cluster(c, c, load, appetite, tune);
       const char* reason = cluster_refusal({{c}, {c}}, c.shared_bytes(), target);
       if (reason != nullptr && forced) refuse_algorithm("cluster", target, reason, {"split"});
-      if (reason == nullptr) {
+      if (reason == nullptr && (forced || lean || load <= step::Load::small)) {
         Schedule plan{launch_as("cluster"), {}};
         plan.cluster = c.group_blocks();
         return plan;
       }
       c.clustered = false;
     }
-    appetite.warps = 8;
-    tile_directly(c, appetite, tune);
-    plan_schedule(c, load, appetite.registers, tune);
+    appetite = step_alone;
+    tile_split(c, load, appetite, tune);
     return {launch_as("split"), plan_finish({{c}, {c}}, problem.groups, p, target)};
   }
 

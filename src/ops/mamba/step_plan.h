@@ -27,6 +27,8 @@ inline step::Appetite appetite_of(Config c, step::Load load) {
           .chunks = chunks,
           .warps = warps,
           .most_chunks = plain_step ? 8 : 2 * size_of(c.state),
+          .operands_first = false,
+          .last_to_release_late = step::usual_late_release(c),
           .registers = lean ? 64 : 128};
 }
 

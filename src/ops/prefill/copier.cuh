@@ -16,17 +16,20 @@ class Copier {
 
   PLAIT_INLINE void run(const Segment& segment) {
     for_chunks<c>(p_, segment, [&](int token, int length) {
+      if (cursor_.lap() > 0) cursor_->done.wait(cursor_.lap() - 1);
+      load(token, length, cursor_->filled, c.group_panels(),
+           [&](auto each) { for_group_panels(each); });
       if (cursor_.lap() > 0) start_store();
-      if (c.bulk && length == tile) {
-        if constexpr (c.bulk) load_in_bulk(token);
-      } else {
-        load_by_threads(token, length);
-      }
+      finish_store();
+      load(token, length, cursor_->stocked, c.loaded_panels() - c.group_panels(),
+           [&](auto each) { for_unit_panels(each); });
       advance({token, length});
     });
 
     for (int left = c.stages; left > 0; --left, advance({})) {
-      if (cursor_.lap() > 0) start_store();
+      if (cursor_.lap() == 0) continue;
+      cursor_->done.wait(cursor_.lap() - 1);
+      start_store();
     }
     finish_store();
   }
@@ -66,35 +69,28 @@ class Copier {
     }
   }
 
-  PLAIT_INLINE void load_in_bulk(int token) {
-    const auto load = [&](Panel to, const TensorMap& map, const View<3>& /*view*/, int head,
-                          int column, int /*columns*/) {
-      box_load(to.address, map, token, head, column, cursor_->filled);
-    };
-    if (leader()) {
-      cursor_->filled.arrive_expecting(c.loaded_panels() * Panel::bytes);
-      for_group_panels(load);
+  template <class ForPanels>
+  PLAIT_INLINE void load(int token, int length, Barrier& arrived, int panels,
+                         ForPanels for_panels) {
+    if constexpr (c.bulk) {
+      if (length == tile) {
+        if (!leader()) return arrived.arrive();
+        arrived.arrive_expecting(panels * Panel::bytes);
+        return for_panels(
+            [&](Panel to, const TensorMap& map, const View<3>& /*view*/, int head, int column,
+                int /*columns*/) { box_load(to.address, map, token, head, column, arrived); });
+      }
     }
-    finish_store();
-    if (leader()) for_unit_panels(load);
-    if (!leader()) cursor_->filled.arrive();
-  }
-
-  PLAIT_INLINE void load_by_threads(int token, int length) {
     token = here(token);  // Or the addresses would be worked out for bulk chunks too.
-    const auto load = [&](Panel to, const TensorMap& /*map*/, const View<3>& view, int head,
-                          int column, int columns) {
+    for_panels([&](Panel to, const TensorMap& /*map*/, const View<3>& view, int head, int column,
+                   int columns) {
       panels_.load(to, {view.at(token, head, column), view.stride[0], length, columns});
-    };
-    for_group_panels(load);
-    finish_store();
-    for_unit_panels(load);
-    panels_.asynchronous ? cursor_->filled.arrive_after_copies() : cursor_->filled.arrive();
+    });
+    panels_.asynchronous ? arrived.arrive_after_copies() : arrived.arrive();
   }
 
-  // Waits for the chunk that had this stage a lap ago, and sends its output off.
+  // Sends off the output of the chunk that had this stage a lap ago.
   PLAIT_INLINE void start_store() {
-    cursor_->done.wait(cursor_.lap() - 1);
     if (c.summary) return;
     const int token = in_ring_[0].token;
     const int length = in_ring_[0].length;

@@ -19,7 +19,10 @@ template <auto c, class Gates>
 struct RingMemory {
   struct Slot {
     Gates gates[c.gaters()];
-    Barrier filled, mixed, done;
+    Barrier filled;  ///< B, C and the gates.
+    Barrier
+        stocked;  ///< x and z, which come later, since the last output must first leave x's place.
+    Barrier mixed, done;
   };
 
   static constexpr int stage_panels = c.loaded_panels() + c.matrices();
@@ -31,6 +34,7 @@ struct RingMemory {
   PLAIT_INLINE void init() {
     if (thread_id() < c.stages) {
       slots[thread_id()].filled.init(copy_threads + warp_size * c.gaters());
+      slots[thread_id()].stocked.init(copy_threads);
       slots[thread_id()].mixed.init(warpgroup_size);
       slots[thread_id()].done.init(warpgroup_size * c.units);
     }
@@ -70,7 +74,8 @@ class Cursor {
   int stage_ = 0, lap_ = 0;
 };
 
-/// Waits for a chunk. Unless the copy engine brought it, it came by ordinary writes.
+/// Waits for a chunk's B, C and gates. Unless the copy engine brought them, they came by ordinary
+/// writes.
 template <auto c, class Mma, class Gates>
 PLAIT_INLINE void receive(const Cursor<c, Gates>& cursor, int length) {
   cursor->filled.wait(cursor.lap());

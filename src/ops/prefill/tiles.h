@@ -37,9 +37,8 @@ struct Config {
   constexpr int panels() const { return ceil_div(dstate, tile); }
   constexpr bool gated() const { return z != DType::none && !summary; }
   /// A stage has B and each unit's x; unless it is a summary, C and each unit's z.
-  constexpr int loaded_panels() const {
-    return (summary ? 1 : 2) * panels() + (gated() ? 2 : 1) * units;
-  }
+  constexpr int group_panels() const { return (summary ? 1 : 2) * panels(); }
+  constexpr int loaded_panels() const { return group_panels() + (gated() ? 2 : 1) * units; }
 };
 
 struct TiledParams : Params {

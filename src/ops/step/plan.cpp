@@ -42,13 +42,12 @@ void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune) {
   c.tiles = 1;
 }
 
-void plan_schedule(Config& c, Load load, int registers, const Tuning& tune) {
-  c.resident = clamped(65536 / (tune("registers", registers) * c.threads()), 1, 16);
+void plan_schedule(Config& c, Load load, const Appetite& appetite, const Tuning& tune) {
+  c.resident = clamped(65536 / (tune("registers", appetite.registers) * c.threads()), 1, 16);
   // A tile that fills the registers leaves none for the operands' addresses once it is requested.
-  const bool state_first = c.rows < 8;
+  const bool state_first = c.rows < 8 && !appetite.operands_first;
   c.state_first = !c.early && tune("state_first", state_first ? 1 : 0) != 0;
-  // Released too soon, many small kernels pile up on a few multiprocessors.
-  const bool release_first = c.early && load > (c.tokens == 1 ? Load::tiny : Load::small);
+  const bool release_first = c.early && load > appetite.last_to_release_late;
   c.release_first = tune("release_first", release_first ? 1 : 0) != 0;
 }
 

@@ -39,25 +39,31 @@ int rows_per_team(const Config& c, int chunks);
 /// Otherwise finding a tile's head takes each thread a division.
 inline bool addresses_are_cheap(const Config& c) { return ceil_pow2(c.head_dim) == c.head_dim; }
 
+inline Load usual_late_release(const Config& c) { return c.tokens == 1 ? Load::tiny : Load::small; }
+
 /// What a family's recurrence asks of a tiling with direct loads.
 struct Appetite {
   int lanes;
-  int chunks, warps;  ///< For each lane, and for each block.
-  int most_chunks;    ///< That fit in a lane's registers.
-  int registers;      ///< That a thread may have.
+  int chunks, warps;    ///< For each lane, and for each block.
+  int most_chunks;      ///< That fit in a lane's registers.
+  bool operands_first;  ///< They are requested while the slot is on its way.
+  Load
+      last_to_release_late;  ///< Released too soon, small kernels pile up on a few multiprocessors.
+  int registers;             ///< That a thread may have.
 };
 
 void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune);
 
-/// Sets the rest of a tiled config: what follows from the tiling and the load.
-void plan_schedule(Config& c, Load load, int registers, const Tuning& tune);
+/// Sets the rest of a tiled config: when it requests and releases, and its registers.
+void plan_schedule(Config& c, Load load, const Appetite& appetite, const Tuning& tune);
 
 /// Narrows the block until it fits in shared memory, and completes the plan.
 template <class C>
 Launch launch_of(const char* algorithm, const KernelTemplate& source, C c, int groups,
-                 const Routing& p, const Target& target, int registers, const Tuning& tune) {
+                 const Routing& p, const Target& target, const Appetite& appetite,
+                 const Tuning& tune) {
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
-  plan_schedule(c, load_of(c, groups, p, target), registers, tune);
+  plan_schedule(c, load_of(c, groups, p, target), appetite, tune);
   return {.algorithm = algorithm,
           .kernel = {source, c},
           .grid = grid_of(i64{c.group_blocks()} * groups, p.packing.sequences_to_visit()),

@@ -6,21 +6,11 @@
 #pragma once
 
 #include "device/memory.cuh"
-#include "device/warp_mma.cuh"
+#include "device/parts.cuh"
 #include "ops/delta/gated_delta_rule_prefill/params.h"
 #include "ops/prefill/segment.cuh"
 
 namespace plait::delta_prefill {
-
-struct Parts {
-  u32 high, low;
-
-  static PLAIT_INLINE Parts of(float first, float second) {
-    constexpr DType dtype = DType::bfloat16;
-    const u32 high = narrow<dtype>(first, second);
-    return {high, narrow<dtype>(first - widen<dtype>(high, 0), second - widen<dtype>(high, 1))};
-  }
-};
 
 template <Config c>
 class Chain {
@@ -30,119 +20,101 @@ class Chain {
   PLAIT_INLINE void run() {
     load_initial();
     wait_for_previous_kernel();
+    char* summary = p_.summaries.at(segment_.first_station, head_ * c.covered_units());
+    const i64 stride = p_.summaries.stride[0];
 #pragma unroll
-    for (int step = 0; step < depth; ++step) fetch(1, step);
+    for (int step = 0; step < depth; ++step) fetch(summary + stride, step);
 #pragma unroll 1
-    for (int link = 0;; ++link) {
-      for_rows([&](int half) {
-        store_chunk<16>(summary(link, half), narrow<DType::float32>(state_[half]));
-      });
-      if (link + 1 == segment_.count) return;
-      advance(link + 1);
+    for (int link = 1;; ++link, summary += stride) {
+      for_own(summary, [&](int i, char* to) { store_pair<DType::float32, true>(to, state_[i]); });
+      if (link == segment_.count) return;
+      advance(link, summary + stride, link + 1 < segment_.count ? stride : 0);
     }
   }
 
  private:
+  using Split = Parts<DType::bfloat16, 2>;
+
   static constexpr int width = c.panels() * tile, steps = width / 16;
   static constexpr int depth = steps % 8 == 0 ? 8 : 4;  // Steps of P in flight.
   static constexpr int head_blocks = c.head_units() * tile / chain_rows;
 
   struct Memory {
-    alignas(16) u32 parts[2][2][chain_rows][width / 2 + 4];  ///< [link % 2][high or low], padded
+    alignas(16) u32 parts[2][2][chain_rows][width / 2 + 4];  ///< [link % 2][part], padded
   };
   static_assert(sizeof(Memory) <= c.shared_bytes());
 
+  // Of the lane's pair `i` of the warp's 16 x 16.
+  static PLAIT_INLINE int row(int i) { return lane_id() / 4 + i % 2 * 8; }
+  static PLAIT_INLINE int column(int i) { return warp_id() * 16 + lane_id() % 4 * 2 + i / 2 * 8; }
+
   template <class Visit>
-  static PLAIT_INLINE void for_rows(Visit visit) {
-    visit(0);
-    visit(1);
-  }
-
-  // The lane has four neighbouring columns of two rows.
-  static PLAIT_INLINE int row(int half) { return lane_id() / 4 + 8 * half; }
-  static PLAIT_INLINE int column() { return warp_id() * 16 + lane_id() % 4 * 4; }
-
-  PLAIT_INLINE char* head_at(int link) const {
-    return p_.summaries.at(segment_.first_station + link, head_ * c.covered_units());
-  }
-
-  PLAIT_INLINE char* summary(int link, int half) const {
-    return head_at(link) + i64{first_row_ + row(half)} * c.summary_row_bytes() + 4L * column();
+  PLAIT_INLINE void for_own(char* summary, Visit visit) const {
+    char* first = summary + i64{first_row_ + row(0)} * c.summary_row_bytes() + 4L * column(0);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) visit(i, first + i % 2 * 8L * c.summary_row_bytes() + i / 2 * 32L);
   }
 
   PLAIT_INLINE void load_initial() {
     const i64* stride = p_.initial.view.stride;
-    for_rows([&](int half) {
-      const int channel = first_row_ + row(half);
-      if (segment_.sequence.initial == nullptr || channel >= c.head_dim || column() >= c.dstate)
-        return;
-      const char* first = segment_.sequence.initial + head_ * stride[1] + channel * stride[2];
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        state_[half][i] = load_float<c.initial>(first + (column() + i) * stride[3]);
-    });
-  }
-
-  // Even columns are one product and odd ones another, so that a lane loads pairs.
-  PLAIT_INLINE void fetch(int link, int step) {
-    if (link >= segment_.count) return;
-    const int first = c.head_units() * tile + 16 * step + lane_id() % 4 * 2;
-    const char* from = head_at(link) + i64{first} * c.summary_row_bytes() +
-                       4L * (warp_id() * 16 + lane_id() / 4 * 2);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      load_pair<DType::float32, true>(from + (i % 2 + i / 2 * 8L) * c.summary_row_bytes(),
-                                      ahead_[step % depth][i]);
+      const int channel = first_row_ + row(i);
+      if (segment_.sequence.initial == nullptr || channel >= c.head_dim || column(i) >= c.dstate)
+        continue;
+      const char* from = segment_.sequence.initial + head_ * stride[1] + channel * stride[2] +
+                         column(i) * stride[3];
+      load_pair<c.initial, false>(from, state_[i], stride[3]);
     }
   }
 
-  PLAIT_INLINE void advance(int link) {
-    auto& parts = shared<Memory>().parts[link % 2];
-    Chunk added[2];
-    for_rows([&](int half) {
-      added[half] = load_chunk<16>(summary(link, half));
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        const Parts pair = Parts::of(state_[half][i], state_[half][i + 1]);
-        parts[0][row(half)][(column() + i) / 2] = pair.high;
-        parts[1][row(half)][(column() + i) / 2] = pair.low;
-      }
+  PLAIT_INLINE void fetch(const char* summary, int step) {
+    const char* from = summary + (2L * warp_id() * warp_size + lane_id()) * 16 +
+                       i64{c.head_units() * tile + 16 * step} * c.summary_row_bytes();
+    ahead_[step % depth][0] = load_chunk<16, true>(from);
+    ahead_[step % depth][1] = load_chunk<16, true>(from + warp_size * 16L);
+  }
+
+  // `to_next` leads to the summary after this one.
+  PLAIT_INLINE void advance(int link, char* summary, i64 to_next) {
+    auto& parts = shared<Memory>().parts[link & 1];
+    float added[4][2];
+    for_own(summary, [&](int i, const char* from) {
+      load_pair<DType::float32, true>(from, added[i]);
+      const Split pair = Split::of(state_[i][0], state_[i][1]);
+      parts[0][row(i)][column(i) / 2] = pair.part[0];
+      parts[1][row(i)][column(i) / 2] = pair.part[1];
     });
     __syncthreads();
 
-    float sums[2][2][2] = {};  // [even or odd][half]
+    // Steps go round two sums, or each product would wait for the one before.
+    float sums[2][4][2] = {};
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
-      u32 high[4];
-      u32 low[4];
-      load_block<false>(high,
-                        shared_address(&parts[0][lane_id() % 16][8 * step + lane_id() / 16 * 4]));
-      load_block<false>(low,
-                        shared_address(&parts[1][lane_id() % 16][8 * step + lane_id() / 16 * 4]));
-      const auto& P = ahead_[step % depth];
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const Parts top = Parts::of(P[0][odd], P[1][odd]);
-        const Parts bottom = Parts::of(P[2][odd], P[3][odd]);
-        multiply_add<DType::bfloat16>(sums[odd][0], sums[odd][1], low, top.high, bottom.high);
-        multiply_add<DType::bfloat16>(sums[odd][0], sums[odd][1], high, top.low, bottom.low);
-        multiply_add<DType::bfloat16>(sums[odd][0], sums[odd][1], high, top.high, bottom.high);
-      }
-      fetch(link + (step + depth) / steps, (step + depth) % steps);
+      Split left[4];
+      load_block<false>(left, [&](int part) {
+        return shared_address(&parts[part][lane_id() % 16][8 * step + lane_id() / 16 * 4]);
+      });
+      const auto right = [&](int i) {
+        return Split{{ahead_[step % depth][0].word[i], ahead_[step % depth][1].word[i]}};
+      };
+      auto& sum = sums[step % 2];
+      multiply_add(sum[0], sum[1], left, right(0), right(1));
+      multiply_add(sum[2], sum[3], left, right(2), right(3));
+      fetch(summary + (step + depth < steps ? 0 : to_next), (step + depth) % steps);
+      issue_loads_now();
     }
-    for_rows([&](int half) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        state_[half][i] = sums[i % 2][half][i / 2] + float_of(added[half].word[i]);
-    });
+    for (int i = 0; i < 8; ++i)
+      state_[i / 2][i % 2] = sums[0][i / 2][i % 2] + sums[1][i / 2][i % 2] + added[i / 2][i % 2];
   }
 
   const Params& p_;
   const prefill::Segment& segment_;
   int head_ = static_cast<int>(grid_across() / head_blocks);
   int first_row_ = static_cast<int>(grid_across() % head_blocks) * chain_rows;
-  float state_[2][4] = {};
-  float ahead_[depth][4][2];
+  float state_[4][2] = {};
+  Chunk ahead_[depth][2];
 };
 
 template <Config c>

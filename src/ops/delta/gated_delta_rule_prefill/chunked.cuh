@@ -1,18 +1,18 @@
 // The recurrence over a chunk of 64 tokens is a triangular solve and five matrix products. With
 // g(i) the sum of log alpha up to token i, D[i, j] = exp(g(i) - g(j)), and the state S as [V, K]:
 //
-//   N[i, j] = -beta[i] * (k[i] . k[j]) * D[i, j]   for j < i;   T = (I - N)^-1 * diag(beta)
-//   M[i, j] = (q[i] . k[j]) * D[i, j]              for j <= i
-//   U^T     = (V^T - (S * K^T) * exp(g)) * T^T     what each token writes
+//   N[i, j] = -(k[i] . k[j]) * D[i, j] * beta[j]   for j < i;   T = (I - N)^-1
+//   M[i, j] =  (q[i] . k[j]) * D[i, j] * beta[j]   for j <= i
+//   U^T     = (V^T - (S * K^T) * exp(g)) * T^T     each token's v - S * k
 //   O^T     = (S * Q^T) * exp(g) + U^T * M^T
-//   S       = S * exp(g(last)) + (U^T * exp(g(last) - g)) * K
+//   S       = S * exp(g(last)) + (U^T * beta * exp(g(last) - g)) * K
 //
 // The norms of q and k scale rows and columns of these, so q and k are used as they came.
 //
 // The state never leaves the chip. A block owns one or two units of one head, for a sequence or a
 // segment of it, and has specialised warps:
 //
-//   warpgroup 0   copiers (ops/prefill/copier.cuh) and a gater (gates.cuh)
+//   warpgroup 0   copiers (ops/prefill/copier.cuh) and the gater (gates.cuh)
 //   1 or 2 more   solvers, which do not need S and so run ahead (solve.cuh)
 //   the others    scanners, a warpgroup for each unit, with S in its accumulators (scan.cuh)
 //
@@ -34,8 +34,8 @@ template <Config c, class Mma, Role role>
 PLAIT_INLINE void become() {
   constexpr int at_launch = 65536 / c.threads() / 8 * 8;
   constexpr int alone[] = {96, 152, 256};
-  constexpr int two_solvers[] = {56, 120, 216};
-  constexpr int two_units[] = {48, 112, 176};
+  constexpr int two_solvers[] = {40, 128, 216};
+  constexpr int two_units[] = {40, 120, 176};
   constexpr auto index = static_cast<int>(role);
   constexpr int with_one_solver = c.units == 2 ? two_units[index] : alone[index];
   Mma::template change_registers<at_launch,
@@ -44,8 +44,9 @@ PLAIT_INLINE void become() {
 
 template <Config c>
 struct Memory {
+  Solved<c> solved;
   RingMemory<c> ring;
-  Triangle triangles[c.solvers];
+  Triangle<c.inverse_parts()> triangles[c.solvers];
 };
 
 template <Config c, class Mma>
@@ -67,11 +68,12 @@ PLAIT_INLINE void run_chunked(const Params& p) {
     if (live && warp == 2) run_gater<c>(p, memory.ring, segment);
   } else if (const int index = warp / 4 - 1; index < c.solvers) {
     become<c, Mma, Role::solver>();
-    if (live) Solver<c, Mma>(p, memory.ring, memory.triangles[index], index).run(segment);
+    if (live)
+      Solver<c, Mma>(p, memory.ring, memory.solved, memory.triangles[index], index).run(segment);
     if (!c.summary && index == 0) prefill::zero_dead_rows<c>(p);
   } else {
     become<c, Mma, Role::scanner>();
-    if (live) Scanner<c, Mma>(p, memory.ring, index - c.solvers).run(segment);
+    if (live) Scanner<c, Mma>(p, memory.ring, memory.solved, index - c.solvers).run(segment);
   }
 }
 

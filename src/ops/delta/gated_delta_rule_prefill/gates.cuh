@@ -1,4 +1,4 @@
-// The gater: a warp that works out each chunk's decays and strengths.
+// The gater: a warp that works out each chunk's decays and strengths. A lane has two of its tokens.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -12,17 +12,18 @@ namespace plait::delta_prefill {
 struct Gates {
   /// A pair of neighbouring tokens, as a lane holds them.
   struct alignas(16) Keys {
-    float sum[2];    ///< Of the log decays up to and including this token.
-    float scale[2];  ///< Of k, from the solver.
+    float sum[2];       ///< Of the log decays up to and including this token.
+    float strength[2];  ///< beta, which the solver multiplies by the scale of k.
   };
 
   Keys keys[tile / 2];
-  alignas(8) float beta[tile];
-  // From the solver. Each is a decay times the scale of k or of q.
-  alignas(8) float recall[tile];   ///< From the chunk's start through this token, for k.
+  // From the solver.
+  alignas(8) float recall[tile];   ///< The decay from the chunk's start through this token, times
+                                   ///< the scale of k.
   alignas(8) float readout[tile];  ///< The same, for q.
-  alignas(8) float exit[tile];     ///< From this token to the chunk's end, for k.
-  float log_decay, decay;          ///< Over the whole chunk.
+  alignas(
+      8) float exit[tile];  ///< The decay from this token to the chunk's end, times its strength.
+  float log_decay, decay;   ///< Over the whole chunk.
 };
 
 /// The values beside a lane's pair `i` of an accumulator whose columns are tokens.
@@ -40,7 +41,17 @@ template <Config c>
 using Cursor = prefill::Cursor<c, Gates>;
 using prefill::Segment;
 
-/// A lane has two tokens of each chunk.
+/// Where the T and M of a block's chunks go, in turn.
+template <Config c>
+struct Solved {
+  char panels[c.solved_places()][c.solved_panels()][Panel::bytes];
+
+  PLAIT_INLINE Panel matrix(u32 chunk, int index) const {
+    return {shared_address(panels) +
+            (chunk % c.solved_places() * c.solved_panels() + index) * Panel::bytes};
+  }
+};
+
 template <Config c>
 PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segment& segment) {
   const int head = prefill::Unit<c>(0).head;
@@ -81,9 +92,7 @@ PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segmen
 
     if (cursor.lap() > 0) cursor->done.wait(cursor.lap() - 1);
     Gates& gates = cursor->gates[0];
-    gates.keys[lane_id()] = {{sum[0], sum[1]}, {1, 1}};
-    gates.beta[2L * lane_id()] = beta[0];
-    gates.beta[2 * lane_id() + 1] = beta[1];
+    gates.keys[lane_id()] = {{sum[0], sum[1]}, {beta[0], beta[1]}};
     if (lane_id() == warp_size - 1) {
       gates.log_decay = sum[1];
       gates.decay = power_of_2(sum[1]);

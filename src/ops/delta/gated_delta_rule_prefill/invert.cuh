@@ -1,11 +1,15 @@
-// (I - N)^-1 for a strictly lower triangular N of 64 x 64, by a warpgroup, in blocks of 16.
+// (I - N)^-1 for a strictly lower triangular N of 64 x 64, by a warpgroup. A warp has 16 rows.
 //
-// It is substitution throughout: the inverse of two inverted blocks X and Y with the corner C
-// between them has the corner Y * C * X. A series in N would be shorter, but with repeated keys its
-// terms reach thousands and cancel. Factors are fp16, whatever the inputs, and sums are fp32.
+// It is substitution throughout. A series in N would be shorter, but with repeated keys its terms
+// reach thousands and cancel. The blocks of 16 x 16 on the diagonal are inverted in fp32. The
+// others follow on tensor cores, whose factors are `parts` fp16 numbers.
+//
+// It is a chain of short steps, so it has no branches, which would keep other work out of the gaps.
 #pragma once
 
-#include "device/mma.cuh"
+#include "device/grid.cuh"
+#include "device/memory.cuh"
+#include "device/parts.cuh"
 
 namespace plait::delta_prefill {
 
@@ -14,110 +18,149 @@ struct Block {
   float value[4][2];
 };
 
-struct PackedBlock {
-  u32 word[4];
+/// 16 x 16 again. Lane l has row l % 16, from column l / 16 * 8 on.
+struct HalfRow {
+  float value[8];
 
-  static PLAIT_INLINE PackedBlock of(const Block& block) {
-    PackedBlock packed;
+  template <DType dtype, int parts>
+  PLAIT_INLINE void narrow(Chunk (&to)[parts]) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      packed.word[i] = narrow<DType::float16>(block.value[i][0], block.value[i][1]);
-    return packed;
+    for (int i = 0; i < 4; ++i) {
+      const auto pair = Parts<dtype, parts>::of(value[2L * i], value[2 * i + 1]);
+#pragma unroll
+      for (int part = 0; part < parts; ++part) to[part].word[i] = pair.part[part];
+    }
   }
 };
 
-/// The blocks of N under the diagonal, and on it their inverses, in shared memory.
+/// It lives in shared memory.
+template <int parts>
 class Triangle {
  public:
-  PLAIT_INLINE void store(int row, int column, const PackedBlock& block) {
+  /// By a warpgroup, before anything else.
+  PLAIT_INLINE void init() {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) words_[index(row, column)][i][lane_id()] = block.word[i];
+    for (auto& part : below_[zeros].words) part[warp_id() % 4][lane_id()] = 0;
   }
 
-  /// to += left * the stored block
-  PLAIT_INLINE void multiply(Block& to, const PackedBlock& left, int row, int column) const {
-    u32 right[4];
-    load_block<true>(right, shared_address(words_[index(row, column)]) + lane_id() * 16);
-    multiply_add<DType::float16>(to.value[0], to.value[1], left.word, right[0], right[1]);
-    multiply_add<DType::float16>(to.value[2], to.value[3], left.word, right[2], right[3]);
+  /// One block of N, by the warp that has `row`. What is not under the diagonal is ignored.
+  PLAIT_INLINE void store(int row, int column, const Block& N) {
+    const Packed packed = Packed::of(N);
+#pragma unroll
+    for (int i = 0; i < 4 * parts; ++i) {
+      if (column < 3 && column < row)
+        below_[index(row, column)].words[i / 4][i % 4][lane_id()] = packed.pair[i % 4].part[i / 4];
+    }
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      const float* pair = N.value[i + i / 2];
+      if (column == row) diagonal_[row].quarters[i][lane_id()] = {{pair[0], pair[1]}};
+    }
+  }
+
+  /// Replaces the warp's block on the diagonal by its inverse, and returns that too.
+  PLAIT_INLINE HalfRow invert_diagonal(int own) {
+    __syncwarp();
+    float x[16];
+#pragma unroll
+    for (int j = 0; j < 16; ++j) x[j] = static_cast<float>(j == lane_id() % 16);
+#pragma unroll
+    for (int i = 15; i > 0; --i) {
+#pragma unroll
+      for (int first = (i - 1) / 4 * 4; first >= 0; first -= 4) {
+        const Chunk N = load_shared_chunk(
+            shared_address(&diagonal_[own].quarters[i / 8 + first / 8][i % 8 * 4 + first % 8 / 2]));
+#pragma unroll
+        for (int j = lesser(first + 3, i - 1); j >= first; --j)
+          x[j] = fmaf(x[i], widen<DType::float32>(N.word[j - first], 0), x[j]);
+      }
+    }
+    HalfRow inverse;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) inverse.value[j] = selected(lane_id() < 16, x[j], x[8 + j]);
+    Chunk rounded[parts];
+    inverse.narrow<DType::float16>(rounded);
+    __syncwarp();
+#pragma unroll
+    for (int part = 0; part < parts; ++part)
+      store_shared_chunk(diagonal_[own].inverse.address(part), rounded[part]);
+    return inverse;
+  }
+
+  /// Once every warp has inverted its diagonal: calls `emit(d, block)` with the block of the
+  /// inverse that is d left of the warp's own, for d from 1 to 3. Those left of column 0 are zero.
+  template <class Emit>
+  PLAIT_INLINE void invert_row(int own, Emit emit) const {
+    Packed found[4] = {diagonal_[own].inverse.template load<false>()};
+    Packed right[4][4];
+#pragma unroll
+    for (int distance = 1; distance < 4; ++distance) {
+      const int column = own - distance;
+#pragma unroll
+      for (int i = 0; i < distance; ++i)
+        right[distance][i] =
+            below_[column < 0 ? zeros : index(own - i, column)].template load<true>();
+      right[distance][distance] = diagonal_[greater(column, 0)].inverse.template load<true>();
+    }
+#pragma unroll
+    for (int distance = 1; distance < 4; ++distance) {
+      Block sum{};
+#pragma unroll
+      for (int i = 0; i < distance; ++i) multiply(sum, found[i], right[distance][i]);
+      Block block{};
+      multiply(block, Packed::of(sum), right[distance][distance]);
+      found[distance] = Packed::of(block);
+      emit(distance, block);
+    }
   }
 
  private:
-  static PLAIT_INLINE int index(int row, int column) { return row * (row + 1) / 2 + column; }
+  struct Packed {
+    Parts<DType::float16, parts> pair[4];
 
-  alignas(16) u32 words_[10][4][warp_size];
+    static PLAIT_INLINE Packed of(const Block& block) {
+      Packed packed;
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        packed.pair[i] = Parts<DType::float16, parts>::of(block.value[i][0], block.value[i][1]);
+      return packed;
+    }
+  };
+
+  struct Stored {
+    alignas(16) u32 words[parts][4][warp_size];
+
+    PLAIT_INLINE u32 address(int part) const {
+      return shared_address(words[part]) + lane_id() * 16;
+    }
+
+    template <bool transpose>
+    PLAIT_INLINE Packed load() const {
+      Packed packed;
+      load_block<transpose>(packed.pair, [&](int part) { return address(part); });
+      return packed;
+    }
+  };
+
+  union Diagonal {
+    struct alignas(8) Pair {
+      float value[2];
+    };
+    Pair quarters[3][warp_size];  ///< Of N: those that are not above the diagonal.
+    Stored inverse;
+  };
+
+  static constexpr int zeros = 6;
+
+  static PLAIT_INLINE int index(int row, int column) { return row * (row - 1) / 2 + column; }
+
+  static PLAIT_INLINE void multiply(Block& to, const Packed& left, const Packed& right) {
+    multiply_add(to.value[0], to.value[1], left.pair, right.pair[0], right.pair[1]);
+    multiply_add(to.value[2], to.value[3], left.pair, right.pair[2], right.pair[3]);
+  }
+
+  Stored below_[zeros + 1];
+  Diagonal diagonal_[4];
 };
-
-/// The inverse for one block of N's diagonal.
-PLAIT_INLINE Block invert_diagonal(const Block& N) {
-  // The two quarters on the diagonal go side by side.
-  struct Twins {
-    float value[2][2];
-  };
-  struct PackedTwins {
-    u32 word[2];
-  };
-  const auto packed = [](const Twins& twins) {
-    return PackedTwins{{narrow<DType::float16>(twins.value[0][0], twins.value[0][1]),
-                        narrow<DType::float16>(twins.value[1][0], twins.value[1][1])}};
-  };
-  // sum + left * right^T. With both a matrix and its transpose kept, no product needs another form.
-  const auto product = [](Twins sum, const PackedTwins& left, const PackedTwins& right) {
-    const u32 diagonal[4] = {left.word[0], 0, 0, left.word[1]};
-    multiply_add<DType::float16>(sum.value[0], sum.value[1], diagonal, right.word[0],
-                                 right.word[1]);
-    return sum;
-  };
-  const int row = lane_id() / 4;
-  const int column = lane_id() % 4 * 2;
-  const PackedBlock rounded = PackedBlock::of(N);
-
-  Twins inverse;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const bool in_corner = i % 2 == 0 && row == column + 1;
-    inverse.value[i / 2][i % 2] =
-        in_corner ? N.value[i / 2 * 3L][0] : static_cast<float>(row == column + i % 2);
-  }
-  PackedTwins X = packed(inverse);
-  PackedTwins X_transposed{{transposed_block(X.word[0]), transposed_block(X.word[1])}};
-#pragma unroll
-  for (int size = 2; size < 8; size *= 2) {
-    const bool in_corner = row / size % 2 == 1 && row / size == column / size + 1;
-    const PackedTwins corners{{in_corner ? rounded.word[0] : 0, in_corner ? rounded.word[3] : 0}};
-    const PackedTwins partial = packed(product({}, X_transposed, corners));
-    const PackedTwins added = packed(product({}, partial, X));
-    inverse = product(inverse, X, partial);
-    X = packed(inverse);
-    const bool mirrored = column / size % 2 == 1 && column / size == row / size + 1;
-    if (mirrored) X_transposed = added;
-  }
-  const PackedTwins partial =
-      packed(product({}, {{X_transposed.word[0], 0}}, {{rounded.word[1], 0}}));
-  const Twins corner = product({}, {{X.word[1], 0}}, partial);
-  return {{{inverse.value[0][0], inverse.value[0][1]},
-           {corner.value[0][0], corner.value[0][1]},
-           {},
-           {inverse.value[1][0], inverse.value[1][1]}}};
-}
-
-/// Calls `emit(column, block)` for each block of the inverse's row `row` left of the diagonal, from
-/// the right. `own` is the one on it.
-template <class Emit>
-PLAIT_INLINE void invert_row(const Triangle& triangle, int row, const PackedBlock& own, Emit emit) {
-  PackedBlock found[4] = {own};
-#pragma unroll
-  for (int distance = 1; distance < 4; ++distance) {
-    if (distance > row) break;
-    const int column = row - distance;
-    Block sum{};
-#pragma unroll
-    for (int i = 0; i < distance; ++i) triangle.multiply(sum, found[i], row - i, column);
-    Block block{};
-    triangle.multiply(block, PackedBlock::of(sum), column, column);
-    found[distance] = PackedBlock::of(block);
-    emit(column, block);
-  }
-}
 
 }  // namespace plait::delta_prefill

@@ -12,6 +12,10 @@ using prefill::tile;
 /// The rows of a state that a block of the chain owns.
 inline constexpr int chain_rows = 16;
 
+/// With repeated keys, a row of T sums to almost nothing and its roundings all lean one way, so T
+/// is kept as two 16-bit parts. They are a chunk's first matrices, and M follows.
+inline constexpr int T_parts = 2, M_panel = 2;
+
 /// A block's units are of one head.
 struct Config : prefill::Config {
   delta::GateForm gates;
@@ -24,21 +28,24 @@ struct Config : prefill::Config {
   /// A summary also carries the identity through the segment, as key_dim more rows that have no v.
   constexpr int covered_units() const { return head_units() + (summary ? panels() : 0); }
   static constexpr int gaters() { return 1; }
-  /// T, and unless it is a summary, M.
-  constexpr int matrices() const { return summary ? 1 : 2; }
-  constexpr int stage_bytes() const {
-    return (loaded_panels() + matrices()) * tile * tile * 2 + 1616;
-  }
-  constexpr int scratch_bytes() const { return solvers * 5120; }
+  /// T and M are needed for only part of a chunk's time in the ring, so they have places apart.
+  static constexpr int matrices() { return 0; }
+  constexpr int solved_panels() const { return T_parts + (summary ? 0 : 1); }
+  constexpr int solved_places() const { return lesser(stages, 2); }
+  /// The inverse needs a few more digits than the inputs have.
+  constexpr int inverse_parts() const { return input == DType::float16 ? 2 : 1; }
 
   /// An upper bound that each kernel asserts of its struct.
   constexpr int shared_bytes() const {
     if (chaining) return 8 * chain_rows * (panels() * tile + 8);
-    if (units > 0) return stages * stage_bytes() + scratch_bytes();
+    const int panel_count = stages * loaded_panels() + solved_places() * solved_panels();
+    if (units > 0)
+      return panel_count * tile * tile * 2 + stages * 1328 +
+             solvers * (inverse_parts() == 1 ? 6656 : 11264);
     return sequential_tile * (12 * round_up(dstate, 32) + 4 * sequential_tile + 16);
   }
 
-  /// A unit in the workspace is fp32, row by row, and padded to whole panels.
+  /// A unit in the workspace has four bytes to an element, and is padded to whole panels.
   constexpr int summary_row_bytes() const { return panels() * tile * 4; }
 };
 

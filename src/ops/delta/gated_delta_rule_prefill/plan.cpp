@@ -20,13 +20,23 @@ Launch launch_of(Algorithm algorithm, const Config& c, i64 across, i64 items) {
   return prefill::launch_of(algorithm, templates[static_cast<int>(algorithm)], c, across, items);
 }
 
+prefill::Layout layout_on(const Target& target, const Problem& problem) {
+  prefill::Layout layout = static_cast<const prefill::Layout&>(problem);
+  Config smallest = problem.config;
+  smallest.units = smallest.solvers = smallest.stages = 1;
+  if (layout.untileable == nullptr && smallest.shared_bytes() > target.shared_bytes) {
+    layout.untileable = "a chunk of keys this long does not fit in this GPU's shared memory";
+  }
+  return layout;
+}
+
 // The most tokens that one block should run alone, or 0 if no sequence is worth cutting.
 int span_of(const Packing& packing, int blocks, const Target& target) {
   // A summary costs more than its segment does, so a few segments gain nothing. Each also adds a
   // link to the chain, and a state to the workspace.
   const int segments = lesser(target.sm_count / blocks, 16);
-  if (segments < 6 || packing.tokens < 2048) return 0;
-  i64 span = greater<i64>(ceil_div<i64>(packing.tokens, segments), 512);
+  if (segments < 6 || packing.tokens < 4096) return 0;
+  i64 span = greater<i64>(ceil_div<i64>(packing.tokens, segments), 1024);
   // Even sequences that fill the GPU by themselves stay whole.
   if (packing.sequences * 4 > segments)
     span = greater(span, ceil_div<i64>(packing.tokens, packing.sequences));
@@ -43,8 +53,8 @@ Launch plan_pass(Algorithm algorithm, Config& c, int heads, i64 busy_items, i64 
                             units * busy_items > target.sm_count ? 2 : 1)
                      : 1;
   c.solvers = hopper && c.units == 1 && c.panels() <= 2 ? tune("solvers", 2) : 1;
-  c.stages =
-      clamped((target.shared_bytes - c.scratch_bytes()) / c.stage_bytes(), 1, tune("stages", 4));
+  c.stages = tune("stages", 4);
+  while (c.stages > 1 && c.shared_bytes() > target.shared_bytes) --c.stages;
   // A solver that is a whole lap ahead would mistake the lap that it waits for.
   c.solvers = lesser(c.solvers, c.stages);
   return launch_of(algorithm, c, units / c.units, items);
@@ -89,7 +99,7 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
 
 Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
   const Config& c = problem.config;
-  const Algorithm algorithm = choose_algorithm(c, problem, target);
+  const Algorithm algorithm = choose_algorithm(c, layout_on(target, problem), target);
   if (target.arch == 0) return Schedule::of(cpu_launch("sequential", tune));
   if (algorithm != Algorithm::sequential) return plan_chunked(algorithm, problem, target, tune);
   const i64 across = i64{problem.heads} * ceil_div(c.head_dim, sequential_tile);
@@ -102,7 +112,7 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
-  return notes_of(problem.config, problem, target);
+  return notes_of(problem.config, layout_on(target, problem), target);
 }
 
 std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*/) {

@@ -1,6 +1,7 @@
 // The scanners: a warpgroup that carries one unit's state through the chunks, and makes its output.
 #pragma once
 
+#include "device/parts.cuh"
 #include "ops/delta/gated_delta_rule_prefill/gates.cuh"
 #include "ops/prefill/carry.cuh"
 
@@ -9,8 +10,8 @@ namespace plait::delta_prefill {
 template <Config c, class Mma>
 class Scanner {
  public:
-  PLAIT_INLINE Scanner(const Params& p, RingMemory<c>& memory, int unit)
-      : p_(p), cursor_(memory), in_block_(unit), unit_(unit) {}
+  PLAIT_INLINE Scanner(const Params& p, RingMemory<c>& memory, const Solved<c>& solved, int unit)
+      : p_(p), cursor_(memory), solved_(solved), in_block_(unit), unit_(unit) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
     start(segment);
@@ -18,17 +19,22 @@ class Scanner {
     prefill::for_chunks<c>(
         p_, segment,
         [&](int /*token*/, int length) {
-          prefill::receive<c, Mma>(cursor_, length);
+          // The solver has waited for all the rest. A wait among the products would not do, since
+          // the assembler finishes them all before any loop.
+          cursor_->mixed.wait(cursor_.lap());
+          if (!c.bulk || length < tile) Mma::share_writes();
           scan_chunk();
           cursor_->done.arrive();
           cursor_.next();
+          ++chunk_;
         },
         [&](char* slot, const prefill::Pool& pool) {
           if constexpr (c.kept != DType::none) state_.store(slot, pool, unit_);
         });
-    if (c.summary)
-      for_summary(segment,
-                  [](float(&pair)[2], char* to) { store_pair<DType::float32, true>(to, pair); });
+    if (!c.summary) return;
+    if (unit_.channel >= c.head_units() * tile) return store_transition(segment);
+    for_summary(segment,
+                [](float(&pair)[2], char* to) { store_pair<DType::float32, true>(to, pair); });
   }
 
  private:
@@ -37,13 +43,38 @@ class Scanner {
   // With two units there are no registers to start S * Q^T beside S * K^T, and no need: each unit's
   // products run during the other's arithmetic.
   static constexpr bool reads_out_late = rounds_ahead && c.units > 1 && !c.summary;
+  static constexpr bool spare_registers = rounds_ahead && !reads_out_late;
   static constexpr bool reads_out_early = !reads_out_late && !c.summary;
+
+  PLAIT_INLINE char* summary(const Segment& segment) const {
+    const int unit = unit_.head * (c.head_units() + c.panels()) + unit_.channel / tile;
+    return p_.summaries.at(segment.first_station + segment.ordinal, unit);
+  }
+
+  // As the chain's right operand: blocks of 16 x 16, each in two parts, as its lanes hold them.
+  PLAIT_INLINE void store_transition(const Segment& segment) const {
+    Chunk* blocks = reinterpret_cast<Chunk*>(summary(segment) +
+                                             i64{Fragment::first_row()} * c.summary_row_bytes()) +
+                    lane_id();
+#pragma unroll
+    for (int block = 0; block < 4 * c.panels(); ++block) {
+      Chunk parts[2];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* pair = state_.panels[block / 4].value[block % 4 * 4 + i];
+        const auto split = Parts<DType::bfloat16, 2>::of(pair[0], pair[1]);
+        parts[0].word[i] = transposed_block(split.part[0]);
+        parts[1].word[i] = transposed_block(split.part[1]);
+      }
+      blocks[2L * block * warp_size] = parts[0];
+      blocks[(2L * block + 1) * warp_size] = parts[1];
+    }
+  }
 
   template <class Visit>
   PLAIT_INLINE void for_summary(const Segment& segment, Visit visit) {
-    const int unit = unit_.head * (c.head_units() + c.panels()) + unit_.channel / tile;
-    char* first = p_.summaries.at(segment.first_station + segment.ordinal, unit) +
-                  i64{Fragment::row(0)} * c.summary_row_bytes() + 4L * Fragment::column(0);
+    char* first =
+        summary(segment) + i64{Fragment::row(0)} * c.summary_row_bytes() + 4L * Fragment::column(0);
     state_.for_pairs([&](float(&pair)[2], int panel, int i) {
       visit(pair, first + i % 2 * 8L * c.summary_row_bytes() + 4L * (panel * tile + i / 2 * 8));
     });
@@ -96,7 +127,7 @@ class Scanner {
     Mma::commit();
   }
 
-  // Sets `recalled` to S * K^T, starts S * Q^T in `y` if that comes early, and decays S.
+  // Starts S * K^T in `recalled`, and S * Q^T in `y` if that comes early.
   PLAIT_INLINE void recall(Accumulator& recalled, Accumulator& y) {
     if constexpr (rounds_ahead) {
       start_projection<false>(recalled);
@@ -112,38 +143,55 @@ class Scanner {
         Mma::template wait<0>();
       }
     }
-    state_.scale(gates().decay);
-    state_.template pin<Mma>();
-    cursor_->mixed.wait(cursor_.lap());
-    Mma::template wait<(rounds_ahead && reads_out_early ? 1 : 0)>();
-    Mma::pin(recalled);
   }
 
-  PLAIT_INLINE Packed residuals(const Accumulator& recalled) const {
-    Packed left;
+  // One number for each token. With registers to spare, they are read before a wait, not after it.
+  class Factors {
+   public:
+    explicit PLAIT_INLINE Factors(const float* by_token) : by_token_(by_token) {
 #pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      u32 v[4];
-      load_block<true>(v, detail::own_block<Lie::transposed>(cursor_.x(in_block_), step));
-#pragma unroll
-      for (int part = 0; part < 4; ++part) {
-        const int i = 4 * step + part;
-        const Pair factor = Pair::at(gates().recall, i);
-        left.word[i] = narrow<c.input>(
-            fmaf(-factor.value[0], recalled.value[i][0], widen<c.input>(v[part], 0)),
-            fmaf(-factor.value[1], recalled.value[i][1], widen<c.input>(v[part], 1)));
-      }
+      for (int i = 0; spare_registers && i < Fragment::pairs / 2; ++i)
+        pairs_[i] = Pair::at(by_token, 2 * i);
     }
+    PLAIT_INLINE Pair operator[](int i) const {
+      return spare_registers ? pairs_[i / 2] : Pair::at(by_token_, i);
+    }
+
+   private:
+    const float* by_token_;
+    Pair pairs_[Fragment::pairs / 2];
+  };
+
+  PLAIT_INLINE Packed residuals(Accumulator& recalled) const {
+    const Factors factors(gates().recall);
+    Packed left = load_packed<Lie::transposed>(cursor_.x(in_block_));
+    Mma::template wait<(rounds_ahead && reads_out_early ? 1 : 0)>();
+    Mma::pin(recalled);
+    Fragment::for_pairs([&](int i) {
+      const auto residual = [&](int j) {
+        return fmaf(-factors[i].value[j], recalled.value[i][j], widen<c.input>(left.word[i], j));
+      };
+      left.word[i] = narrow<c.input>(residual(0), residual(1));
+    });
     Mma::pin(left);
     return left;
   }
 
-  static PLAIT_INLINE void scale_columns(Accumulator& matrix, const float* by_token) {
-    Fragment::for_pairs([&](int i) {
-      const Pair factor = Pair::at(by_token, i);
-      matrix.value[i][0] *= factor.value[0];
-      matrix.value[i][1] *= factor.value[1];
-    });
+  // Any sooner, and the assembler would first wait for every product. The branch is always taken:
+  // it keeps the assembler from putting the arithmetic after the next wait.
+  PLAIT_INLINE void decay_beside_product(Accumulator& y) {
+    if (spare_registers && p_.stations < 0) return;
+    state_.scale(gates().decay);
+    state_.template pin<Mma>();
+    if constexpr (!c.summary) {
+      Mma::pin(y);
+      Fragment::for_pairs([&](int i) {
+        const Pair factor = Pair::at(gates().readout, i);
+        y.value[i][0] *= factor.value[0];
+        y.value[i][1] *= factor.value[1];
+      });
+      Mma::pin(y);
+    }
   }
 
   // Each product has the arithmetic for another to run beside it.
@@ -159,22 +207,19 @@ class Scanner {
 
     Accumulator written;
     Mma::begin();
-    Mma::template multiply<Lie::transposed, false>(written, residual, cursor_.matrix(0));
+    Mma::template multiply<Lie::transposed, false>(written, residual, solved_.matrix(chunk_, 1));
+    Mma::template multiply<Lie::transposed>(written, residual, solved_.matrix(chunk_, 0));
     Mma::commit();
-    if constexpr (!c.summary) {
-      Mma::template wait<1>();
-      Mma::pin(y);
-      scale_columns(y, gates().readout);
-      Mma::pin(y);
-    }
+    const Factors exits(gates().exit);
+    if constexpr (!c.summary) Mma::template wait<1>();
+    decay_beside_product(y);
     Mma::template wait<0>();
     Mma::pin(written);
 
     Packed surviving;
     Fragment::for_pairs([&](int i) {
-      const Pair exit = Pair::at(gates().exit, i);
-      surviving.word[i] =
-          narrow<c.input>(written.value[i][0] * exit.value[0], written.value[i][1] * exit.value[1]);
+      surviving.word[i] = narrow<c.input>(written.value[i][0] * exits[i].value[0],
+                                          written.value[i][1] * exits[i].value[1]);
     });
     Mma::pin(surviving);
     Mma::begin();
@@ -187,7 +232,7 @@ class Scanner {
       Packed within = pack<c.input>(written);
       Mma::pin(within);
       Mma::begin();
-      Mma::template multiply<Lie::transposed>(y, within, cursor_.matrix(1));
+      Mma::template multiply<Lie::transposed>(y, within, solved_.matrix(chunk_, M_panel));
       Mma::commit();
     }
     Mma::template wait<(c.summary ? 0 : 1)>();
@@ -204,6 +249,8 @@ class Scanner {
 
   const Params& p_;
   Cursor<c> cursor_;
+  const Solved<c>& solved_;
+  u32 chunk_ = 0;
   int in_block_;
   prefill::Unit<c> unit_;
   prefill::Carry<c> state_;

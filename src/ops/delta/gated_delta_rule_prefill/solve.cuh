@@ -1,6 +1,8 @@
-// The solvers: a warpgroup that makes a chunk's T and M (chunked.cuh), and the scales of q and k.
+// The solvers: a warpgroup that makes a chunk's T and M (chunked.cuh), and the scales of q and k. A
+// warp has 16 tokens as rows.
 //
-// A warp has 16 tokens as rows, and takes the earlier tokens in blocks of 16.
+// Bound by latency: the scanners keep shared memory and the tensor cores busy, so each trip to
+// either takes hundreds of cycles.
 #pragma once
 
 #include "ops/delta/gated_delta_rule_prefill/gates.cuh"
@@ -10,36 +12,38 @@ namespace plait::delta_prefill {
 
 template <Config c, class Mma>
 class Solver {
+  using Inverter = Triangle<c.inverse_parts()>;
+
  public:
-  PLAIT_INLINE Solver(const Params& p, RingMemory<c>& memory, Triangle& triangle, int index)
-      : p_(p), cursor_(memory), triangle_(triangle), index_(index) {}
+  PLAIT_INLINE Solver(const Params& p, RingMemory<c>& memory, const Solved<c>& solved,
+                      Inverter& triangle, int index)
+      : p_(p),
+        cursor_(memory),
+        evicted_(memory),
+        solved_(solved),
+        triangle_(triangle),
+        index_(index) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
-    int turn = 0;
+    triangle_.init();
     prefill::for_chunks<c>(p_, segment, [&](int /*token*/, int length) {
-      if (c.solvers == 1 || turn++ % c.solvers == index_) {
+      if (c.solvers == 1 || chunk_ % c.solvers == index_) {
         // The stage's last chunk may have been the other solver's. A wait for this one must not
         // start before that was filled, since a barrier tells only odd laps from even ones.
-        if (c.solvers > 1 && cursor_.lap() > 0) cursor_->done.wait(cursor_.lap() - 1);
+        if (c.stages % c.solvers != 0 && cursor_.lap() > 0) cursor_->done.wait(cursor_.lap() - 1);
         prefill::receive<c, Mma>(cursor_, length);
         solve();
         Mma::share_writes();
         cursor_->mixed.arrive();
       }
       cursor_.next();
+      if (chunk_++ >= c.solved_places()) evicted_.next();
     });
   }
 
  private:
-  static constexpr int T = 0, M = 1;
-
-  // What each of the lane's two rows is multiplied by.
-  struct Rows {
-    float sum[2], solved[2], mixed[2];
-  };
-
   PLAIT_INLINE Gates& gates() const { return cursor_->gates[0]; }
-  PLAIT_INLINE void sync() const { sync_threads_as<warpgroup_size>(2 + index_); }
+  PLAIT_INLINE void sync() const { sync_threads_as<warpgroup_size>(2 + static_cast<int>(index_)); }
 
   template <class Left>
   PLAIT_INLINE void against_keys(Accumulator& to, Left left) const {
@@ -49,29 +53,27 @@ class Solver {
       Mma::template multiply<Lie::transposed>(to, left(i), cursor_.B(i));
   }
 
-  static PLAIT_INLINE Block block_of(const Accumulator& from, int block) {
-    Block taken;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) taken.value[i / 2][i % 2] = from.value[4 * block + i / 2][i % 2];
-    return taken;
-  }
+  // For each of the lane's two rows.
+  struct Rows {
+    float sum[2], key_scale[2], query_scale[2];
+  };
 
-  // With plain conditions, the compiler would index the matrix in local memory.
-  PLAIT_INLINE Block own_block_of(const Accumulator& from) const {
-    Block taken = block_of(from, 0);
-#pragma unroll
-    for (int i = 8; i < 32; ++i) {
-      float& element = taken.value[i / 2 % 4][i % 2];
-      element = selected(i / 8 == own_, from.value[i / 2][i % 2], element);
-    }
-    return taken;
-  }
-
-  // Element (row, row) of a block, for the lane's upper or lower row.
-  static PLAIT_INLINE float diagonal_of(const Block& block, int half) {
-    const float* pair = block.value[3L * half];
+  // Element (row, row) of a block on the diagonal, for the lane's upper or lower row.
+  static PLAIT_INLINE float diagonal_of(const float (&pair)[2]) {
     return __shfl_sync(whole_warp, selected(lane_id() / 4 % 2 == 0, pair[0], pair[1]),
                        (lane_id() & ~3) | lane_id() / 8);
+  }
+
+  PLAIT_INLINE float key_scale(const Accumulator& keys, int half) const {
+    if (!c.gates.l2_norm) return 1;
+    float pair[2] = {keys.value[3L * half][0], keys.value[3L * half][1]};
+    // With plain conditions, the compiler would index the matrix in local memory.
+#pragma unroll
+    for (int i = 2; i < 8; ++i)
+      pair[i % 2] = selected(i / 2 == own_, keys.value[i / 2 * 4 + 3 * half][i % 2], pair[i % 2]);
+    const float squares = diagonal_of(pair);
+    // A key of zeros writes nothing, but its scale of 1,000 could overflow fp16 on the way.
+    return squares == 0 ? 0 : delta::unit_scale(c.gates, squares);
   }
 
   // The warp's queries times themselves.
@@ -87,112 +89,121 @@ class Solver {
     return squares;
   }
 
-  // Publishes the scales that go with the warp's own tokens.
-  PLAIT_INLINE Rows scale_rows(const Block& key_squares, const Block& query_squares) const {
-    Rows rows;
+  // Sets K * K^T and Q * K^T, and publishes the factors that go with the warp's own tokens.
+  PLAIT_INLINE Rows multiply(Accumulator& keys, Accumulator& scores) const {
     Gates& to = gates();
+    Rows rows;
+    float beta[2];
+    const float log_decay = to.log_decay;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rows.sum[half] = to.keys[Fragment::row(half) / 2].sum[Fragment::row(half) % 2];
+      beta[half] = to.keys[Fragment::row(half) / 2].strength[Fragment::row(half) % 2];
+    }
+    const Block queries = query_squares();
+    Mma::begin();
+    against_keys(keys, [&](int i) { return cursor_.B(i); });
+    if (!c.summary) against_keys(scores, [&](int i) { return cursor_.C(i); });
+    Mma::commit();
+    Mma::template wait<0>();
+    Mma::pin(keys);
+    if (!c.summary) Mma::pin(scores);
+    __syncwarp();
+
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = Fragment::row(half);
-      const float squares = diagonal_of(key_squares, half);
-      // A key of zeros writes nothing, but its scale of 1,000 could overflow fp16 on the way.
-      const float key = c.gates.l2_norm && squares == 0 ? 0 : delta::unit_scale(c.gates, squares);
-      rows.sum[half] = to.keys[token / 2].sum[token % 2];
-      rows.solved[half] = -to.beta[token] * key;
-      rows.mixed[half] =
-          p_.gates.scale * delta::unit_scale(c.gates, diagonal_of(query_squares, half));
+      rows.key_scale[half] = key_scale(keys, half);
+      rows.query_scale[half] =
+          p_.gates.scale * delta::unit_scale(c.gates, diagonal_of(queries.value[3L * half]));
+      const float strength = beta[half] * rows.key_scale[half];
       const float entry = power_of_2(rows.sum[half]);
-      const float exit = power_of_2(to.log_decay - rows.sum[half]);
+      const float exit = power_of_2(log_decay - rows.sum[half]);
       if (lane_id() % 4 == 0) {
-        if (c.gates.l2_norm) to.keys[token / 2].scale[token % 2] = key;
-        to.recall[token] = entry * key;
-        to.exit[token] = exit * key;
-        if (!c.summary) to.readout[token] = entry * rows.mixed[half];
+        if (c.gates.l2_norm) to.keys[token / 2].strength[token % 2] = strength;
+        to.recall[token] = entry * rows.key_scale[half];
+        to.exit[token] = exit * strength;
+        if (!c.summary) to.readout[token] = entry * rows.query_scale[half];
       }
     }
     return rows;
   }
 
-  template <class Value>
-  PLAIT_INLINE void store(int matrix, int block, Value value) const {
-    u32 words[4];
+  // Stores N, and returns M.
+  PLAIT_INLINE Packed weigh(const Rows& rows, const Accumulator& keys, const Accumulator& scores) {
+    Gates::Keys columns[Fragment::pairs / 2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) words[i] = narrow<c.input>(value(i, 0), value(i, 1));
-    Mma::template store_block<Lie::upright>(cursor_.matrix(matrix), block, words);
+    for (int i = 0; i < Fragment::pairs / 2; ++i)
+      columns[i] = gates().keys[Fragment::column(2 * i) / 2];
+    const int last_visible = here(Fragment::row(0) - Fragment::column(0));
+    Packed M;
+#pragma unroll
+    for (int block = 0; block < 4; ++block) {
+      Block N;
+#pragma unroll
+      for (int i = 4 * block; i < 4 * block + 4; ++i) {
+        float mixed[2];
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          const bool visible = (i / 2 - i % 2) * 8 + j <= last_visible;
+          const float weight =
+              columns[i / 2].strength[j] *
+              power_of_2(selected(visible, rows.sum[i % 2] - columns[i / 2].sum[j], -infinity()));
+          N.value[i % 4][j] = keys.value[i][j] * -rows.key_scale[i % 2] * weight;
+          if (!c.summary) mixed[j] = scores.value[i][j] * rows.query_scale[i % 2] * weight;
+        }
+        if (!c.summary) M.word[i] = narrow<c.input>(mixed[0], mixed[1]);
+      }
+      triangle_.store(own_, block, N);
+    }
+    return M;
   }
 
-  // Stores a block of M, and returns that of N.
-  template <bool on_diagonal>
-  PLAIT_INLINE Block weigh(int block, const Rows& rows, Block keys, Block scores) const {
+  PLAIT_INLINE void store_T(const HalfRow& diagonal) const {
+    Chunk parts[T_parts];
+    diagonal.narrow<c.input>(parts);
+#pragma unroll
+    for (int part = 0; part < T_parts; ++part)
+      store_shared_chunk(detail::own_block<Lie::upright>(solved_.matrix(chunk_, part), own_),
+                         parts[part]);
+  }
+
+  PLAIT_INLINE void store_T(int column, const Block& block) const {
+    u32 words[T_parts][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Gates::Keys columns = gates().keys[8 * block + Fragment::column(i) / 2];
+      const auto pair = Parts<c.input, T_parts>::of(block.value[i][0], block.value[i][1]);
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        const int before = Fragment::row(i) - Fragment::first_row() - (Fragment::column(i) + j);
-        const float weight =
-            power_of_2(rows.sum[i % 2] - columns.sum[j]) * (c.gates.l2_norm ? columns.scale[j] : 1);
-        keys.value[i][j] =
-            !on_diagonal || before > 0 ? keys.value[i][j] * weight * rows.solved[i % 2] : 0;
-        scores.value[i][j] =
-            !on_diagonal || before >= 0 ? scores.value[i][j] * weight * rows.mixed[i % 2] : 0;
-      }
+      for (int part = 0; part < T_parts; ++part) words[part][i] = pair.part[part];
     }
-    if (!c.summary) store(M, block, [&](int i, int j) { return scores.value[i][j]; });
-    return keys;
+#pragma unroll
+    for (int part = 0; part < T_parts; ++part)
+      Mma::template store_block<Lie::upright>(solved_.matrix(chunk_, part), column, words[part]);
   }
 
   PLAIT_INLINE void solve() {
+    own_ = here(own_);  // Or what follows from it would be worked out before the loop, and spilled.
     Accumulator keys;
     Accumulator scores;
-    const Block queries = query_squares();
-    Mma::begin();
-    against_keys(keys, [&](int i) { return cursor_.B(i); });
-    if constexpr (c.summary) {
-      scores = {};
-    } else {
-      against_keys(scores, [&](int i) { return cursor_.C(i); });
-    }
-    Mma::commit();
-    Mma::template wait<0>();
-    Mma::pin(keys);
-    if (!c.summary) Mma::pin(scores);
-
-    const Block own_keys = own_block_of(keys);
-    const Rows rows = scale_rows(own_keys, queries);
-    sync();  // It also keeps the triangle from being written while the last chunk's is being read.
-
-    const Block N = weigh<true>(own_, rows, own_keys, own_block_of(scores));
-#pragma unroll
-    for (int block = 0; block < 3; ++block) {
-      if (block >= own_) break;
-      triangle_.store(own_, block,
-                      PackedBlock::of(weigh<false>(block, rows, block_of(keys, block),
-                                                   block_of(scores, block))));
-    }
-    const auto emit = [&](int block, const Block& inverse) {
-      store(T, block, [&](int i, int j) {
-        return inverse.value[i][j] * Pair::at(&gates().beta[16L * block], i).value[j];
-      });
-    };
-    const Block inverse = invert_diagonal(N);
-    const PackedBlock packed = PackedBlock::of(inverse);
-    triangle_.store(own_, own_, packed);
-    emit(own_, inverse);
+    const Rows rows = multiply(keys, scores);
+    sync();  // Every warp is also done with the last chunk's triangle.
+    const Packed M = weigh(rows, keys, scores);
+    const HalfRow diagonal = triangle_.invert_diagonal(own_);
+    if (chunk_ >= c.solved_places()) evicted_->done.wait(evicted_.lap());
+    cursor_->stocked.wait(cursor_.lap());
+    store_T(diagonal);
+    if (!c.summary) store_packed<Lie::upright, Mma>(solved_.matrix(chunk_, M_panel), M);
     sync();
-    invert_row(triangle_, own_, packed, emit);
-
-    // Nothing else ever writes these zeros.
-    for (int block = own_ + 1; cursor_.lap() == 0 && block < 4; ++block) {
-      for (int matrix = 0; matrix < c.matrices(); ++matrix)
-        store(matrix, block, [](int /*i*/, int /*j*/) { return 0.0F; });
-    }
+    triangle_.invert_row(
+        own_, [&](int distance, const Block& block) { store_T((own_ - distance) & 3, block); });
   }
 
   const Params& p_;
   Cursor<c> cursor_;
-  Triangle& triangle_;
-  int index_;
+  Cursor<c> evicted_;  // At the chunk whose T and M this one's replace.
+  const Solved<c>& solved_;
+  Inverter& triangle_;
+  u32 index_, chunk_ = 0;
   int own_ = uniform_warp_id() % 4;
 };
 

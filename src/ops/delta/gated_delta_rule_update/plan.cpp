@@ -12,7 +12,7 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   plan_protocol(c, p, target);
   const step::Appetite appetite = appetite_of(c, load_of(c, problem.groups, p, target));
   tile_directly(c, appetite, tune);
-  return launch_of("simple", simple, c, problem.groups, p, target, appetite.registers, tune);
+  return launch_of("simple", simple, c, problem.groups, p, target, appetite, tune);
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {

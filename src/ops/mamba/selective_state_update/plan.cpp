@@ -74,7 +74,7 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
     appetite.registers = tile_pipeline(c, algorithm, load, tune);
   }
   return launch_of(name_of(algorithm), templates[static_cast<int>(algorithm)], c, problem.groups,
-                   problem.params, target, appetite.registers, tune);
+                   problem.params, target, appetite, tune);
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {

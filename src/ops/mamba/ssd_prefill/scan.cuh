@@ -24,6 +24,7 @@ class Scanner {
         p_, segment,
         [&](int /*token*/, int length) {
           receive<c, Mma>(cursor_, length);
+          cursor_->stocked.wait(cursor_.lap());
           if constexpr (c.summary) {
             summarise_chunk();
           } else {

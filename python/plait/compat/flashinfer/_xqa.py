@@ -1,84 +1,10 @@
-"""FlashInfer 0.7's signatures."""
+"""Paged attention."""
 
 import sys
 
-from plait import _attention, _mamba
+from plait import _attention
 from plait._native import Tensor
-
-__all__ = ["selective_state_update", "xqa"]
-
-
-def _refuse(lacking: str, **arguments: Tensor | None) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise ValueError(f"{name} was given; expected None, as plait has no {lacking}")
-
-
-def selective_state_update(
-    state: Tensor,
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None,
-    z: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    dt_softplus: bool = False,
-    state_batch_indices: Tensor | None = None,
-    pad_slot_id: int = -1,
-    state_scale: Tensor | None = None,
-    out: Tensor | None = None,
-    disable_state_update: bool = False,
-    intermediate_states_buffer: Tensor | None = None,
-    intermediate_state_indices: Tensor | None = None,
-    intermediate_state_scales: Tensor | None = None,
-    rand_seed: Tensor | None = None,
-    philox_rounds: int = 10,
-    cache_steps: int = 0,
-    algorithm: str = "auto",
-    dst_state_batch_indices: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    num_accepted_tokens: Tensor | None = None,
-    backend: str = "auto",
-) -> Tensor:
-    """`flashinfer.mamba.selective_state_update`.
-
-    As there, `philox_rounds` means nothing without `rand_seed`.
-    """
-    _refuse(
-        "scaled integer states and no stochastic rounding",
-        state_scale=state_scale,
-        intermediate_state_scales=intermediate_state_scales,
-        rand_seed=rand_seed,
-    )
-    if backend not in ("auto", "flashinfer"):
-        raise ValueError(f"backend is {backend!r}; expected 'auto' or 'flashinfer'")
-    if state.ndim == 4 and B.ndim == 2:  # It lets one group go without its axis.
-        B, C = B[:, None], C[:, None]
-    return _mamba.selective_state_update(
-        state,
-        x,
-        dt,
-        A,
-        B,
-        C,
-        D,
-        z=z,
-        dt_bias=dt_bias,
-        dt_softplus=bool(dt_softplus),
-        state_batch_indices=state_batch_indices,
-        dst_state_batch_indices=dst_state_batch_indices,
-        pad_slot_id=pad_slot_id,
-        out=out,
-        disable_state_update=bool(disable_state_update),
-        cu_seqlens=cu_seqlens,
-        num_accepted_tokens=num_accepted_tokens,
-        intermediate_states_buffer=intermediate_states_buffer,
-        intermediate_state_indices=intermediate_state_indices,
-        cache_steps=cache_steps,
-        algorithm="simple" if algorithm == "async_horizontal" else algorithm,
-    )
+from plait.compat import _shared
 
 
 def _as_int32(tensor: Tensor, *unsigned: str) -> Tensor:
@@ -142,7 +68,7 @@ def xqa(
     plait needs no `semaphores`, and plans for the whole GPU whatever `sm_count` says. As there,
     `rcp_out_scale` applies to an fp8 output only, and `mask` only if `q_seq_len` is above 1.
     """
-    _refuse("NVFP4 cache", k_sf_cache=k_sf_cache, v_sf_cache=v_sf_cache)
+    _shared.refuse("NVFP4 cache", k_sf_cache=k_sf_cache, v_sf_cache=v_sf_cache)
     stated = (num_kv_heads, page_size) if kv_layout == "HND" else (page_size, num_kv_heads)
     if kv_layout in ("NHD", "HND") and tuple(k_cache.shape[1:3]) != stated:
         raise ValueError(
