@@ -58,6 +58,9 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/cpu/*.cpp src/run
 add_library(plait STATIC "${embedded}")
 add_library(plait::plait ALIAS plait)
 plait_sources(plait ${sources})
+# Most of a small file's time goes on the standard headers, so a few large ones build much sooner.
+option(PLAIT_UNITY "Compile the library's sources in batches" ON)
+set_target_properties(plait PROPERTIES UNITY_BUILD ${PLAIT_UNITY} UNITY_BUILD_BATCH_SIZE 16)
 target_include_directories(plait PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
                                         $<INSTALL_INTERFACE:include>)
 target_link_libraries(plait PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})

@@ -326,7 +326,7 @@ def at_size(call, tokens, sequences):
 def test_plans_follow_the_device_fit_it_and_are_listed(target):
     for shape in [(2, 8, 128, 128), (1, 3, 96, 192), (1, 1, 256, 256)]:
         call = make_call((1,), shape)
-        sizes = [(1, 1), (3000, 1), (8192, 1), (8192, 8), (40000, 300)]
+        sizes = [(1, 1), (1500, 1), (3000, 1), (8192, 3), (8192, 1), (8192, 8), (40000, 300)]
         plans = [plait.explain(op, **at_size(call, *size), target=target) for size in sizes]
         fits = shape[2] <= 192 or SHARED_BYTES[target] > 100 << 10
         fastest = "wgmma" if target == "sm_90" else "mma" if fits else "sequential"

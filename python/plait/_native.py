@@ -39,7 +39,7 @@ def empty_like(name: str, tensor: Tensor, *, same_order: bool = False) -> Tensor
 
 def empty_rows(projection: Tensor, state: Tensor) -> Tensor:
     """A fused layer's output. If the arguments give it no shape, the call's checks name them."""
-    shape = getattr(state, "shape", ())
+    shape: Any = getattr(state, "shape", ())
     if len(shape) == 4 and getattr(projection, "ndim", 0) > 0:
         projection = projection[..., : shape[1] * shape[2]]
     return empty_like("projection", projection)

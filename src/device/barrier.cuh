@@ -70,4 +70,18 @@ PLAIT_INLINE void sync_threads_as(int id) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "n"(threads) : "memory");
 }
 
+/// The same, and returns whether any of them gave a true `vote`.
+template <int threads>
+PLAIT_INLINE bool sync_threads_and_vote(int id, bool vote) {
+  u32 any = vote ? 1 : 0;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.aligned.pred p, %1, %2, p; selp.b32 %0, "
+      "1, 0, p;}"
+      : "+r"(any)
+      : "r"(id), "n"(threads)
+      : "memory");
+  return __any_sync(whole_warp,
+                    any != 0);  // So that the assembler knows a branch on it is uniform.
+}
+
 }  // namespace plait

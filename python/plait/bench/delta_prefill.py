@@ -69,7 +69,7 @@ class Workload(ScanWorkload):
             "out": self.out,
             "use_qk_l2norm": self.l2_norm,
         }
-        layers = [options | inputs for inputs in self.inputs]
+        layers: list[dict[str, Any]] = [options | inputs for inputs in self.inputs]
         return lambda i: (plait.gated_delta_rule_prefill(**layers[i]), self.final)
 
     def contenders(self) -> Iterator[tuple[str, Call]]:

@@ -102,7 +102,7 @@ class Workload:
         y, z, out = (self.by_norm_row(t) for t in (self.step.out, self.z, self.out))
         step = self.step.plait(**EARLY)
 
-        def call(i: int) -> torch.Tensor:
+        def call(i: int) -> Any:
             options = self.step.protocol(i) | EARLY
             if self.step.snapshots is not None:
                 options["intermediate_states_buffer"] = self.windows[i]

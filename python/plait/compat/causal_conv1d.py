@@ -1,5 +1,7 @@
 """causal-conv1d 1.7's signatures, for PyTorch."""
 
+from typing import Any
+
 from plait import _conv
 from plait._native import Tensor
 from plait.compat import _shared
@@ -26,7 +28,10 @@ def causal_conv1d_fn(
     _shared.require_rank("x", x, "batch", "channels", "length")
     _shared.require_rank("weight", weight, "channels", "width")
     batch, channels, length = x.shape
-    options = {"activation": _activation(activation), "initial_states": initial_states}
+    options: dict[str, Any] = {
+        "activation": _activation(activation),
+        "initial_states": initial_states,
+    }
     if not return_final_states and final_states_out is not None:
         raise ValueError("final_states_out was given without return_final_states; pass both")
     if seq_idx is None:

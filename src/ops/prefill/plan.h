@@ -29,6 +29,7 @@ struct Layout {
   bool paired;             ///< States' rows are contiguous, and aligned to two elements.
   Workspace workspace;
   Algorithm algorithm;
+  int segments;  ///< In a listing of kernels, how many to cut the tokens into. Otherwise 0.
 };
 
 /// The Params are without the tensor maps and the split, and the Config has the call's fields only.

@@ -45,7 +45,10 @@ struct RingMemory {
 template <auto c, class Gates>
 class Cursor {
  public:
-  explicit PLAIT_INLINE Cursor(RingMemory<c, Gates>& memory) : memory_(memory) {}
+  explicit PLAIT_INLINE Cursor(RingMemory<c, Gates>& memory, u32 chunk = 0)
+      : memory_(memory),
+        stage_(static_cast<int>(chunk % c.stages)),
+        lap_(static_cast<int>(chunk / c.stages)) {}
 
   PLAIT_INLINE auto* operator->() const { return &memory_.slots[stage_]; }
   PLAIT_INLINE int lap() const { return lap_; }
@@ -71,15 +74,15 @@ class Cursor {
   }
 
   RingMemory<c, Gates>& memory_;
-  int stage_ = 0, lap_ = 0;
+  int stage_, lap_;
 };
 
 /// Waits for a chunk's B, C and gates. Unless the copy engine brought them, they came by ordinary
 /// writes.
 template <auto c, class Mma, class Gates>
-PLAIT_INLINE void receive(const Cursor<c, Gates>& cursor, int length) {
+PLAIT_INLINE void receive(const Cursor<c, Gates>& cursor, bool maybe_short) {
   cursor->filled.wait(cursor.lap());
-  if (!c.bulk || length < tile) Mma::share_writes();
+  if (!c.bulk || maybe_short) Mma::share_writes();
 }
 
 /// Calls `chunk(packed position, length)` for each of the segment's chunks, in the order that every

@@ -64,8 +64,8 @@ PLAIT_INLINE i64 destination_slot(const Protocol& c, const Routing& p, Indices::
 
 /// The sequence's row of the snapshots, or `no_slot`.
 PLAIT_INLINE i64 snapshot_row(const Routing& p, Indices::Raw given, i64 source) {
-  const i64 row = p.snapshot_rows.view.data != nullptr ? p.snapshot_rows.value(given) : source;
-  return live_slot(row, p.snapshot_capacity, no_slot);
+  const i64 slot = p.snapshot_rows.view.data != nullptr ? p.snapshot_rows.value(given) : source;
+  return live_slot(slot, p.snapshot_capacity, no_slot);
 }
 
 struct Route {

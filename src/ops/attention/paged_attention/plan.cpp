@@ -7,7 +7,8 @@ namespace plait::attention {
 namespace {
 
 constexpr KernelTemplate stream{"ops/attention/paged_attention/stream.cuh", "attention", "stream"};
-constexpr KernelTemplate merge{"ops/attention/paged_attention/merge.cuh", "attention", "merge"};
+constexpr KernelTemplate merge_kernel{"ops/attention/paged_attention/merge.cuh", "attention",
+                                      "merge"};
 
 const char* name_of(Algorithm algorithm) { return algorithm_names[static_cast<int>(algorithm)]; }
 
@@ -161,7 +162,7 @@ Launch plan_merge(const Config& c, i64 blocks, const Target& target, const Tunin
   merging.rows = c.tile_rows();
   merging.row_warps = 1;
   merging.warps = tune("merge_warps", c.block_rows() * c.head_dim >= 4096 && c.warps == 8 ? 12 : 8);
-  return {.kernel = {merge, merging},
+  return {.kernel = {merge_kernel, merging},
           .grid = {2 * blocks, 1, 1},
           .threads = merging.threads(),
           .dependent = target.arch >= 90};

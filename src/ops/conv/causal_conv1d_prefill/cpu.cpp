@@ -32,7 +32,7 @@ void Op::run_on_cpu(const Problem& problem, const Launch& plan) {
       channels.load(sequence.initial, p.initial.view.stride + 1);
       const auto run = [&](int token, int /*length*/) {
         // Tokens lie far apart, where no hardware prefetcher follows.
-        for (int n = 0; n < count; n += 64 / size_of(c.input))
+        for (int n = 0; n < count; n += c.input == DType::float32 ? 16 : 32)
           __builtin_prefetch(p.x.at(index, token + 4, first + n));
         channels.push(p.x.at(index, token, first), p.x.stride[2], y.data());
         write(token);

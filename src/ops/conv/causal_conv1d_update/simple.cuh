@@ -13,7 +13,7 @@ namespace plait::conv_update {
 template <Config c>
 PLAIT_INLINE void simple(const Params& p) {
   const int sequence = grid_item();
-  const int index = static_cast<int>(grid_across()) * c.threads() + thread_id();
+  const int index = static_cast<int>(grid_across()) * Config::threads() + thread_id();
   const bool exists = sequence < p.batch && index < p.filter.channels;
   conv::Channel<c, c.conv> channel;
   conv::Taps<c.conv> taps;

@@ -35,7 +35,7 @@ PLAIT_INLINE void become() {
   constexpr int at_launch = 65536 / c.threads() / 8 * 8;
   constexpr int alone[] = {96, 152, 256};
   constexpr int two_solvers[] = {40, 128, 216};
-  constexpr int two_units[] = {40, 120, 176};
+  constexpr int two_units[] = {32, 128, 176};
   constexpr auto index = static_cast<int>(role);
   constexpr int with_one_solver = c.units == 2 ? two_units[index] : alone[index];
   Mma::template change_registers<at_launch,
@@ -46,7 +46,7 @@ template <Config c>
 struct Memory {
   Solved<c> solved;
   RingMemory<c> ring;
-  Triangle<c.inverse_parts()> triangles[c.solvers];
+  Triangle<1> triangles[c.solvers];
 };
 
 template <Config c, class Mma>

@@ -11,19 +11,19 @@ namespace plait::delta_prefill {
 /// One chunk's. Decays are in log2. Past the chunk's end, alpha is 1 and beta 0.
 struct Gates {
   /// A pair of neighbouring tokens, as a lane holds them.
-  struct alignas(16) Keys {
-    float sum[2];       ///< Of the log decays up to and including this token.
-    float strength[2];  ///< beta, which the solver multiplies by the scale of k.
+  struct alignas(16) Tokens {
+    float sum[2];  ///< Of the log decays up to and including this token.
+    float beta[2];
   };
 
-  Keys keys[tile / 2];
+  Tokens tokens[tile / 2];
   // From the solver.
   alignas(8) float recall[tile];   ///< The decay from the chunk's start through this token, times
                                    ///< the scale of k.
   alignas(8) float readout[tile];  ///< The same, for q.
-  alignas(
-      8) float exit[tile];  ///< The decay from this token to the chunk's end, times its strength.
-  float log_decay, decay;   ///< Over the whole chunk.
+  alignas(8) float exit[tile];     ///< The decay from this token to the chunk's end, times beta and
+                                   ///< the scale of k.
+  float log_decay, decay;          ///< Over the whole chunk.
 };
 
 /// The values beside a lane's pair `i` of an accumulator whose columns are tokens.
@@ -92,7 +92,7 @@ PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segmen
 
     if (cursor.lap() > 0) cursor->done.wait(cursor.lap() - 1);
     Gates& gates = cursor->gates[0];
-    gates.keys[lane_id()] = {{sum[0], sum[1]}, {beta[0], beta[1]}};
+    gates.tokens[lane_id()] = {{sum[0], sum[1]}, {beta[0], beta[1]}};
     if (lane_id() == warp_size - 1) {
       gates.log_decay = sum[1];
       gates.decay = power_of_2(sum[1]);

@@ -61,9 +61,10 @@ class Triangle {
   /// Replaces the warp's block on the diagonal by its inverse, and returns that too.
   PLAIT_INLINE HalfRow invert_diagonal(int own) {
     __syncwarp();
+    const u32 row = thread_id_here() % 16;
     float x[16];
 #pragma unroll
-    for (int j = 0; j < 16; ++j) x[j] = static_cast<float>(j == lane_id() % 16);
+    for (int j = 0; j < 16; ++j) x[j] = static_cast<float>(j == row);
 #pragma unroll
     for (int i = 15; i > 0; --i) {
 #pragma unroll
@@ -87,30 +88,20 @@ class Triangle {
     return inverse;
   }
 
-  /// Once every warp has inverted its diagonal: calls `emit(d, block)` with the block of the
-  /// inverse that is d left of the warp's own, for d from 1 to 3. Those left of column 0 are zero.
-  template <class Emit>
-  PLAIT_INLINE void invert_row(int own, Emit emit) const {
+  /// Once every warp has inverted its diagonal: the blocks of the inverse left of the warp's own,
+  /// nearest first. Those left of column 0 are zero.
+  PLAIT_INLINE void invert_row(int own, Block (&row)[3]) const {
     Packed found[4] = {diagonal_[own].inverse.template load<false>()};
-    Packed right[4][4];
 #pragma unroll
     for (int distance = 1; distance < 4; ++distance) {
       const int column = own - distance;
-#pragma unroll
-      for (int i = 0; i < distance; ++i)
-        right[distance][i] =
-            below_[column < 0 ? zeros : index(own - i, column)].template load<true>();
-      right[distance][distance] = diagonal_[greater(column, 0)].inverse.template load<true>();
-    }
-#pragma unroll
-    for (int distance = 1; distance < 4; ++distance) {
       Block sum{};
 #pragma unroll
-      for (int i = 0; i < distance; ++i) multiply(sum, found[i], right[distance][i]);
-      Block block{};
-      multiply(block, Packed::of(sum), right[distance][distance]);
-      found[distance] = Packed::of(block);
-      emit(distance, block);
+      for (int i = 0; i < distance; ++i)
+        multiply(sum, found[i], below_[column < 0 ? zeros : index(own - i, column)]);
+      row[distance - 1] = {};
+      multiply(row[distance - 1], Packed::of(sum), diagonal_[greater(column, 0)].inverse);
+      found[distance] = Packed::of(row[distance - 1]);
     }
   }
 
@@ -154,7 +145,8 @@ class Triangle {
 
   static PLAIT_INLINE int index(int row, int column) { return row * (row - 1) / 2 + column; }
 
-  static PLAIT_INLINE void multiply(Block& to, const Packed& left, const Packed& right) {
+  static PLAIT_INLINE void multiply(Block& to, const Packed& left, const Stored& stored) {
+    const Packed right = stored.template load<true>();
     multiply_add(to.value[0], to.value[1], left.pair, right.pair[0], right.pair[1]);
     multiply_add(to.value[2], to.value[3], left.pair, right.pair[2], right.pair[3]);
   }

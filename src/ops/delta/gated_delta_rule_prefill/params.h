@@ -32,16 +32,12 @@ struct Config : prefill::Config {
   static constexpr int matrices() { return 0; }
   constexpr int solved_panels() const { return T_parts + (summary ? 0 : 1); }
   constexpr int solved_places() const { return lesser(stages, 2); }
-  /// The inverse needs a few more digits than the inputs have.
-  constexpr int inverse_parts() const { return input == DType::float16 ? 2 : 1; }
 
   /// An upper bound that each kernel asserts of its struct.
   constexpr int shared_bytes() const {
     if (chaining) return 8 * chain_rows * (panels() * tile + 8);
     const int panel_count = stages * loaded_panels() + solved_places() * solved_panels();
-    if (units > 0)
-      return panel_count * tile * tile * 2 + stages * 1328 +
-             solvers * (inverse_parts() == 1 ? 6656 : 11264);
+    if (units > 0) return panel_count * tile * tile * 2 + stages * 1328 + solvers * 6656;
     return sequential_tile * (12 * round_up(dstate, 32) + 4 * sequential_tile + 16);
   }
 

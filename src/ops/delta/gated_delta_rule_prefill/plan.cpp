@@ -30,17 +30,41 @@ prefill::Layout layout_on(const Target& target, const Problem& problem) {
   return layout;
 }
 
-// The most tokens that one block should run alone, or 0 if no sequence is worth cutting.
-int span_of(const Packing& packing, int blocks, const Target& target) {
-  // A summary costs more than its segment does, so a few segments gain nothing. Each also adds a
-  // link to the chain, and a state to the workspace.
-  const int segments = lesser(target.sm_count / blocks, 16);
-  if (segments < 6 || packing.tokens < 4096) return 0;
-  i64 span = greater<i64>(ceil_div<i64>(packing.tokens, segments), 1024);
-  // Even sequences that fill the GPU by themselves stay whole.
-  if (packing.sequences * 4 > segments)
-    span = greater(span, ceil_div<i64>(packing.tokens, packing.sequences));
-  return static_cast<int>(round_up<i64>(span, tile));
+bool can_pair(Algorithm algorithm, const Config& c) {
+  return algorithm == Algorithm::wgmma && c.panels() <= 2 && c.covered_units() % 2 == 0;
+}
+
+// Microseconds, if one sequence has all the tokens and is cut into that many segments.
+double estimate(Algorithm algorithm, const Problem& problem, const Target& target, int segments) {
+  Config c = problem.config;
+  const auto pass = [&](bool summary, i64 items, double chunk_alone, double chunk_paired) {
+    c.summary = summary;
+    const i64 units = items * problem.heads * c.covered_units();
+    const bool paired = can_pair(algorithm, c) && units > target.sm_count;
+    const i64 waves = ceil_div<i64>(units, i64{target.sm_count} * (paired ? 2 : 1));
+    return static_cast<double>(waves) * (paired ? chunk_paired : chunk_alone);
+  };
+  const double chunks = static_cast<double>(problem.params.packing.tokens) / tile / segments;
+  const double chain_time = segments > 1 ? 10 + 1.2 * segments : 0;
+  return chunks * (pass(true, segments - 1, 1.45, 2.55) + pass(false, segments, 1.8, 3.1)) +
+         chain_time;
+}
+
+// How many segments to cut the tokens into.
+int segments_of(Algorithm algorithm, const Problem& problem, const Target& target) {
+  const auto time = [&](int segments) { return estimate(algorithm, problem, target, segments); };
+  // Each segment adds a state to the workspace.
+  const int most = lesser(target.sm_count / greater(problem.heads, 1), 16);
+  int best = 1;
+  for (int more = 2; more <= most; ++more) best = time(more) < time(best) ? more : best;
+  if (best > 1 && problem.segments > 0) return problem.segments;
+
+  const int sequences = problem.params.packing.sequences;
+  const double gain = time(1) / time(best);
+  // Among several sequences there may be no long one, and the launches would be for nothing.
+  if (sequences > 1 && gain < 1.5) return 1;
+  // Even sequences that do as well side by side stay whole.
+  return sequences >= gain ? lesser(best, sequences) : best;
 }
 
 // Two units share the solve, but halve the blocks. One leaves registers for a second solver.
@@ -48,10 +72,9 @@ Launch plan_pass(Algorithm algorithm, Config& c, int heads, i64 busy_items, i64 
                  const Target& target, const Tuning& tune) {
   const bool hopper = algorithm == Algorithm::wgmma;
   const int units = heads * c.covered_units();
-  const bool can_pair = hopper && c.panels() <= 2 && c.covered_units() % 2 == 0;
-  c.units = can_pair ? tune(c.summary ? "summary_units" : "units",
-                            units * busy_items > target.sm_count ? 2 : 1)
-                     : 1;
+  c.units = can_pair(algorithm, c) ? tune(c.summary ? "summary_units" : "units",
+                                          units * busy_items > target.sm_count ? 2 : 1)
+                                   : 1;
   c.solvers = hopper && c.units == 1 && c.panels() <= 2 ? tune("solvers", 2) : 1;
   c.stages = tune("stages", 4);
   while (c.stages > 1 && c.shared_bytes() > target.shared_bytes) --c.stages;
@@ -65,10 +88,9 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   const Packing& packing = problem.params.packing;
   Config c = problem.config;
   plan_copies(c, problem, algorithm, tune);
-  const int blocks = problem.heads *
-                     (algorithm == Algorithm::wgmma ? ceil_div(c.head_units(), 2) : c.head_units());
-  const auto split =
-      prefill::Split::of(packing.tokens, tune("span", span_of(packing, blocks, target)));
+  const int segments = segments_of(algorithm, problem, target);
+  const i64 span = segments > 1 ? round_up<i64>(ceil_div<i64>(packing.tokens, segments), tile) : 0;
+  const auto split = prefill::Split::of(packing.tokens, tune("span", static_cast<int>(span)));
   Schedule plan = Schedule::of(
       plan_pass(algorithm, c, problem.heads, greater(packing.sequences, split.stations),
                 split.stations + packing.sequences_to_visit(), target, tune));
@@ -116,7 +138,13 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
 }
 
 std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*/) {
-  return traffic_of(problem);
+  std::vector<Problem> problems = traffic_of(problem);
+  // The longest sequences have the most segments, and the fewest may need other kernels.
+  for (std::size_t i = problems.size(); i-- > 0;) {
+    problems.push_back(problems[i]);
+    problems.back().segments = 2;
+  }
+  return problems;
 }
 
 }  // namespace plait::delta_prefill

@@ -19,8 +19,6 @@ class Scanner {
     prefill::for_chunks<c>(
         p_, segment,
         [&](int /*token*/, int length) {
-          // The solver has waited for all the rest. A wait among the products would not do, since
-          // the assembler finishes them all before any loop.
           cursor_->mixed.wait(cursor_.lap());
           if (!c.bulk || length < tile) Mma::share_writes();
           scan_chunk();
@@ -199,6 +197,7 @@ class Scanner {
     Accumulator recalled;
     Accumulator y;
     recall(recalled, y);
+    cursor_->stocked.wait(cursor_.lap());
     const Packed residual = residuals(recalled);
     if constexpr (reads_out_late) {
       start_projection<true>(y);
@@ -216,6 +215,13 @@ class Scanner {
     Mma::template wait<0>();
     Mma::pin(written);
 
+    if constexpr (!c.summary) {
+      Packed within = pack<c.input>(written);
+      Mma::pin(within);
+      Mma::begin();
+      Mma::template multiply<Lie::transposed>(y, within, solved_.matrix(chunk_, M_panel));
+      Mma::commit();
+    }
     Packed surviving;
     Fragment::for_pairs([&](int i) {
       surviving.word[i] = narrow<c.input>(written.value[i][0] * exits[i].value[0],
@@ -229,22 +235,15 @@ class Scanner {
     Mma::commit();
 
     if constexpr (!c.summary) {
-      Packed within = pack<c.input>(written);
-      Mma::pin(within);
-      Mma::begin();
-      Mma::template multiply<Lie::transposed>(y, within, solved_.matrix(chunk_, M_panel));
-      Mma::commit();
-    }
-    Mma::template wait<(c.summary ? 0 : 1)>();
-    state_.template pin<Mma>();
-    round_ahead();
-    if constexpr (!c.summary) {
-      Mma::template wait<0>();
+      Mma::template wait<1>();
       Mma::pin(y);
       // A warp overwrites only the channels of v that it alone has read.
       __syncwarp();
       store_packed<Lie::transposed, Mma>(cursor_.x(in_block_), pack<c.input>(y));
     }
+    Mma::template wait<0>();
+    state_.template pin<Mma>();
+    round_ahead();
   }
 
   const Params& p_;

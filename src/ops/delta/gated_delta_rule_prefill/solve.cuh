@@ -12,163 +12,210 @@ namespace plait::delta_prefill {
 
 template <Config c, class Mma>
 class Solver {
-  using Inverter = Triangle<c.inverse_parts()>;
-
  public:
-  PLAIT_INLINE Solver(const Params& p, RingMemory<c>& memory, const Solved<c>& solved,
-                      Inverter& triangle, int index)
-      : p_(p),
-        cursor_(memory),
-        evicted_(memory),
-        solved_(solved),
-        triangle_(triangle),
-        index_(index) {}
+  PLAIT_INLINE Solver(const Params& p, RingMemory<c>& memory, Solved<c>& solved,
+                      Triangle<1>& triangle, int index)
+      : p_(p), memory_(memory), solved_(solved), triangle_(triangle), chunk_(index) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
     triangle_.init();
-    prefill::for_chunks<c>(p_, segment, [&](int /*token*/, int length) {
-      if (c.solvers == 1 || chunk_ % c.solvers == index_) {
-        // The stage's last chunk may have been the other solver's. A wait for this one must not
-        // start before that was filled, since a barrier tells only odd laps from even ones.
-        if (c.stages % c.solvers != 0 && cursor_.lap() > 0) cursor_->done.wait(cursor_.lap() - 1);
-        prefill::receive<c, Mma>(cursor_, length);
-        solve();
-        Mma::share_writes();
-        cursor_->mixed.arrive();
-      }
-      cursor_.next();
-      if (chunk_++ >= c.solved_places()) evicted_.next();
-    });
+    u32 chunks = 0;
+    prefill::for_chunks<c>(p_, segment, [&](int /*token*/, int /*length*/) { ++chunks; });
+    for (; chunk_ < chunks; chunk_ += c.solvers) {
+      const Cursor<c> cursor = stage();
+      // The stage's last chunk may have been the other solver's. A wait for this one must not start
+      // before that was filled, since a barrier tells only odd laps from even ones.
+      if (c.stages % c.solvers != 0 && cursor.lap() > 0) cursor->done.wait(cursor.lap() - 1);
+      prefill::receive<c, Mma>(cursor, p_.checkpoints > 0 || chunk_ + 1 == chunks);
+      solve();
+      Mma::share_writes();
+      cursor->mixed.arrive();
+    }
   }
 
  private:
-  PLAIT_INLINE Gates& gates() const { return cursor_->gates[0]; }
-  PLAIT_INLINE void sync() const { sync_threads_as<warpgroup_size>(2 + static_cast<int>(index_)); }
+  // Past 1, beta * |k|^2 turns part of the state round instead of fading it. With repeated keys
+  // that amplifies the inverse's roundings, so such a chunk is solved to twice the digits.
+  static constexpr float reflecting = 1.05F;
+
+  /// K * K^T and Q * K^T, which `decay` turns into -N and M but for the scales.
+  struct Products {
+    Accumulator keys, scores;
+  };
+
+  PLAIT_INLINE Cursor<c> stage() const { return Cursor<c>(memory_, chunk_); }
+  PLAIT_INLINE Gates& gates() const { return stage()->gates[0]; }
+  PLAIT_INLINE int barrier() const { return 2 + static_cast<int>(chunk_ % c.solvers); }
+  PLAIT_INLINE void sync() const { sync_threads_as<warpgroup_size>(barrier()); }
+
+  // Until `publish`, the scales of k and q have the places of the factors that they go into.
+  PLAIT_INLINE float* key_scales() const { return gates().recall; }
+  PLAIT_INLINE float* query_scales() const { return gates().readout; }
+  PLAIT_INLINE float key_scale(u32 token) const {
+    return c.gates.l2_norm ? key_scales()[token] : 1;
+  }
+  PLAIT_INLINE float query_scale(u32 token) const {
+    return c.gates.l2_norm && !c.summary ? query_scales()[token] : p_.gates.scale;
+  }
 
   template <class Left>
   PLAIT_INLINE void against_keys(Accumulator& to, Left left) const {
-    Mma::template multiply<Lie::transposed, false>(to, left(0), cursor_.B(0));
+    Mma::begin();
+    Mma::template multiply<Lie::transposed, false>(to, left(0), stage().B(0));
 #pragma unroll
     for (int i = 1; i < c.panels(); ++i)
-      Mma::template multiply<Lie::transposed>(to, left(i), cursor_.B(i));
+      Mma::template multiply<Lie::transposed>(to, left(i), stage().B(i));
+    Mma::commit();
   }
 
-  // For each of the lane's two rows.
-  struct Rows {
-    float sum[2], key_scale[2], query_scale[2];
-  };
+  static PLAIT_INLINE bool on_diagonal() { return lane_id() % 4 == lane_id() / 8; }
 
-  // Element (row, row) of a block on the diagonal, for the lane's upper or lower row.
-  static PLAIT_INLINE float diagonal_of(const float (&pair)[2]) {
-    return __shfl_sync(whole_warp, selected(lane_id() / 4 % 2 == 0, pair[0], pair[1]),
-                       (lane_id() & ~3) | lane_id() / 8);
-  }
-
-  PLAIT_INLINE float key_scale(const Accumulator& keys, int half) const {
-    if (!c.gates.l2_norm) return 1;
-    float pair[2] = {keys.value[3L * half][0], keys.value[3L * half][1]};
+  // Element (row, row) for the lane's upper or lower row, if it is `on_diagonal`.
+  PLAIT_INLINE float diagonal_of(const Accumulator& matrix, int half) const {
+    float pair[2] = {matrix.value[3L * half][0], matrix.value[3L * half][1]};
     // With plain conditions, the compiler would index the matrix in local memory.
 #pragma unroll
     for (int i = 2; i < 8; ++i)
-      pair[i % 2] = selected(i / 2 == own_, keys.value[i / 2 * 4 + 3 * half][i % 2], pair[i % 2]);
-    const float squares = diagonal_of(pair);
-    // A key of zeros writes nothing, but its scale of 1,000 could overflow fp16 on the way.
-    return squares == 0 ? 0 : delta::unit_scale(c.gates, squares);
+      pair[i % 2] = selected(i / 2 == own_, matrix.value[i / 2 * 4 + 3 * half][i % 2], pair[i % 2]);
+    return selected(lane_id() / 4 % 2 == 0, pair[0], pair[1]);
   }
 
-  // The warp's queries times themselves.
-  PLAIT_INLINE Block query_squares() const {
-    Block squares{};
+  // The queries go through registers: that gives their norms, and the product holds the tensor
+  // cores for less time.
+  PLAIT_INLINE void start_scores(Accumulator& scores) const {
+    Packed queries[c.panels()];
+    float squares[2][2] = {};
 #pragma unroll
-    for (int step = 0; c.gates.l2_norm && !c.summary && step < 4 * c.panels(); ++step) {
-      u32 q[4];
-      load_block<false>(q, detail::own_block<Lie::upright>(cursor_.C(step / 4), step % 4));
-      multiply_add<c.input>(squares.value[0], squares.value[1], q, q[0], q[2]);
-      multiply_add<c.input>(squares.value[2], squares.value[3], q, q[1], q[3]);
-    }
-    return squares;
-  }
-
-  // Sets K * K^T and Q * K^T, and publishes the factors that go with the warp's own tokens.
-  PLAIT_INLINE Rows multiply(Accumulator& keys, Accumulator& scores) const {
-    Gates& to = gates();
-    Rows rows;
-    float beta[2];
-    const float log_decay = to.log_decay;
+    for (int panel = 0; panel < c.panels(); ++panel) {
+      queries[panel] = load_packed<Lie::upright>(stage().C(panel));
+      Mma::pin(queries[panel]);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      rows.sum[half] = to.keys[Fragment::row(half) / 2].sum[Fragment::row(half) % 2];
-      beta[half] = to.keys[Fragment::row(half) / 2].strength[Fragment::row(half) % 2];
-    }
-    const Block queries = query_squares();
-    Mma::begin();
-    against_keys(keys, [&](int i) { return cursor_.B(i); });
-    if (!c.summary) against_keys(scores, [&](int i) { return cursor_.C(i); });
-    Mma::commit();
-    Mma::template wait<0>();
-    Mma::pin(keys);
-    if (!c.summary) Mma::pin(scores);
-    __syncwarp();
-
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = Fragment::row(half);
-      rows.key_scale[half] = key_scale(keys, half);
-      rows.query_scale[half] =
-          p_.gates.scale * delta::unit_scale(c.gates, diagonal_of(queries.value[3L * half]));
-      const float strength = beta[half] * rows.key_scale[half];
-      const float entry = power_of_2(rows.sum[half]);
-      const float exit = power_of_2(log_decay - rows.sum[half]);
-      if (lane_id() % 4 == 0) {
-        if (c.gates.l2_norm) to.keys[token / 2].strength[token % 2] = strength;
-        to.recall[token] = entry * rows.key_scale[half];
-        to.exit[token] = exit * strength;
-        if (!c.summary) to.readout[token] = entry * rows.query_scale[half];
+      for (int i = 0; c.gates.l2_norm && i < 2 * Fragment::pairs; ++i) {
+        const float q = widen<c.input>(queries[panel].word[i / 2], i % 2);
+        squares[i / 2 % 2][i % 2] = fmaf(q, q, squares[i / 2 % 2][i % 2]);
       }
     }
-    return rows;
+    against_keys(scores, [&](int i) -> const Packed& { return queries[i]; });
+#pragma unroll
+    for (int half = 0; c.gates.l2_norm && half < 2; ++half) {
+      const float total = team_sum<4>(squares[half][0] + squares[half][1]);
+      if (on_diagonal())
+        query_scales()[Fragment::row(half)] = p_.gates.scale * delta::unit_scale(c.gates, total);
+    }
+  }
+
+  // Returns whether one of the lane's tokens is `reflecting`.
+  PLAIT_INLINE bool scale_keys(const Accumulator& keys, const float (&beta)[2]) const {
+    bool reflects = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float squares = diagonal_of(keys, half);
+      // A key of zeros writes nothing, but its scale of 1,000 could overflow fp16 on the way.
+      const float scale = squares == 0 ? 0 : delta::unit_scale(c.gates, squares);
+      if (c.gates.l2_norm && on_diagonal()) key_scales()[Fragment::row(half)] = scale;
+      reflects |= beta[half] * (c.gates.l2_norm ? 1 : squares) > reflecting;
+    }
+    return reflects && on_diagonal();
+  }
+
+  // D * beta, and zero above the diagonal. Also gives the `beta` of the lane's rows.
+  PLAIT_INLINE Accumulator weights(float (&beta)[2]) const {
+    float rows[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Gates::Tokens& pair = gates().tokens[Fragment::row(half) / 2];
+      rows[half] = pair.sum[Fragment::row(half) % 2];
+      beta[half] = pair.beta[Fragment::row(half) % 2];
+    }
+    const int last_visible = here(Fragment::row(0) - Fragment::column(0));
+    Accumulator found;
+    Fragment::for_pairs([&](int i) {
+      const Gates::Tokens columns = gates().tokens[Fragment::column(i) / 2];
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const bool visible = (i / 2 - i % 2) * 8 + j <= last_visible;
+        found.value[i][j] =
+            columns.beta[j] *
+            power_of_2(selected(visible, rows[i % 2] - columns.sum[j], -infinity()));
+      }
+    });
+    Mma::pin(found);
+    return found;
+  }
+
+  static PLAIT_INLINE void decay(Accumulator& matrix, const Accumulator& weight) {
+    Fragment::for_pairs([&](int i) {
+      matrix.value[i][0] *= weight.value[i][0];
+      matrix.value[i][1] *= weight.value[i][1];
+    });
+    Mma::pin(matrix);
   }
 
   // Stores N, and returns M.
-  PLAIT_INLINE Packed weigh(const Rows& rows, const Accumulator& keys, const Accumulator& scores) {
-    Gates::Keys columns[Fragment::pairs / 2];
-#pragma unroll
-    for (int i = 0; i < Fragment::pairs / 2; ++i)
-      columns[i] = gates().keys[Fragment::column(2 * i) / 2];
-    const int last_visible = here(Fragment::row(0) - Fragment::column(0));
+  template <int parts>
+  PLAIT_INLINE Packed weigh(const Products& products, Triangle<parts>& triangle) const {
+    const float key_rows[2] = {-key_scale(Fragment::row(0)), -key_scale(Fragment::row(1))};
+    const float query_rows[2] = {query_scale(Fragment::row(0)), query_scale(Fragment::row(1))};
     Packed M;
 #pragma unroll
     for (int block = 0; block < 4; ++block) {
       Block N;
 #pragma unroll
       for (int i = 4 * block; i < 4 * block + 4; ++i) {
-        float mixed[2];
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const bool visible = (i / 2 - i % 2) * 8 + j <= last_visible;
-          const float weight =
-              columns[i / 2].strength[j] *
-              power_of_2(selected(visible, rows.sum[i % 2] - columns[i / 2].sum[j], -infinity()));
-          N.value[i % 4][j] = keys.value[i][j] * -rows.key_scale[i % 2] * weight;
-          if (!c.summary) mixed[j] = scores.value[i][j] * rows.query_scale[i % 2] * weight;
-        }
-        if (!c.summary) M.word[i] = narrow<c.input>(mixed[0], mixed[1]);
+        const Pair columns = c.gates.l2_norm ? Pair::at(key_scales(), i) : Pair{{1, 1}};
+        const auto weighed = [&](const Accumulator& matrix, const float(&rows)[2], int j) {
+          return matrix.value[i][j] * rows[i % 2] * columns.value[j];
+        };
+        N.value[i % 4][0] = weighed(products.keys, key_rows, 0);
+        N.value[i % 4][1] = weighed(products.keys, key_rows, 1);
+        if (!c.summary)
+          M.word[i] = narrow<c.input>(weighed(products.scores, query_rows, 0),
+                                      weighed(products.scores, query_rows, 1));
       }
-      triangle_.store(own_, block, N);
+      triangle.store(own_, block, N);
     }
     return M;
   }
 
-  PLAIT_INLINE void store_T(const HalfRow& diagonal) const {
+  // The scanners' factors for one token.
+  struct Factors {
+    float recall, readout, exit;
+  };
+
+  PLAIT_INLINE Factors factors() const {
+    const u32 token = thread_id_here() % tile;
+    const Gates::Tokens& pair = gates().tokens[token / 2];
+    const float entry = power_of_2(pair.sum[token % 2]);
+    const float exit = power_of_2(gates().log_decay - pair.sum[token % 2]);
+    return {entry * key_scale(token), entry * query_scale(token),
+            exit * pair.beta[token % 2] * key_scale(token)};
+  }
+
+  PLAIT_INLINE void publish(const Factors& factors) const {
+    if (own_ >= 2) return;
+    const u32 token = thread_id_here() % tile;
+    gates().recall[token] = factors.recall;
+    gates().readout[token] = factors.readout;
+    gates().exit[token] = factors.exit;
+  }
+
+  PLAIT_INLINE void wait_for_place() const {
+    if (chunk_ < c.solved_places()) return;
+    const Cursor<c> evicted(memory_, chunk_ - c.solved_places());
+    evicted->done.wait(evicted.lap());
+  }
+
+  PLAIT_INLINE void store(const HalfRow& diagonal, const Packed& M) const {
     Chunk parts[T_parts];
     diagonal.narrow<c.input>(parts);
 #pragma unroll
     for (int part = 0; part < T_parts; ++part)
       store_shared_chunk(detail::own_block<Lie::upright>(solved_.matrix(chunk_, part), own_),
                          parts[part]);
+    if (!c.summary) store_packed<Lie::upright, Mma>(solved_.matrix(chunk_, M_panel), M);
   }
 
-  PLAIT_INLINE void store_T(int column, const Block& block) const {
+  PLAIT_INLINE void store(int column, const Block& block) const {
     u32 words[T_parts][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -181,29 +228,65 @@ class Solver {
       Mma::template store_block<Lie::upright>(solved_.matrix(chunk_, part), column, words[part]);
   }
 
+  // A triangle of two parts has no memory of its own, and borrows T's.
+  template <int parts>
+  PLAIT_INLINE void invert(const Products& products, Triangle<parts>& triangle) const {
+    constexpr bool borrowed = parts > 1;
+    if (borrowed) {
+      wait_for_place();
+      triangle.init();
+    }
+    const Packed M = weigh(products, triangle);
+    const HalfRow diagonal = triangle.invert_diagonal(own_);
+    const Factors found = factors();
+    if (!borrowed) {
+      wait_for_place();
+      store(diagonal, M);
+    }
+    sync();
+    publish(found);
+    Block row[3];
+    triangle.invert_row(own_, row);
+    if (borrowed) {
+      sync();
+      store(diagonal, M);
+    }
+#pragma unroll
+    for (int i = 0; i < 3; ++i) store((own_ - 1 - i) & 3, row[i]);
+  }
+
   PLAIT_INLINE void solve() {
     own_ = here(own_);  // Or what follows from it would be worked out before the loop, and spilled.
-    Accumulator keys;
-    Accumulator scores;
-    const Rows rows = multiply(keys, scores);
-    sync();  // Every warp is also done with the last chunk's triangle.
-    const Packed M = weigh(rows, keys, scores);
-    const HalfRow diagonal = triangle_.invert_diagonal(own_);
-    if (chunk_ >= c.solved_places()) evicted_->done.wait(evicted_.lap());
-    cursor_->stocked.wait(cursor_.lap());
-    store_T(diagonal);
-    if (!c.summary) store_packed<Lie::upright, Mma>(solved_.matrix(chunk_, M_panel), M);
-    sync();
-    triangle_.invert_row(
-        own_, [&](int distance, const Block& block) { store_T((own_ - distance) & 3, block); });
+    Products products;
+    against_keys(products.keys, [&](int i) { return stage().B(i); });
+    if constexpr (!c.summary) start_scores(products.scores);
+    if (!c.summary)
+      Mma::template wait<0>();  // Until then, the queries have the weights' registers.
+    float beta[2];
+    const Accumulator weight = weights(beta);
+    if (c.summary) Mma::template wait<0>();
+    Mma::pin(products.keys);
+    if (!c.summary) Mma::pin(products.scores);
+
+    const bool own_reflects = scale_keys(products.keys, beta);
+    decay(products.keys, weight);
+    if (!c.summary) decay(products.scores, weight);
+    // After this, every warp is also done with the last chunk's triangle.
+    const bool reflects = sync_threads_and_vote<warpgroup_size>(barrier(), own_reflects);
+    // The inverse needs a few more digits than the inputs have.
+    if (c.input == DType::float16 || reflects) {
+      static_assert(sizeof(Triangle<2>) <= sizeof(solved_.panels[0]));
+      return invert(products,
+                    *reinterpret_cast<Triangle<2>*>(solved_.panels[chunk_ % c.solved_places()]));
+    }
+    invert(products, triangle_);
   }
 
   const Params& p_;
-  Cursor<c> cursor_;
-  Cursor<c> evicted_;  // At the chunk whose T and M this one's replace.
-  const Solved<c>& solved_;
-  Inverter& triangle_;
-  u32 index_, chunk_ = 0;
+  RingMemory<c>& memory_;
+  Solved<c>& solved_;
+  Triangle<1>& triangle_;
+  u32 chunk_;
   int own_ = uniform_warp_id() % 4;
 };
 

@@ -77,7 +77,7 @@ template <Config c, class Mma>
 PLAIT_INLINE void run_mixer(const Params& p, RingMemory<c>& memory, const Segment& segment) {
   Cursor<c> cursor(memory);
   for_chunks<c>(p, segment, [&](int /*token*/, int length) {
-    receive<c, Mma>(cursor, length);
+    receive<c, Mma>(cursor, length < tile);
     Accumulator scores;
     Mma::begin();
     Mma::template multiply<Lie::transposed, false>(scores, cursor.C(0), cursor.B(0));

@@ -23,7 +23,7 @@ class Scanner {
     for_chunks<c>(
         p_, segment,
         [&](int /*token*/, int length) {
-          receive<c, Mma>(cursor_, length);
+          receive<c, Mma>(cursor_, length < tile);
           cursor_->stocked.wait(cursor_.lap());
           if constexpr (c.summary) {
             summarise_chunk();
