@@ -26,6 +26,7 @@ float __shfl_sync(unsigned, float, int);
 int __shfl_sync(unsigned, int, int);
 unsigned __ballot_sync(unsigned, bool);
 int __popc(unsigned);
+int __clz(int);
 float expf(float);
 float expm1f(float);
 unsigned __shfl_sync(unsigned, unsigned, int);

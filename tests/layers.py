@@ -11,7 +11,10 @@ from plait.bench.reference import gated_rms_norm
 from steps import SCENARIOS, SNAPSHOTS, nan_snapshots, poison_dead_rows
 
 WINDOWS = "intermediate_conv_windows"
-PROTOCOL = {name for _, _, _, options in SCENARIOS.values() for name in options}
+PROTOCOL = {name for _, _, _, options in SCENARIOS.values() for name in options} | {
+    "accepted_token_indices"
+}
+STORAGE = ("log", "state_scale", "intermediate_state_scales", "rand_seed")
 
 
 def _shared(lead, slots, channels, width, inputs, columns=7, conv_width=4):
@@ -181,6 +184,7 @@ def _stages(family, call):
         SNAPSHOTS: call.get(WINDOWS),
     }
     protocol |= {"state": call["state"], SNAPSHOTS: call.get(SNAPSHOTS)}
+    protocol |= {name: call[name] for name in STORAGE if name in call}
     renamed = {
         "norm_eps": "eps",
         "gate_activation": "activation",

@@ -68,6 +68,7 @@ def test_bench_norm(device, capsys):
     [
         ("delta-decode --model kimi-linear olmo-hybrid --state bf16 --batch 1 --tokens 1 2", 4),
         ("layer --model granite-4-350m qwen3.5-35b --state bf16 --batch 2 --tokens 1 2", 4),
+        ("deferred --model granite-4-350m --state bf16 --batch 4 --tokens 1 2 --length 3", 3),
         ("conv --model granite-4-350m --batch 2 --length 70", 2),
         ("delta-prefill --model qwen3.5-122b-tp8 --batch 2 --length 70", 2),
     ],

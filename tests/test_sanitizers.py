@@ -94,9 +94,28 @@ LAYER = """
         check(backend, DeltaRule, make_scenario(DeltaRule, "sglang tree", interleaved=True))
         check(backend, DeltaRule, make_scenario(DeltaRule, "sentinel slots"))
 """
+
+DEFERRED = """
+    import test_pool_lives as lives
+    import test_small_states as small
+    from harness import BF16, INT8, Backend, ints
+    from logs import FAMILIES, Pool
+
+    family = FAMILIES[{0}]
+    for eager in (0, 1):
+        pool = Pool(Backend("cuda", tuning={{"eager": eager}}), family, (6, 24, 72, 2), 2, 5, state=BF16)
+        for _ in range(3):
+            pool.step([1, 0], [3, 2], retrieve_parent_token=ints([[-1, 0, 0]] * 2))
+    pool.flush([0, 1])
+    engine = lives.Engine(Backend("cuda"), list(lives.LAYERS)[{0}])
+    for action in (engine.trees, engine.trees, engine.trees, engine.copy, engine.reuse):
+        action([4, 0])
+    small.test_a_step_stores_a_neighbour_of_each_value(Backend("cuda"), family, INT8, True)
+"""
 PROGRAMS = (
     {"decode": DECODE, "norm": NORM, "delta-rule-and-conv": DELTA_RULE_AND_CONV}
     | {f"layer-{i}": LAYER.format(i) for i in (1, 2)}
+    | {f"deferred-{i}": DEFERRED.format(i) for i in range(3)}
     | {f"delta-prefill-{i}": DELTA_PREFILL.format(i) for i in range(4)}
     | {f"attention-{i}": ATTENTION.format(i) for i in (0, 1)}
     | {f"prefill-{backend}": PREFILL.format(i) for i, backend in enumerate(GPU_BACKENDS)}

@@ -39,6 +39,7 @@ struct GatedDeltaRuleUpdateArgs {
   DeltaRuleGates gates{};
   Tensor out;  ///< like v, and may be v
   StepOptions step{};
+  StateStorage storage{};
 };
 
 /// One decode step, or up to 16 draft tokens per sequence. Asynchronous on a GPU.
@@ -81,6 +82,7 @@ struct GatedDeltaRuleLayerStepArgs {
   OutputNorm norm{};  ///< Its weight is [value_dim]
   Tensor out;         ///< [..., heads * value_dim]
   StepOptions step{};
+  StateStorage storage{};
   std::optional<Tensor> intermediate_conv_windows{};  ///< [rows, steps, channels, history]
   std::string_view algorithm = "auto";
 };

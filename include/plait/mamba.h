@@ -32,6 +32,7 @@ struct SelectiveStateUpdateArgs {
   std::optional<std::pair<double, double>> dt_limit{};
   Tensor out;  ///< like x, and may be x
   StepOptions step{};
+  StateStorage storage{};
   std::string_view algorithm = "auto";
 };
 
@@ -61,6 +62,7 @@ struct Mamba2LayerStepArgs {
   std::optional<std::int64_t> norm_group_size{};  ///< by default the channels of a group of heads
   Tensor out;                                     ///< [..., heads * head_dim]
   StepOptions step{};
+  StateStorage storage{};
   std::optional<Tensor> intermediate_conv_windows{};  ///< [rows, steps, channels, history]
   std::string_view algorithm = "auto";
 };

@@ -15,6 +15,7 @@
 #include "ops/norm/gated_rms_norm/operation.h"
 #include "ops/states/copy_states/operation.h"
 #include "ops/states/reset_states/operation.h"
+#include "ops/step/flush/operation.h"
 
 #define READ(field) in.read(#field, args.field)
 #define READ_WRITABLE(field) in.read_writable(#field, args.field)
@@ -29,12 +30,21 @@ void read(Arguments& in, StepOptions& args) {
   READ(disable_state_update);
   READ(cu_seqlens);
   READ(num_accepted_tokens);
+  READ(accepted_token_indices);
   READ_WRITABLE(intermediate_states_buffer);
   READ(intermediate_state_indices);
   READ(cache_steps);
   READ(retrieve_parent_token);
   READ(enable_pdl);
   READ(early_state_load);
+}
+
+void read(Arguments& in, StateStorage& args) {
+  READ_WRITABLE(log);
+  READ_WRITABLE(state_scale);
+  READ_WRITABLE(intermediate_state_scales);
+  READ(rand_seed);
+  READ(philox_rounds);
 }
 
 void read(Arguments& in, PrefillOptions& args) {
@@ -84,6 +94,7 @@ void read_layer(Arguments& in, Args& args) {
   in.read("norm_before_gate", args.norm.before_gate);
   READ_WRITABLE(out);
   read(in, args.step);
+  read(in, args.storage);
   READ_WRITABLE(intermediate_conv_windows);
   READ(algorithm);
 }
@@ -105,6 +116,7 @@ PLAIT_EXPORT(selective_state_update) {
   READ(dt_limit);
   READ_WRITABLE(out);
   read(in, args.step);
+  read(in, args.storage);
   READ(algorithm);
   return call<ssu::Op>(args, in);
 }
@@ -149,6 +161,7 @@ PLAIT_EXPORT(gated_delta_rule_update) {
   read(in, args.gates);
   READ_WRITABLE(out);
   read(in, args.step);
+  read(in, args.storage);
   return call<delta_step::Op>(args, in);
 }
 
@@ -261,6 +274,8 @@ PLAIT_EXPORT(reset_states) {
   READ(state_indices);
   READ(has_initial_states);
   READ(pad_slot_id);
+  READ_WRITABLE(log);
+  READ_WRITABLE(state_scale);
   return call<reset::Op>(args, in);
 }
 
@@ -271,9 +286,38 @@ PLAIT_EXPORT(copy_states) {
   READ(dst_indices);
   READ_WRITABLE(conv_pools);
   READ(sources);
+  READ_WRITABLE(logs);
   READ(num_accepted_tokens);
+  READ(accepted_token_indices);
+  READ(conv_history);
   READ(pad_slot_id);
   return call<copy::Op>(args, in);
+}
+
+PLAIT_EXPORT(flush) {
+  FlushArgs args;
+  READ_WRITABLE(state);
+  READ_WRITABLE(log);
+  READ(state_batch_indices);
+  READ(pad_slot_id);
+  READ(num_accepted_tokens);
+  READ(accepted_token_indices);
+  READ_WRITABLE(state_scale);
+  READ(rand_seed);
+  READ(philox_rounds);
+  return call<flush_log::Op>(args, in);
+}
+
+PLAIT_EXPORT(log_width) {
+  LogSizes args{};
+  READ(heads);
+  READ(head_dim);
+  READ(dstate);
+  READ(groups);
+  READ(element_bytes);
+  READ(length);
+  READ(per_channel);
+  return own(PyLong_FromLong(log_shape(args)[2]));
 }
 
 PLAIT_EXPORT(move_bytes) {

@@ -11,7 +11,7 @@ from plait._delta_rule import (
 from plait._mamba import mamba2_layer_step, selective_state_update, ssd_prefill
 from plait._norm import gated_rms_norm
 from plait._plan import Plan, explain, precompile
-from plait._states import copy_states, reset_states
+from plait._states import copy_states, flush, log_shape, reset_states
 
 __all__ = [
     "Plan",
@@ -21,10 +21,12 @@ __all__ = [
     "compat",
     "copy_states",
     "explain",
+    "flush",
     "gated_delta_rule_layer_step",
     "gated_delta_rule_prefill",
     "gated_delta_rule_update",
     "gated_rms_norm",
+    "log_shape",
     "mamba2_layer_step",
     "paged_attention",
     "precompile",

@@ -16,6 +16,7 @@ _BENCHMARKS = {
     "decode": {"state", "batch", "tokens"},
     "prefill": {"state", "batch", "length"},
     "delta-decode": {"state", "batch", "tokens"},
+    "deferred": {"state", "batch", "tokens", "length"},
     "delta-prefill": {"state", "batch", "length"},
     "layer": {"state", "batch", "tokens"},
     "conv": {"batch", "length"},
@@ -111,7 +112,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         type=_count(1 << 20),
         metavar="N",
-        help="lengths of prompts or caches",
+        help="lengths of prompts, caches or logs",
     )
     add("--no-peers", action="store_true", help="leave out other libraries")
     add(

@@ -18,6 +18,7 @@ def causal_conv1d_update(
     disable_state_update: bool = False,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    accepted_token_indices: Tensor | None = None,
     intermediate_states_buffer: Tensor | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
@@ -53,8 +54,8 @@ def causal_conv1d_update(
     library.causal_conv1d_update(
         x, conv_state, weight, bias, activation, history, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
-        intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
-        enable_pdl, early_state_load,
+        accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
+        retrieve_parent_token, enable_pdl, early_state_load,
     )  # fmt: skip
     return out
 

@@ -27,12 +27,18 @@ def gated_delta_rule_update(
     disable_state_update: bool = False,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    accepted_token_indices: Tensor | None = None,
     intermediate_states_buffer: Tensor | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
     enable_pdl: bool = False,
     early_state_load: bool = False,
+    log: Tensor | None = None,
+    state_scale: Tensor | None = None,
+    intermediate_state_scales: Tensor | None = None,
+    rand_seed: Tensor | None = None,
+    philox_rounds: int = 10,
 ) -> Tensor:
     """One decode step, or up to 16 draft tokens per sequence. Returns the output.
 
@@ -42,7 +48,7 @@ def gated_delta_rule_update(
         S += beta * (v - S @ k) * k.T
         o = S @ (scale * q)
 
-    ``...``, and the options for slots and drafts, are as for `selective_state_update`.
+    ``...``, and the options for slots, drafts and storage, are as for `selective_state_update`.
 
     Args:
         state: ``[slots, heads, value_dim, key_dim]``, updated in place. Either of its last two axes
@@ -71,9 +77,10 @@ def gated_delta_rule_update(
     library.gated_delta_rule_update(
         state, q, k, v, alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale,
         scale, use_qk_l2norm, out, state_batch_indices, dst_state_batch_indices, pad_slot_id,
-        disable_state_update, cu_seqlens, num_accepted_tokens, intermediate_states_buffer,
-        intermediate_state_indices, cache_steps, retrieve_parent_token, enable_pdl,
-        early_state_load,
+        disable_state_update, cu_seqlens, num_accepted_tokens, accepted_token_indices,
+        intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
+        enable_pdl, early_state_load, log, state_scale, intermediate_state_scales, rand_seed,
+        philox_rounds,
     )  # fmt: skip
     return out
 
@@ -112,12 +119,18 @@ def gated_delta_rule_layer_step(
     disable_state_update: bool = False,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    accepted_token_indices: Tensor | None = None,
     intermediate_states_buffer: Tensor | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
     enable_pdl: bool = False,
     early_state_load: bool = False,
+    log: Tensor | None = None,
+    state_scale: Tensor | None = None,
+    intermediate_state_scales: Tensor | None = None,
+    rand_seed: Tensor | None = None,
+    philox_rounds: int = 10,
     intermediate_conv_windows: Tensor | None = None,
     algorithm: str = "auto",
 ) -> Tensor:
@@ -153,9 +166,11 @@ def gated_delta_rule_layer_step(
         state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
         norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
-        intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
-        enable_pdl, early_state_load, intermediate_conv_windows, algorithm, ba, z, interleaved,
-        alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale, scale, use_qk_l2norm,
+        accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
+        retrieve_parent_token, enable_pdl, early_state_load, log, state_scale,
+        intermediate_state_scales, rand_seed, philox_rounds, intermediate_conv_windows, algorithm,
+        ba, z, interleaved, alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale,
+        scale, use_qk_l2norm,
     )  # fmt: skip
     return out
 

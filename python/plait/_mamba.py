@@ -23,6 +23,7 @@ def selective_state_update(
     disable_state_update: bool = False,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    accepted_token_indices: Tensor | None = None,
     intermediate_states_buffer: Tensor | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
@@ -30,6 +31,11 @@ def selective_state_update(
     algorithm: str = "auto",
     enable_pdl: bool = False,
     early_state_load: bool = False,
+    log: Tensor | None = None,
+    state_scale: Tensor | None = None,
+    intermediate_state_scales: Tensor | None = None,
+    rand_seed: Tensor | None = None,
+    philox_rounds: int = 10,
 ) -> Tensor:
     """One Mamba decode step, or up to 16 draft tokens per sequence. Returns the output.
 
@@ -64,7 +70,9 @@ def selective_state_update(
         out: Shaped like ``x``, and may be ``x``. Allocated if absent.
         disable_state_update: Leaves ``state`` as it is.
         cu_seqlens: ``[batch + 1]`` offsets of packed sequences.
-        num_accepted_tokens: ``[batch]``; picks column ``count - 1`` of ``state_batch_indices``.
+        num_accepted_tokens: ``[batch]``; picks column ``count - 1`` of ``state_batch_indices``,
+            or with ``log`` keeps that many of the last step's tokens.
+        accepted_token_indices: ``[batch, T]``; after a tree, which tokens those were.
         intermediate_states_buffer: ``[rows, steps, heads, head_dim, dstate]``; receives the state
             after each token.
         intermediate_state_indices: ``[batch]`` rows of that buffer. By default, the slots read.
@@ -73,8 +81,14 @@ def selective_state_update(
         algorithm: "auto", "simple", "vertical" or "horizontal".
         enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
         early_state_load: With ``enable_pdl``, reads the slots and states before that kernel ends.
-            No kernel that may still be running may write ``state``, ``state_batch_indices`` or
-            ``num_accepted_tokens``.
+            No kernel that may still be running may write those, the log, the scales or what
+            says which tokens were accepted.
+        log: ``[slots, *log_shape(...)]``, in the dtype of ``x``. Tokens are appended to it, and
+            ``state`` is written only when it is full. See `flush`.
+        state_scale: ``[slots, heads, head_dim]``; multiplies the rows of an int16 or int8 state.
+        intermediate_state_scales: The same for ``intermediate_states_buffer``.
+        rand_seed: One int64. With it, states are rounded at random, so that errors do not add up.
+        philox_rounds: Of the generator for that.
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
@@ -85,8 +99,9 @@ def selective_state_update(
     library.selective_state_update(
         state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
-        intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
-        enable_pdl, early_state_load, algorithm,
+        accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
+        retrieve_parent_token, enable_pdl, early_state_load, log, state_scale,
+        intermediate_state_scales, rand_seed, philox_rounds, algorithm,
     )  # fmt: skip
     return out
 
@@ -117,12 +132,18 @@ def mamba2_layer_step(
     disable_state_update: bool = False,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
+    accepted_token_indices: Tensor | None = None,
     intermediate_states_buffer: Tensor | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
     enable_pdl: bool = False,
     early_state_load: bool = False,
+    log: Tensor | None = None,
+    state_scale: Tensor | None = None,
+    intermediate_state_scales: Tensor | None = None,
+    rand_seed: Tensor | None = None,
+    philox_rounds: int = 10,
     intermediate_conv_windows: Tensor | None = None,
     algorithm: str = "auto",
 ) -> Tensor:
@@ -157,9 +178,10 @@ def mamba2_layer_step(
         state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
         norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
-        intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
-        enable_pdl, early_state_load, intermediate_conv_windows, algorithm, A, D, dt_bias,
-        dt_softplus, dt_limit, norm_group_size,
+        accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
+        retrieve_parent_token, enable_pdl, early_state_load, log, state_scale,
+        intermediate_state_scales, rand_seed, philox_rounds, intermediate_conv_windows, algorithm,
+        A, D, dt_bias, dt_softplus, dt_limit, norm_group_size,
     )  # fmt: skip
     return out
 

@@ -30,10 +30,12 @@ static_assert(sizeof(i64) == 8);
 
 #if defined(__CUDACC_RTC__)
 PLAIT_INLINE int count_ones(u32 bits) { return __popc(bits); }
+PLAIT_INLINE int bit_width(u32 bits) { return 32 - __clz(static_cast<int>(bits)); }
 PLAIT_INLINE u32 bits_of(float value) { return __float_as_uint(value); }
 PLAIT_INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
 #else
 PLAIT_INLINE int count_ones(u32 bits) { return __builtin_popcount(bits); }
+PLAIT_INLINE int bit_width(u32 bits) { return bits == 0 ? 0 : 32 - __builtin_clz(bits); }
 PLAIT_INLINE u32 bits_of(float value) { return __builtin_bit_cast(u32, value); }
 PLAIT_INLINE float float_of(u32 bits) { return __builtin_bit_cast(float, bits); }
 #endif

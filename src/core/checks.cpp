@@ -144,6 +144,16 @@ void Checker::match(const char* name, const Tensor& tensor, DTypes dtypes,
   if (next != tensor.rank) wrong_shape(name, tensor, axes);
 }
 
+Path Checker::path(const std::optional<Tensor>& tensor, bool counted, Axis rows) {
+  if (!tensor) return {};
+  const char* name = "accepted_token_indices";
+  require_companion(name, true, "num_accepted_tokens", counted);
+  require_rank(name, *tensor, 2, 2, "[batch, T]");
+  require_size(name, "T", tensor->shape[1], 1, 16);
+  return {indices(name, *tensor, rows, {"T", tensor->shape[1]}),
+          static_cast<int>(tensor->shape[1])};
+}
+
 Workspace Checker::workspace(const std::optional<Tensor>& tensor) {
   if (!tensor) return {};
   require_rank("workspace", *tensor, 1, 1, "[bytes]");

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 
+#include "core/drafts.h"
 #include "core/packing.h"
 #include "core/text.h"
 #include "plait/error.h"
@@ -119,9 +120,9 @@ class Checker {
 
   /// An output if `written`, else an input.
   template <int Rank>
-  View<Rank> state(const char* name, const Tensor& tensor, bool written, const Axis (&axes)[Rank]) {
-    return written ? output(name, tensor, float_dtypes, axes)
-                   : input(name, tensor, float_dtypes, axes);
+  View<Rank> state(const char* name, const Tensor& tensor, bool written, const Axis (&axes)[Rank],
+                   DTypes dtypes = float_dtypes) {
+    return written ? output(name, tensor, dtypes, axes) : input(name, tensor, dtypes, axes);
   }
 
   Indices indices(const char* name, const Tensor& tensor, Axis rows, Axis columns = no_axis) {
@@ -137,6 +138,9 @@ class Checker {
     return {indices(name, offsets, {"sequences + 1", sequences + 1}), tokens,
             static_cast<int>(sequences)};
   }
+
+  /// accepted_token_indices, which goes with num_accepted_tokens.
+  Path path(const std::optional<Tensor>& tensor, bool counted, Axis rows);
 
   Workspace workspace(const std::optional<Tensor>& tensor);
 

@@ -34,4 +34,7 @@ PLAIT_INLINE u32 narrow_int8(float value) {
   return value == value ? bits_of(clamped(value, -128.0F, 127.0F) + 0x1.8p23F) & 0xffU : 0;
 }
 
+/// Of a value that is in range.
+PLAIT_INLINE u32 narrow_int16(float value) { return bits_of(value + 0x1.8p23F) & 0xffffU; }
+
 }  // namespace plait

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdint>
 #include <cstring>
 #include <limits>
 
@@ -91,6 +92,10 @@ void widen(DType dtype, const char* from, i64 stride, int count, float* to) {
     read_run<u16>(from, stride, count, to, [](u16 bits) { return widen_float16(bits); });
   } else if (dtype == DType::float8_e4m3fn) {
     read_run<u8>(from, stride, count, to, [](u8 bits) { return widen_e4m3(bits); });
+  } else if (dtype == DType::int16) {
+    read_run<std::int16_t>(from, stride, count, to, [](float value) { return value; });
+  } else if (dtype == DType::int8) {
+    read_run<std::int8_t>(from, stride, count, to, [](float value) { return value; });
   } else {
     std::fill_n(to, count, 0.0F);
   }
@@ -105,6 +110,8 @@ void narrow(DType dtype, const float* from, int count, char* to, i64 stride) {
     write_run(from, count, to, stride, [](float value) -> u8 { return narrow_e4m3(value); });
   } else if (dtype == DType::int8) {
     write_run(from, count, to, stride, [](float value) -> u8 { return narrow_int8(value); });
+  } else if (dtype == DType::int16) {
+    write_run(from, count, to, stride, [](float value) -> u16 { return narrow_int16(value); });
   } else {
     write_run(from, count, to, stride, [](float value) { return narrow_float16(value); });
   }

@@ -33,6 +33,10 @@ PLAIT_INLINE void copy_chunk(u32 to, const char* from, int bytes, const char* fa
   }
 }
 
+PLAIT_INLINE void copy_word(u32 to, const char* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 /// Until this thread's copies have landed, which must be before it ends.
 PLAIT_INLINE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -16,6 +16,13 @@ PLAIT_INLINE float widen(u32 word, int index = 0) {
     return __uint_as_float(index == 0 ? word << 16 : word & 0xffff0000U);
   } else if constexpr (dtype == DType::float8_e4m3fn) {
     return widen_e4m3(word >> 8 * index);
+  } else if constexpr (dtype == DType::int16) {
+    // With 0x4b above it, an unsigned integer is the float 2^23 larger. A conversion is slower.
+    return __uint_as_float(__byte_perm(word ^ 0x80008000U, 0x4b000000U, 0x7410 + 0x22 * index)) -
+           (0x1p23F + 0x1p15F);
+  } else if constexpr (dtype == DType::int8) {
+    return __uint_as_float(__byte_perm(word ^ 0x80808080U, 0x4b000000U, 0x7440 + index)) -
+           (0x1p23F + 0x1p7F);
   } else {
     static_assert(dtype == DType::float32 || dtype == DType::none);
     return __uint_as_float(word);
@@ -34,6 +41,8 @@ PLAIT_INLINE u32 narrow(float low, float high = 0) {
     word = narrow_e4m3(low) | narrow_e4m3(high) << 8;
   } else if constexpr (dtype == DType::int8) {
     word = narrow_int8(low) | narrow_int8(high) << 8;
+  } else if constexpr (dtype == DType::int16) {
+    word = narrow_int16(low) | narrow_int16(high) << 16;
   }
   return word;
 }

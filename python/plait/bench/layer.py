@@ -167,10 +167,11 @@ class Workload:
         raise NotRun("vLLM's convolution and norm are not installed")
 
     def peers(self) -> dict[str, Callable[[], list[Call]]]:
-        """Named by the step's library."""
+        """Named by the step's library. FLA's step would first copy the convolution's slices."""
         return {
             name: functools.partial(self._around, steps)
             for name, steps in self.step.peers().items()
+            if name != "fla"
         }
 
     def floor(self) -> float:

@@ -208,3 +208,9 @@ def gated_rms_norm(
         -2
     ) * after
     return y if weight is None else y * weight.double()
+
+
+def quantized(states: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """As int16 or int8, with a scale for each row."""
+    scales = states.float().abs().amax(-1) / torch.iinfo(dtype).max
+    return (states / scales[..., None]).nan_to_num().round().to(dtype), scales

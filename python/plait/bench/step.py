@@ -2,6 +2,7 @@
 
 import abc
 import argparse
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+import plait
 from plait.bench.floor import floor_microseconds
 from plait.bench.reference import worst_error
 from plait.bench.shapes import DTYPES
@@ -68,6 +70,8 @@ class StepWorkload(abc.ABC):
         self.states = list(self.pools)
         self.slots = torch.randperm(row.batch, device=device).int() + 1
         self.snapshots = None
+        self._logs: torch.Tensor | None = None
+        self._accepted: torch.Tensor | None = None
         if row.tokens > 1:
             self.snapshots = self.random(self.layers, *self.lead, *one_state, dtype=dtype)
             self.snapshot_rows = torch.arange(row.batch, device=device).int()
@@ -88,6 +92,12 @@ class StepWorkload(abc.ABC):
 
     def protocol(self, layer: int) -> dict[str, Any]:
         """The options for slots and drafts."""
+        if self._logs is not None:
+            return {
+                "state_batch_indices": self.slots,
+                "log": self._logs[layer],
+                "num_accepted_tokens": self._accepted,
+            }
         if self.snapshots is None:
             return {"state_batch_indices": self.slots}
         return {
@@ -97,6 +107,25 @@ class StepWorkload(abc.ABC):
             "intermediate_state_indices": self.snapshot_rows,
             "cache_steps": self.row.tokens,
         }
+
+    @contextlib.contextmanager
+    def logging(self, logs: torch.Tensor, accepted: torch.Tensor | None) -> Iterator[None]:
+        """Calls that are made or checked meanwhile defer their writes to each layer's log."""
+        self._logs, self._accepted = logs, accepted
+        try:
+            yield
+        finally:
+            self._logs = self._accepted = None
+
+    def picked_states(self, accepted: torch.Tensor | None = None) -> torch.Tensor:
+        """Those of layer 0, with their logs folded in."""
+        slots = self.slots[self.picked].long()
+        states = self.states[0][slots]
+        if self._logs is not None:
+            states, rows = states.float(), torch.arange(len(slots), device=self.device)
+            counts = None if accepted is None else accepted[self.picked]
+            plait.flush(states, self._logs[0][slots], rows, num_accepted_tokens=counts)
+        return states
 
     def slot_table(self) -> dict[str, torch.Tensor]:
         """For vLLM's protocol on the snapshots, which moves the same bytes: it reads a table's
@@ -130,22 +159,23 @@ class StepWorkload(abc.ABC):
     ) -> float:
         """The worst error of `call(0)`, in outputs and states, given the picked sequences' inputs
         and what becomes of the step's outputs."""
-        picked, slots = self.picked, self.slots[self.picked].long()
-        state = self.states[0][slots]
+        picked, state = self.picked, self.picked_states(self._accepted)
+        snapshots = self.snapshots if self._logs is None else None
         self.out.fill_(torch.nan)
-        if self.snapshots is not None:
-            self.snapshots[0, picked] = torch.nan
-            self.snapshots[0, picked, 0] = state  # Where vLLM's protocol reads it.
+        if snapshots is not None:
+            snapshots[0, picked] = torch.nan
+            snapshots[0, picked, 0] = state  # Where vLLM's protocol reads it.
         out = call(0).reshape(self.out.shape)
 
         pairs = []
         for token in range(self.row.tokens):
-            at = (picked,) if self.snapshots is None else (picked, token)
-            y, state = self.reference(
-                state, mixed if self.snapshots is None else mixed[:, token], at
-            )
-            kept = self.states[0][slots] if self.snapshots is None else self.snapshots[0][at]
-            pairs += [(out[at], finish(y, at)), (kept, state)]
+            at = (picked, token) if self.row.tokens > 1 else (picked,)
+            y, state = self.reference(state, mixed[:, token] if self.row.tokens > 1 else mixed, at)
+            pairs.append((out[at], finish(y, at)))
+            if snapshots is not None:
+                pairs.append((snapshots[0][at], state))
+        if snapshots is None:
+            pairs.append((self.picked_states(), state))
         return worst_error(pairs)
 
 

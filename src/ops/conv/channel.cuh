@@ -108,7 +108,11 @@ class Channel {
   }
 
   PLAIT_INLINE void fetch_past(const Pool& pool, const Source& source, int channel) {
-    past_.fetch(source.window + channel * pool.state.stride[1], pool.state.stride[2]);
+    const char* window = source.window + channel * pool.state.stride[1];
+#pragma unroll
+    for (int i = 0; i < c.history; ++i)
+      past_.bits[i] =
+          load_bits<c.read>(window + source.column(s, c.history, i) * pool.state.stride[2]);
   }
 
   /// Calls `visit(token, the history before it, its input)` for each token. If `keeps`, stores the

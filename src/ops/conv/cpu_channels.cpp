@@ -76,6 +76,11 @@ void CpuChannels::run(const Step& step) {
 
   const i64* strides = step.pool.state.stride + 1;
   load(source.window, strides);
+  for (int i = 0; s.path && i < c_.history; ++i) {
+    stage(c_.read,
+          source.window + first_ * strides[0] + source.column(s, c_.history, i) * strides[1],
+          strides[0], staged_.channels, lines_[i]);
+  }
   std::array<Window, step::max_tokens + 1> after;
   after[0] = window_;
   for (int t = 0; t < step.count; ++t) {

@@ -2,7 +2,8 @@
 // and the CPU. It takes column 0 of each table of slots.
 //
 // With an accepted count n, the window starts at column n - 1. The step stores that window without
-// its oldest input, then all its own inputs, so that the next step can start after any of them.
+// its oldest input, then all its own inputs, so that the next step can start after any of them. In
+// a tree the accepted ones are not neighbours, so the window is gathered.
 #pragma once
 
 #include "ops/conv/params.h"
@@ -23,14 +24,25 @@ PLAIT_INLINE SourceIndices read_indices(const step::Protocol& s, const step::Rou
 struct Source {
   i64 slot;
   const char* window;  ///< Of channel 0.
+  u32 drafts;          ///< The accepted ones, if there is a path.
+
+  /// Counted from `window`.
+  PLAIT_INLINE int column(const step::Protocol& s, int history, int i) const {
+    return s.path ? window_column(drafts, history, i) : i;
+  }
 };
 
 PLAIT_INLINE Source source_of(const step::Protocol& s, const step::Routing& p, const Pool& pool,
                               int sequence, const SourceIndices& indices) {
   const i64 slot = step::source_slot(s, p, sequence, indices.slot);
+  if (s.path) {
+    const u32 stored = (1U << lesser(pool.most_accepted, step::max_tokens)) - 1;
+    return {slot, pool.state.at(slot),
+            greater(accepted_drafts(true, p.accepted, p.path, sequence) & stored, 1U)};
+  }
   const i64 column =
       s.accepted ? clamped<i64>(p.accepted.value(indices.accepted), 1, pool.most_accepted) - 1 : 0;
-  return {slot, pool.state.at(slot, 0, column)};
+  return {slot, pool.state.at(slot, 0, column), 0};
 }
 
 /// Where the sequence's windows go, and which token each one continues.

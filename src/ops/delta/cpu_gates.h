@@ -3,7 +3,6 @@
 
 #include <array>
 #include <numeric>
-#include <utility>
 
 #include "cpu/numbers.h"
 #include "ops/delta/recurrence.h"
@@ -33,15 +32,19 @@ struct CpuGates {
     return gates.strength(form, cpu::read(form.beta, gates.beta.at(sequence, token, head) + gap));
   }
 
-  void normalise(float* k, float* q) const {
-    for (const auto& [vector, scale] : {std::pair{k, 1.0F}, {q, gates.scale}}) {
+  /// Returns the scale of k.
+  float normalise(float* k, float* q) const {
+    const auto scale_by = [&](float* vector, float scale) {
       std::array<float, 8> squares{};
       for (int n = 0; n < key_dim; n += 8) {
         for (int i = 0; i < 8; ++i) squares[i] += vector[n + i] * vector[n + i];
       }
       const float factor = scale * unit_scale(form, std::reduce(squares.begin(), squares.end()));
       for (int n = 0; n < key_dim; ++n) vector[n] *= factor;
-    }
+      return factor;
+    };
+    scale_by(q, gates.scale);
+    return scale_by(k, 1);
   }
 };
 

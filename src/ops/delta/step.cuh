@@ -86,6 +86,14 @@ class Gates {
   Decay decays_[Window::share_of(decays)];
 };
 
+/// What k is added to a row with, given S . k and k's own sum of `squares`.
+template <auto c>
+PLAIT_INLINE float written_with(const typename step::Operands<c>::Row& row, float recalled,
+                                float squares) {
+  const float scale = delta::unit_scale(c.gates, squares);
+  return __fmul_rn(row.rate * scale, fmaf(recalled, -scale, row.x));
+}
+
 template <auto c>
 class State {
   using Tile = step::Tile<c>;
@@ -97,10 +105,11 @@ class State {
         scale_(p.gates.scale) {}
 
   PLAIT_INLINE void restart(const Tile& tile) {
-    Tile::for_each([&](int r, int k) { widen<c.state>(tile.bits[r][k], state_[r][k]); });
+    Tile::for_each([&](int r, int k) { tile.widen(r, k, state_[r][k]); });
   }
 
-  /// Takes one token, and adds this lane's part of S . q to `sums`. Returns the rounded result.
+  /// Takes one token, and adds this lane's part of S . q to `sums`. Returns the rounded result, if
+  /// that is plain.
   template <class Staged>
   PLAIT_INLINE Tile advance(const Tile& source, const Staged& staged, int token,
                             float (&sums)[c.rows]) {
@@ -133,12 +142,9 @@ class State {
     });
     team_totals<c.lanes, Tile::apart, c.gates.l2_norm>(recalled, key_squares, query_squares);
 
-    const float key_scale = delta::unit_scale(c.gates, key_squares);
     float written[c.rows];
 #pragma unroll
-    for (int r = 0; r < c.rows; ++r) {
-      written[r] = __fmul_rn(row(r).rate * key_scale, fmaf(recalled[r], -key_scale, row(r).x));
-    }
+    for (int r = 0; r < c.rows; ++r) written[r] = written_with<c>(row(r), recalled[r], key_squares);
     Tile rounded;
     Tile::for_each([&](int r, int k) {
 #pragma unroll
@@ -146,11 +152,13 @@ class State {
         state_[r][k][i] = fmaf(written[r], keys.beside(Tile::chunk(k), i), state_[r][k][i]);
         sums[r] = fmaf(state_[r][k][i], queries.beside(Tile::chunk(k), i), sums[r]);
       }
-      rounded.bits[r][k] = narrow<c.state>(state_[r][k]);
+      if (c.rounds_plainly()) rounded.bits[r][k] = narrow<c.state>(state_[r][k]);
     });
     query_scale_ = scale_ * delta::unit_scale(c.gates, query_squares);
     return rounded;
   }
+
+  PLAIT_INLINE const auto& row(int r) const { return state_[r]; }
 
   template <class Staged>
   PLAIT_INLINE float readout(const Staged& /*staged*/, int /*token*/, int /*row*/,
@@ -189,6 +197,19 @@ struct Rule {
   using Shared = Decays<c>;
   using Gates = delta_step::Gates<c>;
   using State = delta_step::State<c>;
+
+  static constexpr int probes = 2;
+
+  static PLAIT_INLINE float written(const typename step::Operands<c>::Row& row, float recalled,
+                                    float squares) {
+    return written_with<c>(row, recalled, squares);
+  }
+
+  template <class Staged>
+  static PLAIT_INLINE float output(const Params& p, const Staged& /*staged*/, int /*token*/,
+                                   int /*row*/, float sum, float squares) {
+    return sum * (p.gates.scale * delta::unit_scale(c.gates, squares));
+  }
 };
 
 }  // namespace plait::delta_step

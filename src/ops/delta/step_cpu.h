@@ -18,11 +18,14 @@ class CpuRule {
         run_length_(lesser(c.head_dim, CpuRows::max_rows)),
         update_rows_(PLAIT_PICK_ISA(plan, update_rows)) {}
 
+  static constexpr bool recalls = true;
   static bool tied() { return false; }
   int run_length() const { return run_length_; }
-  void prepare(CpuRows::Token& token) const { gates_.normalise(token.B, token.C); }
+  void prepare(CpuRows::Token& token) const {
+    token.key_scale = gates_.normalise(token.B, token.C);
+  }
 
-  void update(const step::CpuPlace& at, CpuRows& work) const {
+  void stage(const step::CpuPlace& at, CpuRows& work) const {
     for (int t = 0; t < work.count; ++t) {
       CpuRows::Token& token = work.tokens[t];
       token.rate = gates_.read(at.sequence, at.tokens.first + t, at.head, token.decay);
@@ -35,8 +38,9 @@ class CpuRule {
       cpu::quiet_nans(token.input, padded);
       cpu::quiet_nans(&token.rate, 1);
     }
-    update_rows_(work);
   }
+  void advance(CpuRows& work) const { update_rows_(work); }
+  static void read_out(const step::CpuPlace& /*at*/, CpuRows& /*work*/) {}
 
  private:
   delta::CpuGates gates_;

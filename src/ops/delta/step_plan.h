@@ -14,7 +14,8 @@ inline step::Appetite appetite_of(Config c, step::Load load) {
   if (c.chunks_per_lane() * c.chunk() > lane_elements) {
     c.lanes = lesser(ceil_pow2(ceil_div(c.dstate, 8)), 32);
   }
-  const bool streams = c.tokens == 1 && load >= Load::one_wave;
+  if (c.log > 0) return log_appetite(c, load, c.lanes);
+  const bool streams = c.tokens == 1 && c.rounds_plainly() && load >= Load::one_wave;
   const bool wide = c.state == DType::float32;
   const bool lean =
       !c.transposed && !c.tree && c.alignment == 16 && c.chunks_per_lane() * c.chunk() <= 8;

@@ -36,7 +36,7 @@ void run_on_cpu(const Problem<C, P>& problem, const Rule& rule, const Launch& pl
   Config c{{problem.config}, {problem.config}};
   c.tokens = step::max_tokens;
   const Params p{{problem.params}, {problem.params}};
-  step::run_on_cpu(c, p, problem.groups, rule, [&] { return CpuInputs(c, p, plan); });
+  step::run_on_cpu(c, p, problem.groups, rule, plan, [&] { return CpuInputs(c, p, plan); });
   finish_on_cpu(c, p, plan);
 }
 

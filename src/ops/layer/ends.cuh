@@ -54,7 +54,7 @@ class Ends {
 
   PLAIT_INLINE i64 admit(const P& p, int sequence, i64 slot) {
     source_ = c.accepted ? conv::source_of(c, p, p.pool, sequence, indices_)
-                         : conv::Source{slot, p.pool.state.at(slot)};
+                         : conv::Source{slot, p.pool.state.at(slot), 0};
     return source_.slot == no_slot ? no_slot : slot;
   }
 

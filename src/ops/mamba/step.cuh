@@ -85,17 +85,18 @@ class State {
   }
 
   PLAIT_INLINE void restart(const Tile& tile) {
-    Tile::for_each([&](int r, int k) { widen<c.state>(tile.bits[r][k], state_[r][k]); });
+    Tile::for_each([&](int r, int k) { tile.widen(r, k, state_[r][k]); });
   }
 
-  /// Takes one token, and adds this lane's part of s . C to `sums`. Returns the rounded result.
+  /// Takes one token, and adds this lane's part of s . C to `sums`. Returns the rounded result, if
+  /// that is plain.
   template <class Staged>
   PLAIT_INLINE Tile advance(const Tile& source, const Staged& staged, int token,
                             float (&sums)[c.rows]) {
     Tile rounded;
     Tile::for_each([&](int r, int k) {
       // A lone token goes chunk by chunk, so that the tile is never in fp32 all at once.
-      if (c.tokens == 1) widen<c.state>(source.bits[r][k], state_[r][k]);
+      if (c.tokens == 1) source.widen(r, k, state_[r][k]);
       const auto& row = staged.rows[token][first_row_ + Tile::row(r)];
       const float input = row.rate * row.x;
 #pragma unroll
@@ -107,14 +108,16 @@ class State {
         state_[r][k][i] = mamba::advance(state_[r][k][i], decay, input, B);
         sums[r] = fmaf(state_[r][k][i], C, sums[r]);
       }
-      rounded.bits[r][k] = narrow<c.state>(state_[r][k]);
-      if (c.tokens == 1) finish_here(rounded.bits[r][k], sums[r]);
+      if (c.rounds_plainly()) rounded.bits[r][k] = narrow<c.state>(state_[r][k]);
+      if (c.tokens == 1 && c.rounds_plainly()) finish_here(rounded.bits[r][k], sums[r]);
     });
     return rounded;
   }
 
+  PLAIT_INLINE const auto& row(int r) const { return state_[r]; }
+
   template <class Staged>
-  PLAIT_INLINE float readout(const Staged& staged, int token, int row, float sum) const {
+  static PLAIT_INLINE float readout(const Staged& staged, int token, int row, float sum) {
     const auto& operands = staged.rows[token][row];
     return mamba::Readout{c.D == DType::none ? 0 : __fmul_rn(operands.skip, operands.x),
                           c.z == DType::none ? 1 : staged.gates.output[token][row]}(sum);
@@ -139,6 +142,19 @@ struct Rule {
   };
   using Gates = ssu::Gates<c>;
   using State = ssu::State<c>;
+
+  static constexpr int probes = 1;
+
+  static PLAIT_INLINE float written(const typename step::Operands<c>::Row& row, float /*recalled*/,
+                                    float /*squares*/) {
+    return __fmul_rn(row.rate, row.x);
+  }
+
+  template <class Staged>
+  static PLAIT_INLINE float output(const Params& /*p*/, const Staged& staged, int token, int row,
+                                   float sum, float /*squares*/) {
+    return State::readout(staged, token, row, sum);
+  }
 };
 
 }  // namespace plait::ssu

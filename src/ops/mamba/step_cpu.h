@@ -15,14 +15,17 @@ class CpuRule {
   CpuRule(const Config& c, const Params& p, const Launch& plan)
       : c_(c), p_(p), update_rows_(PLAIT_PICK_ISA(plan, update_rows)) {}
 
+  static constexpr bool recalls = false;
   bool tied() const { return c_.tied; }
   /// A's own decays fill the staging area, so rows that are not tied go one at a time.
   int run_length() const { return c_.tied ? lesser(c_.head_dim, CpuRows::max_rows) : 1; }
   static void prepare(CpuRows::Token& /*token*/) {}
 
-  void update(const step::CpuPlace& at, CpuRows& work) const {
+  void stage(const step::CpuPlace& at, CpuRows& work) const {
     for (int t = 0; t < work.count; ++t) stage(at, t, work);
-    update_rows_(work);
+  }
+  void advance(CpuRows& work) const { update_rows_(work); }
+  void read_out(const step::CpuPlace& at, CpuRows& work) const {
     for (int t = 0; t < work.count; ++t) read_out(at, t, work);
   }
 

@@ -9,7 +9,8 @@ namespace plait::ssu {
 inline step::Appetite appetite_of(Config c, step::Load load) {
   using step::Load;
   c.lanes = step::usual_lanes(c);
-  const bool plain_step = c.tokens == 1 && c.tied;
+  if (c.log > 0) return log_appetite(c, load, c.lanes);
+  const bool plain_step = c.tokens == 1 && c.tied && c.rounds_plainly();
   int chunks = size_of(c.state);  // 16 elements
   if (plain_step && load == Load::moderate) chunks = 4;
   if (plain_step && load == Load::one_wave) chunks = 8;

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/checks.h"
+#include "ops/step/log.h"
+
 namespace plait::states {
 
 // Units may be visited in any order, so a slot's axes are sorted by the first tensor's strides, and
@@ -69,6 +72,21 @@ std::array<Pool, 2> flatten(const Tensor& first, const Tensor& second, i64 step)
     pool.units = std::accumulate(pool.size, pool.size + pool.axes, i64{1}, std::multiplies{});
   }
   return pools;
+}
+
+std::array<Tensor, 2> split_log(const char* name, const Tensor& log) {
+  require_rank(name, log, 4, 4, "[slots, groups, 1 + length, width]");
+  require_size(name, "1 + length", log.shape[2], 2, 1 + step::max_log);
+  require_contiguous_rows(name, log);
+  Tensor cursors = log;
+  Tensor entries = log;
+  cursors.shape[2] = 1;
+  --entries.shape[2];
+  entries.data = static_cast<char*>(log.data) + log.strides[2] * size_of(log.dtype);
+  if (const Pool pool = flatten(cursors, cursors)[0]; pool.units > 0 && pool.unit < 16) {
+    fail<ValueError>(name, " has entries aligned to ", pool.unit, " bytes; expected 16");
+  }
+  return {cursors, entries};
 }
 
 Launch launch_over_slots(const KernelTemplate& kernel, i64 units, int requests,

@@ -9,7 +9,7 @@
 
 namespace plait::step {
 
-/// Calls `aim()`, for arithmetic that does not need the slot; `request(slot's byte offset)`, which
+/// Calls `aim()`, for arithmetic that does not need the slot; `request(slot)`, which
 /// starts loading the state without waiting; and once the operands are staged, `update(tokens)`.
 /// For a pad slot it calls neither of the last two, and writes zeros.
 template <auto c, class P, class Rule, class Ends, class Aim, class Request, class Update>
@@ -37,7 +37,7 @@ PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, E
     slot = ends.admit(p, block.sequence, source_slot(c, p, block.sequence, here(source)));
   };
   const auto request_states = [&] {
-    request(slot * p.state.stride[0]);
+    request(slot);
     ends.request(p, block);
   };
 

@@ -34,6 +34,7 @@ void check_slots(const StepOptions& a, Axis batch, Checker& checker, const Proto
         check_slot_table(name, *a.dst_state_batch_indices, batch, checker, p.destination);
     if (p.destination_columns > 1) fit_tokens(c, name, "columns", p.destination_columns, p);
   }
+  p.path = checker.path(a.accepted_token_indices, c.accepted, batch);
   if (a.num_accepted_tokens) {
     p.accepted = checker.indices("num_accepted_tokens", *a.num_accepted_tokens, batch);
   }
@@ -93,9 +94,12 @@ void check_routing(const StepOptions& options, const Lead& lead, i64 slots, Chec
        .redirected = options.dst_state_batch_indices.has_value(),
        .ragged = options.cu_seqlens.has_value(),
        .accepted = options.num_accepted_tokens.has_value(),
+       .path = options.accepted_token_indices.has_value(),
        .snapshots = options.intermediate_states_buffer.has_value(),
        .tree = options.retrieve_parent_token.has_value(),
        .early = options.early_state_load,
+       .scaled = false,
+       .log = 0,
        .tokens = 0};
   p.slots = slots;
   p.pad_slot_id = options.pad_slot_id;
@@ -124,18 +128,21 @@ std::array<Axis, 2> check_snapshot_axes(const char* name, const Tensor& buffer, 
   return {{{"rows", buffer.shape[0]}, {"steps", buffer.shape[1]}}};
 }
 
-void check_recurrence(const StepOptions& options, const Tensor& state, const Lead& lead,
-                      const Heads& shape, bool transposable, Checker& checker, Config& c,
-                      Params& p) {
+void check_recurrence(const StepOptions& options, const StateStorage& storage, const Tensor& state,
+                      const Lead& lead, const Heads& shape, bool transposable, Checker& checker,
+                      Config& c, Params& p) {
   const auto& [heads, groups, head_dim, dstate] = shape;
-  p.state = checker.state("state", state, !options.disable_state_update,
-                          {{"slots", state.shape[0]}, heads, head_dim, dstate});
+  p.state =
+      checker.state("state", state, !options.disable_state_update,
+                    {{"slots", state.shape[0]}, heads, head_dim, dstate},
+                    {DType::float32, DType::bfloat16, DType::float16, DType::int16, DType::int8});
   c.transposed = transposable && is_transposed(state);
   require_contiguous_lines("state", state, c.transposed);
   check_routing(options, lead, state.shape[0], checker, c, p);
-  require_companion("num_accepted_tokens", c.accepted,
-                    "a state_batch_indices of shape [batch, columns]",
-                    options.state_batch_indices && options.state_batch_indices->rank == 2);
+  require_companion(
+      "num_accepted_tokens", c.accepted,
+      "a state_batch_indices of shape [batch, columns], or a log",
+      storage.log || (options.state_batch_indices && options.state_batch_indices->rank == 2));
   if (const auto& buffer = options.intermediate_states_buffer) {
     const char* name = "intermediate_states_buffer";
     const auto [rows, steps] = check_snapshot_axes(name, *buffer, state.rank - 1, c, p);
@@ -154,6 +161,7 @@ void check_recurrence(const StepOptions& options, const Tensor& state, const Lea
   c.alignment = std::min({line & -line, row_alignment(pool), row_alignment(snapshots)});
   c.dense =
       c.head_dim == 1 || (pool.stride[2] == line && (!c.snapshots || snapshots.stride[3] == line));
+  check_storage(storage, options, shape, checker, c, p);
 }
 
 }  // namespace plait::step

@@ -46,8 +46,16 @@ struct Problem {
 
 /// The options, the pool, the snapshots and the sizes. If `transposable`, states may be contiguous
 /// along head_dim in place of dstate.
-void check_recurrence(const StepOptions& options, const Tensor& state, const Lead& lead,
-                      const Heads& shape, bool transposable, Checker& checker, Config& c,
-                      Params& p);
+void check_recurrence(const StepOptions& options, const StateStorage& storage, const Tensor& state,
+                      const Lead& lead, const Heads& shape, bool transposable, Checker& checker,
+                      Config& c, Params& p);
+
+/// The part of that which concerns `storage`. It leaves the log's own shape to `check_log`.
+void check_storage(const StateStorage& storage, const StepOptions& options, const Heads& shape,
+                   Checker& checker, Config& c, Params& p);
+
+/// Once the inputs' dtype is set.
+void check_log(const StateStorage& storage, const Heads& shape, bool per_channel, Checker& checker,
+               Config& c, Params& p);
 
 }  // namespace plait::step

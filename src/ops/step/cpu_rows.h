@@ -1,9 +1,15 @@
 // What the CPU's inner loops work on: a run of one head's rows, and all of a sequence's tokens.
 #pragma once
 
-#include "ops/step/params.h"
+#include "ops/step/protocol.h"
 
 namespace plait::step {
+
+/// The rows in hand.
+struct CpuPlace {
+  int sequence, group, head, channel;
+  Tokens tokens;
+};
 
 /// Everything is fp32. Vectors along dstate are padded with zeros, and in strip order unless the
 /// state is transposed.
@@ -22,7 +28,7 @@ struct CpuRows {
     alignas(32) float x[max_rows];
     alignas(32) float input[max_rows];  ///< x as the family's inner loop takes it.
     alignas(32) float y[max_rows];      ///< Receives s . C
-    float rate;
+    float rate, key_scale;
     Lines slot, snapshot;
     int parent;
   };

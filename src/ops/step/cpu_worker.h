@@ -8,17 +8,12 @@
 #include <utility>
 
 #include "cpu/simd.h"
-#include "ops/step/cpu_rows.h"
+#include "ops/step/cpu_log.h"
+#include "ops/step/cpu_storage.h"
 #include "ops/step/protocol.h"
 #include "runtime/threads.h"
 
 namespace plait::step {
-
-/// The rows in hand.
-struct CpuPlace {
-  int sequence, group, head, channel;
-  Tokens tokens;
-};
 
 /// Puts a vector along dstate into the form that `CpuRows` has.
 inline void arrange_vector(const CpuRows& work, float* vector) {
@@ -59,17 +54,29 @@ class CpuDirectInputs {
   const Params& p_;
 };
 
-/// A family's `Rule` has `tied()`, `run_length()`, `prepare(token)` for B and C in their own order,
-/// and `update(place, work)`, which leaves the outputs in y.
+/// States that do not round plainly go through fp32 copies of this many rows.
+inline constexpr int cpu_copied_rows = 16;
+
+template <class Rule>
+int run_length_of(const Config& c, const Rule& rule) {
+  return c.rounds_plainly() || c.log > 0 ? rule.run_length()
+                                         : lesser(rule.run_length(), cpu_copied_rows);
+}
+
+/// A family's `Rule` has `recalls`, `tied()`, `run_length()`, `prepare(token)` for B and C in their
+/// own order, `stage(place, work)` for the gates, `advance(work)`, which leaves s . C in y, and
+/// `read_out(place, work)`, which makes that the output.
 template <class Rule, class Inputs>
 class CpuWorker {
  public:
   template <class MakeInputs>
-  CpuWorker(const Config& c, const Params& p, const Rule& rule, MakeInputs make_inputs)
-      : c_(c), p_(p), rule_(rule), inputs_(make_inputs()) {
-    work_.dtype = c_.state;
+  CpuWorker(const Config& c, const Params& p, const Rule& rule, const Launch& plan,
+            MakeInputs make_inputs)
+      : c_(c), p_(p), rule_(rule), inputs_(make_inputs()), log_(c, p, plan) {
+    const bool direct = c.rounds_plainly() && c.log == 0;
+    work_.dtype = direct ? c_.state : DType::float32;
     work_.tied = rule.tied();
-    work_.transposed = c_.transposed;
+    work_.transposed = direct && c_.transposed;
     work_.dstate = c_.dstate;
   }
 
@@ -77,7 +84,7 @@ class CpuWorker {
     if (sequence != at_.sequence) enter_sequence(sequence);
     at_.head = head;
     at_.channel = channel;
-    work_.rows = lesser(rule_.run_length(), c_.head_dim - channel);
+    work_.rows = lesser(run_length_of(c_, rule_), c_.head_dim - channel);
 
     const bool live = slot_ != no_slot;
     if (live) update();
@@ -107,6 +114,7 @@ class CpuWorker {
     inputs_.read_rows(at_, work_);
     if (work_.count == 0) return pass_through();
     if (!staged) inputs_.read_vectors(at_, work_);
+    if (!staged && c_.log > 0) log_.keep_vectors(work_);
     for (int t = 0; t < work_.count; ++t) {
       CpuRows::Token& token = work_.tokens[t];
       if (!staged) {
@@ -118,8 +126,47 @@ class CpuWorker {
       token.snapshot = lines_of(routes_[t].snapshot, p_.snapshots.stride + 2);
       token.parent = routes_[t].parent;
     }
-    rule_.update(at_, work_);
+    rule_.stage(at_, work_);
+    if (c_.log > 0) {
+      log_.step(at_, slot_, Rule::recalls, work_);
+    } else if (c_.rounds_plainly()) {
+      rule_.advance(work_);
+    } else {
+      advance_copies();
+    }
+    rule_.read_out(at_, work_);
     for (int t = 0; t < work_.count; ++t) write(at_.tokens.first + t, work_.tokens[t].y);
+  }
+
+  void advance_copies() {
+    CpuVector copies[1 + max_tokens][cpu_copied_rows];
+    const auto lines = [&](int i) {
+      return CpuRows::Lines{reinterpret_cast<char*>(copies[i]), sizeof(CpuVector)};
+    };
+    const CpuState source = CpuState::in_pool(c_, p_, slot_);
+    for (int row = 0; row < work_.rows; ++row)
+      source.read(at_.head, at_.channel + row, copies[0][row].value);
+    work_.source = lines(0);
+    for (int t = 0; t < work_.count; ++t) {
+      work_.tokens[t].slot = lines(1 + t);
+      work_.tokens[t].snapshot = {};
+    }
+    rule_.advance(work_);
+
+    const auto keep = [&](int t, char* first, const i64* strides, char* scales,
+                          const i64* scale_strides) {
+      for (int row = 0; first != nullptr && row < work_.rows; ++row) {
+        CpuVector spent = copies[1 + t][row];
+        CpuState(c_, p_, first, strides, scales, scale_strides)
+            .write(at_.head, at_.channel + row, spent.value);
+      }
+    };
+    for (int t = 0; t < work_.count; ++t) {
+      const Route& route = routes_[t];
+      keep(t, route.slot, p_.state.stride + 1, route.slot_scales, p_.scales.stride + 1);
+      keep(t, route.snapshot, p_.snapshots.stride + 2, route.snapshot_scales,
+           p_.snapshot_scales.stride + 2);
+    }
   }
 
   void pass_through() const {
@@ -128,6 +175,10 @@ class CpuWorker {
     const int bytes = c_.transposed ? work_.rows * size_of(c_.state) : c_.row_bytes();
     for (int line = 0; line < (c_.transposed ? c_.dstate : work_.rows); ++line) {
       std::memmove(to.first + line * to.stride, work_.source.first + line * to.stride, bytes);
+    }
+    for (int row = 0; c_.scaled && row < work_.rows; ++row) {
+      const char* from = p_.scales.at(slot_, at_.head, at_.channel + row);
+      std::memmove(routes_[0].slot_scales + (from - p_.scales.at(slot_)), from, sizeof(float));
     }
   }
 
@@ -149,18 +200,20 @@ class CpuWorker {
   i64 slot_ = no_slot;
   std::array<Route, max_tokens> routes_{};
   CpuRows work_;
+  CpuLog log_;
 };
 
 /// `make_inputs()` gives each thread a class like CpuDirectInputs.
 template <class Rule, class MakeInputs>
-void run_on_cpu(Config c, const Params& p, int groups, const Rule& rule, MakeInputs make_inputs) {
+void run_on_cpu(Config c, const Params& p, int groups, const Rule& rule, const Launch& plan,
+                MakeInputs make_inputs) {
   c.tokens = max_tokens;
-  const int length = rule.run_length();
+  const int length = run_length_of(c, rule);
   const i64 head_runs = ceil_div(c.head_dim, length);
   const i64 sequence_runs = head_runs * c.heads_per_group * groups;
   const i64 grain = grain_for_bytes(i64{length} * c.row_bytes());
   parallel_for(p.packing.sequences_to_visit() * sequence_runs, grain, [&](i64 begin, i64 end) {
-    CpuWorker<Rule, decltype(make_inputs())> worker(c, p, rule, make_inputs);
+    CpuWorker<Rule, decltype(make_inputs())> worker(c, p, rule, plan, make_inputs);
     for (i64 run = begin; run < end; ++run) {
       worker.run(static_cast<int>(run / sequence_runs),
                  static_cast<int>(run % sequence_runs / head_runs),
@@ -170,8 +223,8 @@ void run_on_cpu(Config c, const Params& p, int groups, const Rule& rule, MakeInp
 }
 
 template <class Problem, class Rule>
-void run_on_cpu(const Problem& problem, const Rule& rule) {
-  run_on_cpu(problem.config, problem.params, problem.groups, rule,
+void run_on_cpu(const Problem& problem, const Rule& rule, const Launch& plan) {
+  run_on_cpu(problem.config, problem.params, problem.groups, rule, plan,
              [&] { return CpuDirectInputs(problem.config, problem.params); });
 }
 

@@ -40,8 +40,22 @@ struct Block {
   }
 };
 
-/// Values along dstate. Those beside a 16-bit chunk are two quads. They lie in separate planes, so
-/// that neighbouring lanes read neighbouring quads.
+struct alignas(16) Quad {
+  float value[4];
+
+  PLAIT_INLINE Quad operator*(const Quad& b) const {
+    return {{value[0] * b.value[0], value[1] * b.value[1], value[2] * b.value[2],
+             value[3] * b.value[3]}};
+  }
+  PLAIT_INLINE float dot(const Quad& b, float sum) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum = fmaf(value[i], b.value[i], sum);
+    return sum;
+  }
+};
+
+/// Values along dstate. Those beside a narrow state's chunk are several quads. They lie in separate
+/// planes, so that neighbouring lanes read neighbouring quads.
 template <auto c>
 class Vector {
  public:
@@ -51,11 +65,14 @@ class Vector {
   PLAIT_INLINE float beside(int chunk, int element) const {
     return quads_[element / 4][chunk].value[element % 4];
   }
+  /// Zero past the end.
+  PLAIT_INLINE Quad quad(u32 index) const {
+    return c.padded_dstate() % 8 == 0 || 4 * index < c.padded_dstate()
+               ? quads_[index % planes][index / planes]
+               : Quad{};
+  }
 
  private:
-  struct alignas(16) Quad {
-    float value[4];
-  };
   static constexpr int planes = c.chunk() / 4;
 
   Quad quads_[planes][c.chunks_per_lane() * c.lanes];

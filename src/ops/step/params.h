@@ -9,7 +9,10 @@
 // base.
 #pragma once
 
+#include "core/drafts.h"
 #include "core/packing.h"
+#include "core/rounding.h"
+#include "ops/step/log.h"
 
 namespace plait::step {
 
@@ -24,12 +27,16 @@ struct Protocol {
   bool redirected;  ///< dst_state_batch_indices
   bool ragged;      ///< cu_seqlens
   bool accepted;    ///< num_accepted_tokens
+  bool path;        ///< accepted_token_indices
   bool snapshots;   ///< intermediate_states_buffer
   bool tree;        ///< retrieve_parent_token
   bool early;       ///< early_state_load
+  bool scaled;      ///< state_scale
+  int log;          ///< Its length, or 0 without one.
   int tokens;       ///< From the plan: the most that a sequence may have.
 
-  PLAIT_FIELDS(indexed, redirected, ragged, accepted, snapshots, tree, early, tokens)
+  PLAIT_FIELDS(indexed, redirected, ragged, accepted, path, snapshots, tree, early, scaled, log,
+               tokens)
 };
 
 struct Routing {
@@ -39,6 +46,7 @@ struct Routing {
   int tokens;  ///< Per sequence; with cu_seqlens, the most that one may have.
   bool update_state, dependent;
   Indices destination, accepted, snapshot_rows, parents;
+  Path path;
   int source_columns, destination_columns;
   Packing packing;  ///< Without cu_seqlens, it has the sequences and no tokens.
   i64 snapshot_capacity;
@@ -51,9 +59,11 @@ struct Config : Protocol {
   // From the call.
   DType state, input;
   int head_dim, dstate, heads_per_group;
-  bool transposed;  ///< In the pool and the snapshots, columns are contiguous, and not rows.
-  bool dense;       ///< There, a head's contiguous lines follow each other.
-  int alignment;    ///< Of every such line's start and end, in bytes.
+  bool transposed;       ///< In the pool and the snapshots, columns are contiguous, and not rows.
+  bool dense;            ///< There, a head's contiguous lines follow each other.
+  int alignment;         ///< Of every such line's start and end, in bytes.
+  bool per_channel_log;  ///< Its decays are.
+  int philox_rounds;     ///< 0 to round to nearest.
 
   // From the plan.
   int lanes, rows, warps, tiles;
@@ -62,14 +72,15 @@ struct Config : Protocol {
   int resident;  ///< Blocks that must fit on a multiprocessor, which caps their registers.
   bool state_first;    ///< The state is requested before the operands, and not after.
   bool release_first;  ///< The next kernel may start before this one's wait, and not after.
+  bool eager;  ///< A log's entries are all read beside its cursor, and not the live ones after it.
 
   PLAIT_FIELDS(Protocol(*this), state, input, head_dim, dstate, heads_per_group, transposed, dense,
-               alignment, lanes, rows, warps, tiles, stages, skewed, resident, state_first,
-               release_first)
+               alignment, per_channel_log, philox_rounds, lanes, rows, warps, tiles, stages, skewed,
+               resident, state_first, release_first, eager)
 
   constexpr int threads() const { return 32 * warps; }
   constexpr int blocks_per_sm() const { return resident; }
-  constexpr int chunk() const { return state == DType::float32 ? 4 : 8; }
+  constexpr int chunk() const { return 16 / greater(size_of(state), 1); }
   constexpr int row_bytes() const { return dstate * size_of(state); }
   constexpr int line_bytes() const { return (transposed ? head_dim : dstate) * size_of(state); }
   constexpr int chunks_per_lane() const { return ceil_div(row_bytes(), 16 * lanes); }
@@ -82,11 +93,28 @@ struct Config : Protocol {
   constexpr int block_tiles() const { return warps * tiles; }
   constexpr int block_rows() const { return block_tiles() * tile_rows(); }
   constexpr int group_blocks() const { return ceil_div(group_tiles(), block_tiles()); }
+  /// If not, keeping a state is more than a conversion of each element.
+  constexpr bool rounds_plainly() const { return !scaled && philox_rounds == 0; }
+
+  constexpr LogLayout log_layout() const {
+    return {heads_per_group, head_dim, dstate, size_of(input), per_channel_log};
+  }
+  constexpr int log_sides() const { return eager ? 2 : 1; }
+  constexpr int log_decay_rows() const { return per_channel_log ? 1 + log : warps; }
+  constexpr int log_decay_columns() const {
+    return per_channel_log ? padded_dstate() : round_up(log, 4);
+  }
+  constexpr int log_shared_bytes() const {
+    const int side = log * log_layout().vector_bytes() + 4 * log_decay_rows() * log_decay_columns();
+    const int per_token = 8 * (block_rows() + log + tokens + 4);
+    return log == 0 ? 0 : 4 * log * block_rows() + log_sides() * side + tokens * per_token;
+  }
 
   /// An upper bound that each kernel asserts of its struct.
   constexpr int shared_bytes() const {
-    const int per_token = 8 * padded_dstate() + 24 * block_rows() + 32;
-    return tokens * per_token + warps * stages * (tile_rows() * row_bytes() + 16) + 256;
+    const int per_token = 8 * padded_dstate() + 24 * block_rows() + 48;
+    return tokens * per_token + warps * stages * (tile_rows() * row_bytes() + 16) +
+           log_shared_bytes() + 256;
   }
 };
 
@@ -96,6 +124,10 @@ struct Params : Routing {
   View<4> state;
   View<4> B, C, x, out;
   View<5> snapshots;
+  View<2> log;  ///< [slot, group]
+  View<3> scales;
+  View<4> snapshot_scales;
+  const char* seed;
 };
 
 }  // namespace plait::step

@@ -1,6 +1,17 @@
 #include "ops/step/plan.h"
 
 namespace plait::step {
+namespace {
+
+int rows_for_chunks(const Config& c, int chunks) {
+  const int wanted = clamped(chunks / c.chunks_per_lane(), 1, greater(16 / c.teams(), 1));
+  for (int rows = wanted; rows * 2 >= wanted; --rows) {
+    if (c.head_dim % (rows * c.teams()) == 0) return rows;
+  }
+  return lesser(wanted, ceil_div(c.head_dim, c.teams()));
+}
+
+}  // namespace
 
 Load load_of(const Config& c, int groups, const Routing& p, const Target& target) {
   const i64 batch = lesser<i64>(ceil_pow2<i64>(p.batch), 1 << 24);
@@ -28,17 +39,37 @@ int usual_lanes(const Config& c) { return lanes_across_row(c, c.dstate < 256 ? 1
 
 int rows_per_team(const Config& c, int chunks) {
   if (c.transposed) return c.chunk();
-  const int wanted = clamped(chunks / c.chunks_per_lane(), 1, greater(16 / c.teams(), 1));
-  for (int rows = wanted; rows * 2 >= wanted; --rows) {
-    if (c.head_dim % (rows * c.teams()) == 0) return rows;
-  }
-  return lesser(wanted, ceil_div(c.head_dim, c.teams()));
+  // A log's values move four rows at a time.
+  if (c.log > 0) return round_up(rows_for_chunks(c, chunks), greater(4 / c.teams(), 1));
+  return rows_for_chunks(c, chunks);
+}
+
+Appetite log_appetite(const Config& c, Load load, int lanes) {
+  // A block's work on the log is the same however few rows it has, so threads are fat.
+  const int elements = load <= Load::small ? 16 : 32;
+  const int chunks = (load >= Load::one_wave ? 64 : elements) / c.chunk();
+  return {.lanes = lanes,
+          .chunks = lesser(chunks, 8),
+          .warps = 4,
+          .most_chunks = 16,
+          .operands_first = false,
+          .last_to_release_late = usual_late_release(c),
+          .registers = c.transposed && c.state != DType::float32 ? 192 : 128};
+}
+
+void fit_log(Config& c) {
+  while (c.per_channel_log && c.heads_per_group > 1 && c.head_tiles() % c.warps != 0) --c.warps;
+}
+
+void plan_log_reads(Config& c, Load load, const Tuning& tune) {
+  // It spares a memory latency, which an early load hides anyway.
+  c.eager = c.log > 0 && tune("eager", load <= Load::small && !c.early ? 1 : 0) != 0;
 }
 
 void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune) {
   c.lanes = tune("lanes", appetite.lanes);
   c.rows = tune("rows", rows_per_team(c, appetite.chunks));
-  c.warps = tune("warps", c.rows == 8 ? appetite.warps / 2 : appetite.warps);
+  c.warps = tune("warps", c.rows == 8 && c.log == 0 ? appetite.warps / 2 : appetite.warps);
   c.tiles = 1;
 }
 

@@ -52,7 +52,15 @@ struct Appetite {
   int registers;             ///< That a thread may have.
 };
 
+/// With a log, every family's is the same but for its lanes.
+Appetite log_appetite(const Config& c, Load load, int lanes);
+
+/// Adjusts a tiling to what a log needs of it, if there is one.
+void fit_log(Config& c);
+
 void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune);
+
+void plan_log_reads(Config& c, Load load, const Tuning& tune);
 
 /// Sets the rest of a tiled config: when it requests and releases, and its registers.
 void plan_schedule(Config& c, Load load, const Appetite& appetite, const Tuning& tune);
@@ -62,8 +70,12 @@ template <class C>
 Launch launch_of(const char* algorithm, const KernelTemplate& source, C c, int groups,
                  const Routing& p, const Target& target, const Appetite& appetite,
                  const Tuning& tune) {
+  const Load load = load_of(c, groups, p, target);
+  plan_log_reads(c, load, tune);
+  c.eager = c.eager && c.shared_bytes() <= target.shared_bytes;
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
-  plan_schedule(c, load_of(c, groups, p, target), appetite, tune);
+  fit_log(c);
+  plan_schedule(c, load, appetite, tune);
   return {.algorithm = algorithm,
           .kernel = {source, c},
           .grid = grid_of(i64{c.group_blocks()} * groups, p.packing.sequences_to_visit()),
@@ -82,7 +94,8 @@ std::vector<Problem> traffic_of(const Problem& problem) {
   const int line = problem.config.line_bytes();
   for (int alignment = size_of(problem.config.state); alignment <= 16; alignment *= 2) {
     variant.config.alignment = lesser(alignment, line & -line);
-    for (int tokens = 1; tokens <= max_tokens; tokens *= 2) {
+    const int most = problem.config.log > 0 ? ceil_pow2(problem.config.log) : max_tokens;
+    for (int tokens = 1; tokens <= most; tokens *= 2) {
       variant.params.tokens = tokens;
       for (i64 batch = 1; batch <= max_batch; batch *= 2) {
         variant.params.batch = static_cast<int>(batch);

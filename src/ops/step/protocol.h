@@ -11,7 +11,12 @@ namespace plait::step {
 
 PLAIT_INLINE Indices::Raw read_source(const Protocol& c, const Routing& p, int sequence) {
   if (!c.indexed) return {};
-  const i64 column = c.accepted ? clamped<i64>(p.accepted(sequence), 1, p.source_columns) - 1 : 0;
+  i64 column = 0;
+  if (c.accepted && c.log == 0) {
+    const i64 count = c.path ? bit_width(accepted_drafts(true, p.accepted, p.path, sequence))
+                             : p.accepted(sequence);
+    column = clamped<i64>(count, 1, p.source_columns) - 1;
+  }
   return p.source.read(sequence, static_cast<int>(column));
 }
 
@@ -72,6 +77,7 @@ struct Route {
   char* slot;      ///< Receives the state after this token, unless null.
   char* snapshot;  ///< Likewise.
   int parent;
+  char *slot_scales, *snapshot_scales;
 };
 
 /// Token 0 of an empty sequence has a route too: the state passes through to its destination.
@@ -81,10 +87,12 @@ PLAIT_INLINE Route route_of(const Protocol& c, const Params& p, const TokenIndic
   const bool stored = every_token ? token < count : token == greater(count, 1) - 1;
   const i64 slot = destination_slot(c, p, indices.destination, source);
   Route route{stored && slot != no_slot ? p.state.at(slot) : nullptr, nullptr,
-              parent_of(c, p, indices.parent, token)};
+              parent_of(c, p, indices.parent, token), c.scaled ? p.scales.at(slot) : nullptr,
+              nullptr};
   if (c.snapshots && token < count) {
     const i64 row = snapshot_row(p, indices.snapshot_row, source);
     if (row != no_slot) route.snapshot = p.snapshots.at(row, token);
+    if (c.scaled) route.snapshot_scales = p.snapshot_scales.at(row, token);
   }
   return route;
 }

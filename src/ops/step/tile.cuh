@@ -28,6 +28,7 @@ struct Tile {
   static constexpr int apart = c.transposed ? c.teams() : 1;
 
   Chunk bits[c.rows][c.chunks_per_lane()];
+  float scales[c.scaled ? c.rows : 1];
 
   static PLAIT_INLINE int team() { return c.transposed ? lane_id() % apart : lane_id() / c.lanes; }
   static PLAIT_INLINE int member() { return lane_id() / apart % c.lanes; }
@@ -99,6 +100,33 @@ struct Tile {
     });
   }
 
+  PLAIT_INLINE void widen(int r, int k, float (&values)[c.chunk()]) const {
+    plait::widen<c.state>(bits[r][k], values);
+#pragma unroll
+    for (int i = 0; c.scaled && i < c.chunk(); ++i) values[i] = __fmul_rn(values[i], scales[r]);
+  }
+
+  /// `strides` are those of the scales' heads and rows.
+  PLAIT_INLINE void load_scales(const char* from, const i64* strides, const Place& place) {
+#pragma unroll
+    for (int r = 0; c.scaled && r < c.rows; ++r) {
+      scales[r] =
+          row(r) < place.rows ? load_float<DType::float32>(from + scale_at(strides, place, r)) : 0;
+    }
+  }
+
+  PLAIT_INLINE void store_scales(char* to, const i64* strides, const Place& place) const {
+#pragma unroll
+    for (int r = 0; c.scaled && r < c.rows; ++r) {
+      if (member() == 0 && row(r) < place.rows)
+        store_float<DType::float32>(to + scale_at(strides, place, r), scales[r]);
+    }
+  }
+
+  static PLAIT_INLINE i64 scale_at(const i64* strides, const Place& place, int r) {
+    return place.head * strides[0] + (place.channel + row(r)) * strides[1];
+  }
+
   PLAIT_INLINE void load_shared(const char* buffer, const Place& place) {
     for_chunks(place, c.row_bytes(), [&](int r, int k, i64 offset, int bytes) {
       bits[r][k] = bytes > 0
@@ -112,6 +140,31 @@ struct Tile {
       if (bytes > 0) *reinterpret_cast<Chunk*>(buffer + share(c.row_bytes()) + offset) = bits[r][k];
     });
   }
+};
+
+/// Where a warp's one tile comes from.
+template <auto c>
+class TileSource {
+ public:
+  PLAIT_INLINE TileSource(const Params& p, const Block<c>& block)
+      : place_(block.place(warp_id() * c.tile_rows())) {
+    const Lines in_slot_0 = lines_at<c>(p.state.data, p.state.stride + 1, place_);
+    share_ = in_slot_0.first + Tile<c>::share(in_slot_0.stride);
+    stride_ = in_slot_0.stride;
+  }
+
+  /// Finishes the arithmetic that does not need the slot.
+  PLAIT_INLINE void aim() { share_ = here(share_); }
+
+  PLAIT_INLINE void request(const Params& p, i64 slot, Tile<c>& tile) const {
+    tile.load(share_ + slot * p.state.stride[0], stride_, place_);
+    tile.load_scales(p.scales.at(slot), p.scales.stride + 1, place_);
+  }
+
+ private:
+  Place place_;
+  const char* share_;
+  i64 stride_;
 };
 
 }  // namespace plait::step

@@ -1,12 +1,10 @@
 // A tile's walk through a sequence's tokens, and the kernel that loads it straight into registers.
 //
 // A family's `Rule` has its `Shared` gates, the `Gates` that stage them, and a `State` that keeps a
-// tile in fp32 from token to token.
+// tile in fp32 from token to token. For deferred writes it has `probes`, `written` and `output`.
 #pragma once
 
-#include "device/reduce.cuh"
-#include "ops/step/block.cuh"
-#include "ops/step/tile.cuh"
+#include "ops/step/deferred.cuh"
 
 namespace plait::step {
 
@@ -17,10 +15,17 @@ PLAIT_INLINE void walk_tokens(const P& p, const Block<c>& block,
                               const Staged<c, Rule, Ends>& staged, const Tokens& tokens,
                               int first_row, const Tile<c>& source, Store store) {
   const Place place = block.place(first_row);
-  const auto keep = [&](const Tile<c>& tile, char* base, const i64* strides) {
-    if (base != nullptr) store(tile, lines_at<c>(base, strides, place));
+  const auto keep = [&](const Tile<c>& tile, char* base, const i64* strides, char* scales,
+                        const i64* scale_strides) {
+    if (base == nullptr) return;
+    store(tile, lines_at<c>(base, strides, place));
+    tile.store_scales(scales, scale_strides, place);
   };
-  if (c.redirected && tokens.count == 0) keep(source, staged.routes[0].slot, p.state.stride + 1);
+  const auto keep_in_slot = [&](const Tile<c>& tile, const Route& route) {
+    keep(tile, route.slot, p.state.stride + 1, route.slot_scales, p.scales.stride + 1);
+  };
+  if (c.redirected && tokens.count == 0) keep_in_slot(source, staged.routes[0]);
+  const u64 seed = seed_of<c>(p);
 
   typename Rule::State state(p, block, first_row);
   if (c.tokens > 1) state.restart(source);
@@ -36,9 +41,15 @@ PLAIT_INLINE void walk_tokens(const P& p, const Block<c>& block,
       }
     }
     float sums[c.rows] = {};
-    const Tile<c> rounded = state.advance(source, staged, token, sums);
-    keep(rounded, route.slot, p.state.stride + 1);
-    if (c.snapshots) keep(rounded, route.snapshot, p.snapshots.stride + 2);
+    Tile<c> rounded = state.advance(source, staged, token, sums);
+    if (!c.rounds_plainly() && (route.slot != nullptr || route.snapshot != nullptr)) {
+#pragma unroll
+      for (int r = 0; r < c.rows; ++r) encode_row<c>(state.row(r), place, r, seed, rounded);
+    }
+    keep_in_slot(rounded, route);
+    if (c.snapshots)
+      keep(rounded, route.snapshot, p.snapshots.stride + 2, route.snapshot_scales,
+           p.snapshot_scales.stride + 2);
 
     team_sums<c.lanes, Tile<c>::apart>(sums, [&](int r, float sum) {
       const int row = Tile<c>::row(r);
@@ -54,24 +65,31 @@ PLAIT_INLINE void walk_tokens(const P& p, const Block<c>& block,
 /// many small resident blocks hide the latency, and a small batch still fills the GPU because a
 /// head is spread over several of them.
 template <auto c, int shared_bytes, class Rule, class Ends, class P>
-PLAIT_INLINE void run_directly(const P& p) {
+PLAIT_INLINE void run_in_place(const P& p) {
   static_assert(c.tiles == 1 && sizeof(Staged<c, Rule, Ends>) <= shared_bytes);
   auto& staged = shared<Staged<c, Rule, Ends>>();
   const Block<c> block;
   const int first_row = warp_id() * c.tile_rows();
   const Place place = block.place(first_row);
   Tile<c> tile;
+  TileSource<c> source(p, block);
 
-  const Lines in_slot_0 = lines_at<c>(p.state.data, p.state.stride + 1, place);
-  const char* share = in_slot_0.first + Tile<c>::share(in_slot_0.stride);
-
-  const auto aim = [&] { share = here(share); };
-  const auto request = [&](i64 slot) { tile.load(share + slot, in_slot_0.stride, place); };
+  const auto aim = [&] { source.aim(); };
+  const auto request = [&](i64 slot) { source.request(p, slot, tile); };
   const auto store = [&](const Tile<c>& result, const Lines& to) { result.store(to, place); };
   run_block<c>(p, block, staged, aim, request, [&](const Tokens& tokens) {
     tile.arrange();
     walk_tokens<c>(p, block, staged, tokens, first_row, tile, store);
   });
+}
+
+template <auto c, int shared_bytes, class Rule, class Ends, class P>
+PLAIT_INLINE void run_directly(const P& p) {
+  if constexpr (c.log > 0) {
+    run_deferred<c, shared_bytes, Rule, Ends>(p);
+  } else {
+    run_in_place<c, shared_bytes, Rule, Ends>(p);
+  }
 }
 
 }  // namespace plait::step

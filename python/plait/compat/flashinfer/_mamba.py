@@ -37,13 +37,9 @@ def selective_state_update(
 
     As there, `philox_rounds` means nothing without `rand_seed`.
     """
-    _shared.refuse(
-        "scaled integer states and no stochastic rounding",
-        state_scale=state_scale,
-        intermediate_state_scales=intermediate_state_scales,
-        rand_seed=rand_seed,
-    )
     _shared.require_own_backend(backend)
+    if state_scale is not None and state_scale.ndim == 4 and state_scale.shape[3] == 1:
+        state_scale = state_scale[..., 0]
     if state.ndim == 4 and B.ndim == 2:  # It lets one group go without its axis.
         B, C = B[:, None], C[:, None]
     return _mamba.selective_state_update(
@@ -67,5 +63,9 @@ def selective_state_update(
         intermediate_states_buffer=intermediate_states_buffer,
         intermediate_state_indices=intermediate_state_indices,
         cache_steps=cache_steps,
+        state_scale=state_scale,
+        intermediate_state_scales=intermediate_state_scales,
+        rand_seed=rand_seed,
+        philox_rounds=philox_rounds,
         algorithm="simple" if algorithm == "async_horizontal" else algorithm,
     )

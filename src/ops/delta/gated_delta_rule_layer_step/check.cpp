@@ -61,7 +61,7 @@ Op::Problem Op::check(const Args& a) {
   problem.groups = p.groups = static_cast<int>(s.groups.size);
 
   Checker checker;
-  step::check_recurrence(a.step, a.state, lead, s, true, checker, c, p);
+  step::check_recurrence(a.step, a.storage, a.state, lead, s, true, checker, c, p);
   split_projection(a, layer::check_projection(a.projection, lead, checker), c, p);
   c.input = a.projection.dtype;
   p.gates = delta::check_gates(a.gates, lead, s, checker, c.gates, a.ba.has_value());
@@ -78,6 +78,7 @@ Op::Problem Op::check(const Args& a) {
   layer::check_ends({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows, lead,
                      c.head_dim, true, true},
                     checker, c, p, c, p);
+  step::check_log(a.storage, s, c.gates.per_channel, checker, c, p);
   problem.device = checker.device();
   return problem;
 }

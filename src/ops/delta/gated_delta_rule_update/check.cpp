@@ -14,7 +14,7 @@ Problem Op::check(const Args& a) {
   Config& c = problem.config;
   Params& p = problem.params;
   Checker checker;
-  step::check_recurrence(a.step, a.state, lead, s, true, checker, c, p);
+  step::check_recurrence(a.step, a.storage, a.state, lead, s, true, checker, c, p);
   const Axis values[] = {lead.sequences, lead.tokens, s.heads, s.head_dim};
   const Axis keys[] = {lead.sequences, lead.tokens, s.groups, s.dstate};
   p.x = checker.input("v", a.v, float_dtypes, values);
@@ -23,6 +23,7 @@ Problem Op::check(const Args& a) {
   p.gates = delta::check_gates(a.gates, lead, s, checker, c.gates);
   p.out = checker.output("out", a.out, {a.v.dtype}, values, {&a.v});
   c.input = a.v.dtype;
+  step::check_log(a.storage, s, c.gates.per_channel, checker, c, p);
   problem.device = checker.device();
   problem.groups = static_cast<int>(s.groups.size);
   return problem;

@@ -4,7 +4,7 @@
 namespace plait::delta_step {
 
 void Op::run_on_cpu(const Problem& problem, const Launch& plan) {
-  step::run_on_cpu(problem, CpuRule(problem.config, problem.params, plan));
+  step::run_on_cpu(problem, CpuRule(problem.config, problem.params, plan), plan);
 }
 
 }  // namespace plait::delta_step

@@ -56,7 +56,7 @@ Op::Problem Op::check(const Args& a) {
   p.step_size = mamba::check_step_rule(a.dt_softplus, a.dt_limit);
 
   Checker checker;
-  step::check_recurrence(a.step, a.state, lead, s, false, checker, c, p);
+  step::check_recurrence(a.step, a.storage, a.state, lead, s, false, checker, c, p);
   split_projection(a, layer::check_projection(a.projection, lead, checker), s, c, p);
   c.input = c.dt = a.projection.dtype;
   const DTypes weights{DType::float32, c.input};
@@ -74,6 +74,7 @@ Op::Problem Op::check(const Args& a) {
   layer::check_ends({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows, lead,
                      a.norm_group_size.value_or(c.group_rows()), false, false},
                     checker, c, p, c, p);
+  step::check_log(a.storage, s, false, checker, c, p);
   problem.device = checker.device();
   return problem;
 }

@@ -44,6 +44,18 @@ void check_operands(const Args& a, const step::Lead& lead, const step::Heads& s,
   }
 }
 
+void require_one_decay(const Params& p, const step::Heads& s) {
+  const char* name = p.dt.stride[3] != 0 ? "dt" : "dt_bias";
+  if (p.A.stride[1] != 0 || p.A.stride[2] != 0) name = "A";
+  if (!s.heads.present)
+    fail<ValueError>("state has 3 axes; with a log, expected [slots, heads, head_dim, dstate]");
+  if ((p.dt.stride[3] | p.dt_bias.stride[1] | p.A.stride[1] | p.A.stride[2]) != 0) {
+    fail<ValueError>(name,
+                     " varies within a head; with a log, expected one value for each head, "
+                     "expanded with stride 0");
+  }
+}
+
 }  // namespace
 
 Problem Op::check(const Args& a) {
@@ -58,12 +70,14 @@ Problem Op::check(const Args& a) {
   p.step_size = mamba::check_step_rule(a.dt_softplus, a.dt_limit);
 
   Checker checker;
-  step::check_recurrence(a.step, a.state, lead, shape, false, checker, c, p);
+  step::check_recurrence(a.step, a.storage, a.state, lead, shape, false, checker, c, p);
   check_operands(a, lead, shape, checker, p);
+  c.input = a.x.dtype;
+  if (a.storage.log) require_one_decay(p, shape);
+  step::check_log(a.storage, shape, false, checker, c, p);
   problem.device = checker.device();
   problem.groups = static_cast<int>(shape.groups.size);
 
-  c.input = a.x.dtype;
   c.dt = a.dt.dtype;
   c.A = a.A.dtype;
   c.D = dtype_of(a.D);

@@ -47,8 +47,8 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
     for (Barrier& barrier : filled) barrier.init(1);
     fence_for_copy_engine();
   };
-  const auto request = [&](i64 offset) {
-    slot = p.state.data + offset;
+  const auto request = [&](i64 index) {
+    slot = p.state.at(index);
     if (lane_id() != 0) return;
 #pragma unroll
     for (int turn = 0; turn < c.stages; ++turn) fill(turn);

@@ -21,6 +21,8 @@ const char* name_of(Algorithm algorithm) { return algorithm_names[static_cast<in
 // Why the pipelined algorithms cannot serve the problem, or null if they can.
 const char* pipeline_refusal(const Problem& problem, const Target& target) {
   if (target.arch < 90) return "it needs a GPU with bulk copies, sm_90 or later";
+  if (problem.config.log > 0 || !problem.config.rounds_plainly())
+    return "it takes no log, state_scale or rand_seed";
   if (!problem.config.tied) return "it needs A tied along dstate (stride 0)";
   if (problem.config.alignment < 16) return "it needs state rows aligned to 16 bytes";
   if (!problem.config.dense) return "it needs no gap between a head's state rows";

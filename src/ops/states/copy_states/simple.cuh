@@ -11,7 +11,7 @@
 namespace plait::copy {
 
 template <int unit>
-PLAIT_INLINE void copy_units(const Copy& copy, const Move& move) {
+PLAIT_INLINE void copy_units(const Params& p, const Copy& copy, const Move& move) {
   constexpr int batch = 4;
   const i64 apart = i64{gridDim.x} * blockDim.x;
   for (i64 first = i64{grid_across()} * blockDim.x + thread_id(); first < copy.to.units;
@@ -19,16 +19,21 @@ PLAIT_INLINE void copy_units(const Copy& copy, const Move& move) {
 #pragma unroll 1
     for (i64 step = 0; step < move.steps; ++step) {
       const i64 offset = step * copy.step_stride;
+      const i64 from = source_offset(p, copy, move, step);
       Chunk chunks[batch];
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         const i64 index = first + i * apart;
-        chunks[i] = load_chunk<unit>(copy.from.at(move.from, index) + offset + move.shift_bytes,
+        chunks[i] = load_chunk<unit>(copy.from.at(move.from, index) + from,
                                      index < copy.to.units ? unit : 0);
       }
 #pragma unroll
       for (int i = 0; i < batch; ++i) {
         const i64 index = first + i * apart;
+        if (unit == 16 && copy.log_length > 0) {
+#pragma unroll
+          for (u32& word : chunks[i].word) word = copied_cursor(copy, move, word);
+        }
         store_chunk<unit>(copy.to.at(move.to, index) + offset, chunks[i],
                           index < copy.to.units ? unit : 0);
       }
@@ -44,7 +49,7 @@ PLAIT_INLINE void simple(const Params& p) {
     const Copy& copy = p.copies[i];
     const Move move = move_of(p, copy, grid_item());
     if (move.steps == 0) continue;
-    states::with_unit(copy.to, [&]<int unit>() { copy_units<unit>(copy, move); });
+    states::with_unit(copy.to, [&]<int unit>() { copy_units<unit>(p, copy, move); });
   }
 }
 

@@ -8,9 +8,14 @@ Problem Op::check(const Args& a) {
   if (!a.ssm_states && !a.conv_states) {
     fail<ValueError>("ssm_states and conv_states are both absent; expected at least one pool");
   }
+  require_companion(a.log ? "log" : "state_scale", a.log || a.state_scale, "ssm_states",
+                    a.ssm_states.has_value());
   Checker checker;
   Params p{};
-  const std::array pools{&a.ssm_states, &a.conv_states};
+  std::optional<Tensor> cursors;
+  if (a.log) cursors = states::split_log("log", *a.log)[0];
+  const std::array<const std::optional<Tensor>*, 4> pools{&a.ssm_states, &a.conv_states,
+                                                          &a.state_scale, &cursors};
   for (std::size_t i = 0; i < pools.size(); ++i) {
     const std::optional<Tensor>& pool = *pools[i];
     if (!pool) continue;

@@ -7,7 +7,7 @@
 
 namespace plait::reset {
 
-inline constexpr std::array pool_names{"ssm_states", "conv_states"};
+inline constexpr std::array pool_names{"ssm_states", "conv_states", "state_scale", "log"};
 
 struct Problem {
   Device device;

@@ -9,7 +9,7 @@ using states::Config;
 using states::Pool;
 
 struct Params {
-  Pool pools[2];
+  Pool pools[4];
   Indices slots, has_initial_state;
   i64 pad_slot_id;
   int requests;

@@ -6,8 +6,9 @@ namespace plait::reset {
 Launch Op::plan(const Problem& problem, const Target& target, const Tuning& /*tune*/) {
   static constexpr KernelTemplate simple{"ops/states/reset_states/simple.cuh", "reset", "simple"};
   const Params& p = problem.params;
-  return states::launch_over_slots(simple, greater(p.pools[0].units, p.pools[1].units), p.requests,
-                                   target);
+  i64 units = 0;
+  for (const Pool& pool : p.pools) units = greater(units, pool.units);
+  return states::launch_over_slots(simple, units, p.requests, target);
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
