@@ -1,6 +1,6 @@
 """Attention over a paged cache."""
 
-from plait._native import Tensor, empty_like, library, new_workspace
+from plait._native import Tensor, Written, empty_like, library_for, new_workspace
 
 
 def paged_attention(
@@ -22,9 +22,9 @@ def paged_attention(
     sinks: Tensor | None = None,
     sliding_window: int | None = None,
     soft_cap: float | None = None,
-    out: Tensor | None = None,
-    lse: Tensor | None = None,
-    workspace: Tensor | None = None,
+    out: Written | None = None,
+    lse: Written | None = None,
+    workspace: Written | None = None,
     algorithm: str = "auto",
     enable_pdl: bool = False,
 ) -> Tensor:
@@ -76,6 +76,7 @@ def paged_attention(
         softmax_scale, q_scale, k_scale, v_scale, out_scale, sinks, sliding_window, soft_cap, out,
         lse, algorithm, enable_pdl,
     )  # fmt: skip
+    library = library_for(out, q, k_cache, v_cache, q_scale, k_scale, v_scale, out_scale, sinks)
     if lacking := library.paged_attention(*arguments, workspace):
         library.paged_attention(*arguments, new_workspace(q, lacking))
     return out
@@ -84,8 +85,8 @@ def paged_attention(
 def append_kv(
     k: Tensor,
     v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+    k_cache: Written,
+    v_cache: Written,
     page_table: Tensor | None = None,
     seq_lens: Tensor | None = None,
     *,
@@ -122,6 +123,7 @@ def append_kv(
         TypeError, ValueError: For a bad argument, before any buffer is touched.
         RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
     """
+    library = library_for(k_cache, k, v, k_scale, v_scale)
     library.append_kv(
         k, v, k_cache, v_cache, page_table, seq_lens, cu_seqlens, slot_mapping, pad_slot_id,
         kv_layout, k_scale, v_scale, enable_pdl,

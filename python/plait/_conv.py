@@ -1,17 +1,17 @@
 """The short causal convolution."""
 
-from plait._native import Tensor, empty_like, library, new_workspace
+from plait._native import Tensor, Written, empty_like, library_for, new_workspace
 
 
 def causal_conv1d_update(
     x: Tensor,
-    conv_state: Tensor,
+    conv_state: Written,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
     history: int | None = None,
-    out: Tensor | None = None,
+    out: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
@@ -19,7 +19,7 @@ def causal_conv1d_update(
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     accepted_token_indices: Tensor | None = None,
-    intermediate_states_buffer: Tensor | None = None,
+    intermediate_states_buffer: Written | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
@@ -51,6 +51,7 @@ def causal_conv1d_update(
     """
     if out is None:
         out = empty_like("x", x, same_order=True)
+    library = library_for(out, x, conv_state, weight, bias)
     library.causal_conv1d_update(
         x, conv_state, weight, bias, activation, history, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
@@ -70,15 +71,15 @@ def causal_conv1d_prefill(
     query_start_loc: Tensor | None = None,
     initial_states: Tensor | None = None,
     has_initial_state: Tensor | None = None,
-    final_states: Tensor | None = None,
+    final_states: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
-    checkpoint_states: Tensor | None = None,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
+    checkpoint_states: Written | None = None,
+    out: Written | None = None,
+    workspace: Written | None = None,
 ) -> Tensor:
     """The convolution of `causal_conv1d_update` over sequences of any length. Returns the output.
 
@@ -102,6 +103,7 @@ def causal_conv1d_prefill(
         final_states, state_batch_indices, dst_state_batch_indices, pad_slot_id, checkpoint_offsets,
         checkpoint_indices, checkpoint_states, out,
     )  # fmt: skip
+    library = library_for(out, x, weight, bias, initial_states)
     if lacking := library.causal_conv1d_prefill(*arguments, workspace):
         library.causal_conv1d_prefill(*arguments, new_workspace(x, lacking))
     return out

@@ -1,10 +1,10 @@
 """Gated DeltaNet and KDA."""
 
-from plait._native import Tensor, empty_like, empty_rows, library, new_workspace
+from plait._native import Tensor, Written, empty_like, empty_rows, library_for, new_workspace
 
 
 def gated_delta_rule_update(
-    state: Tensor,
+    state: Written,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -20,7 +20,7 @@ def gated_delta_rule_update(
     beta_scale: float = 1.0,
     scale: float | None = None,
     use_qk_l2norm: bool = False,
-    out: Tensor | None = None,
+    out: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
@@ -28,15 +28,15 @@ def gated_delta_rule_update(
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     accepted_token_indices: Tensor | None = None,
-    intermediate_states_buffer: Tensor | None = None,
+    intermediate_states_buffer: Written | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
     enable_pdl: bool = False,
     early_state_load: bool = False,
-    log: Tensor | None = None,
-    state_scale: Tensor | None = None,
-    intermediate_state_scales: Tensor | None = None,
+    log: Written | None = None,
+    state_scale: Written | None = None,
+    intermediate_state_scales: Written | None = None,
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
 ) -> Tensor:
@@ -74,6 +74,7 @@ def gated_delta_rule_update(
     """
     if out is None:
         out = empty_like("v", v)
+    library = library_for(out, state, q, k, v, alpha, log_alpha, a, A_log, dt_bias, beta, b)
     library.gated_delta_rule_update(
         state, q, k, v, alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale,
         scale, use_qk_l2norm, out, state_batch_indices, dst_state_batch_indices, pad_slot_id,
@@ -86,8 +87,8 @@ def gated_delta_rule_update(
 
 
 def gated_delta_rule_layer_step(
-    state: Tensor,
-    conv_state: Tensor,
+    state: Written,
+    conv_state: Written,
     projection: Tensor,
     conv_weight: Tensor,
     conv_bias: Tensor | None = None,
@@ -112,7 +113,7 @@ def gated_delta_rule_layer_step(
     norm_eps: float = 1e-6,
     gate_activation: str = "silu",
     norm_before_gate: bool = True,
-    out: Tensor | None = None,
+    out: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
@@ -120,18 +121,18 @@ def gated_delta_rule_layer_step(
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     accepted_token_indices: Tensor | None = None,
-    intermediate_states_buffer: Tensor | None = None,
+    intermediate_states_buffer: Written | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
     enable_pdl: bool = False,
     early_state_load: bool = False,
-    log: Tensor | None = None,
-    state_scale: Tensor | None = None,
-    intermediate_state_scales: Tensor | None = None,
+    log: Written | None = None,
+    state_scale: Written | None = None,
+    intermediate_state_scales: Written | None = None,
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
-    intermediate_conv_windows: Tensor | None = None,
+    intermediate_conv_windows: Written | None = None,
     algorithm: str = "auto",
 ) -> Tensor:
     """A layer's decode step, between its input and output projections. Returns the output.
@@ -162,6 +163,10 @@ def gated_delta_rule_layer_step(
     """
     if out is None:
         out = empty_rows(projection, state)
+    library = library_for(
+        out, state, conv_state, projection, conv_weight, conv_bias, norm_weight, ba, z, alpha,
+        log_alpha, a, A_log, dt_bias, beta, b,
+    )  # fmt: skip
     library.gated_delta_rule_layer_step(
         state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
         norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
@@ -194,15 +199,15 @@ def gated_delta_rule_prefill(
     query_start_loc: Tensor | None = None,
     initial_states: Tensor | None = None,
     has_initial_state: Tensor | None = None,
-    final_states: Tensor | None = None,
+    final_states: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
-    checkpoint_states: Tensor | None = None,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
+    checkpoint_states: Written | None = None,
+    out: Written | None = None,
+    workspace: Written | None = None,
     algorithm: str = "auto",
 ) -> Tensor:
     """The recurrence of `gated_delta_rule_update` over packed sequences. Returns the output.
@@ -231,6 +236,9 @@ def gated_delta_rule_prefill(
         use_qk_l2norm, query_start_loc, initial_states, has_initial_state, final_states,
         state_batch_indices, dst_state_batch_indices, pad_slot_id, checkpoint_offsets,
         checkpoint_indices, checkpoint_states, out,
+    )  # fmt: skip
+    library = library_for(
+        out, q, k, v, alpha, log_alpha, a, A_log, dt_bias, beta, b, initial_states,
     )  # fmt: skip
     if lacking := library.gated_delta_rule_prefill(*arguments, workspace, algorithm):
         library.gated_delta_rule_prefill(*arguments, new_workspace(v, lacking), algorithm)

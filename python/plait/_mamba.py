@@ -1,10 +1,10 @@
 """The Mamba family."""
 
-from plait._native import Tensor, empty_like, empty_rows, library, new_workspace
+from plait._native import Tensor, Written, empty_like, empty_rows, library_for, new_workspace
 
 
 def selective_state_update(
-    state: Tensor,
+    state: Written,
     x: Tensor,
     dt: Tensor,
     A: Tensor,
@@ -19,21 +19,21 @@ def selective_state_update(
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
-    out: Tensor | None = None,
+    out: Written | None = None,
     disable_state_update: bool = False,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     accepted_token_indices: Tensor | None = None,
-    intermediate_states_buffer: Tensor | None = None,
+    intermediate_states_buffer: Written | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
     algorithm: str = "auto",
     enable_pdl: bool = False,
     early_state_load: bool = False,
-    log: Tensor | None = None,
-    state_scale: Tensor | None = None,
-    intermediate_state_scales: Tensor | None = None,
+    log: Written | None = None,
+    state_scale: Written | None = None,
+    intermediate_state_scales: Written | None = None,
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
 ) -> Tensor:
@@ -96,6 +96,7 @@ def selective_state_update(
     """
     if out is None:
         out = empty_like("x", x)
+    library = library_for(out, state, x, dt, A, B, C, D, z, dt_bias)
     library.selective_state_update(
         state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
@@ -107,8 +108,8 @@ def selective_state_update(
 
 
 def mamba2_layer_step(
-    state: Tensor,
-    conv_state: Tensor,
+    state: Written,
+    conv_state: Written,
     projection: Tensor,
     conv_weight: Tensor,
     conv_bias: Tensor | None,
@@ -125,7 +126,7 @@ def mamba2_layer_step(
     norm_eps: float = 1e-6,
     gate_activation: str = "silu",
     norm_before_gate: bool = False,
-    out: Tensor | None = None,
+    out: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
@@ -133,18 +134,18 @@ def mamba2_layer_step(
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
     accepted_token_indices: Tensor | None = None,
-    intermediate_states_buffer: Tensor | None = None,
+    intermediate_states_buffer: Written | None = None,
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
     enable_pdl: bool = False,
     early_state_load: bool = False,
-    log: Tensor | None = None,
-    state_scale: Tensor | None = None,
-    intermediate_state_scales: Tensor | None = None,
+    log: Written | None = None,
+    state_scale: Written | None = None,
+    intermediate_state_scales: Written | None = None,
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
-    intermediate_conv_windows: Tensor | None = None,
+    intermediate_conv_windows: Written | None = None,
     algorithm: str = "auto",
 ) -> Tensor:
     """A layer's decode step, between its input and output projections. Returns the output.
@@ -174,6 +175,9 @@ def mamba2_layer_step(
     """
     if out is None:
         out = empty_rows(projection, state)
+    library = library_for(
+        out, state, conv_state, projection, conv_weight, conv_bias, norm_weight, A, D, dt_bias,
+    )  # fmt: skip
     library.mamba2_layer_step(
         state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
         norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
@@ -201,15 +205,15 @@ def ssd_prefill(
     query_start_loc: Tensor | None = None,
     initial_states: Tensor | None = None,
     has_initial_state: Tensor | None = None,
-    final_states: Tensor | None = None,
+    final_states: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
-    checkpoint_states: Tensor | None = None,
-    out: Tensor | None = None,
-    workspace: Tensor | None = None,
+    checkpoint_states: Written | None = None,
+    out: Written | None = None,
+    workspace: Written | None = None,
     algorithm: str = "auto",
 ) -> Tensor:
     """The recurrence of `selective_state_update` over packed sequences. Returns the output.
@@ -257,6 +261,7 @@ def ssd_prefill(
         has_initial_state, final_states, state_batch_indices, dst_state_batch_indices, pad_slot_id,
         checkpoint_offsets, checkpoint_indices, checkpoint_states, out,
     )  # fmt: skip
+    library = library_for(out, x, dt, A, B, C, D, z, dt_bias, initial_states)
     if lacking := library.ssd_prefill(*arguments, workspace, algorithm):
         library.ssd_prefill(*arguments, new_workspace(x, lacking), algorithm)
     return out

@@ -6,10 +6,12 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 #: A PyTorch tensor, a NumPy array, or any other CPU tensor that exports DLPack.
 Tensor: TypeAlias = Any
+#: A tensor that the call may write.
+Written: TypeAlias = Annotated[Tensor, "written"]
 
 library: Any = importlib.import_module("plait._binding")
 
@@ -17,6 +19,29 @@ _nvidia = importlib.util.find_spec("nvidia")
 for _root in (_nvidia and _nvidia.submodule_search_locations) or ():
     for _wheel in ("cu13", "cuda_nvrtc"):
         library.add_compiler_folder(os.path.join(_root, _wheel, "lib"))
+
+
+def library_for(result: Tensor, *operands: Tensor | None) -> Any:
+    """The library, or while PyTorch traces, the same functions as operators that it can record.
+
+    If one of `operands` needs a gradient, a backward pass through `result` will raise.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return library
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if operand is not None and getattr(operand, "requires_grad", False):
+                from plait.torch_ops import _refuse_gradient
+
+                _refuse_gradient(result, operands)
+                break
+    # That flag is the whole process's, so another thread's NumPy call may see it.
+    if torch.compiler.is_compiling() and isinstance(result, torch.Tensor):
+        from plait.torch_ops import _operators
+
+        return _operators
+    return library
 
 
 def empty_like(name: str, tensor: Tensor, *, same_order: bool = False) -> Tensor:

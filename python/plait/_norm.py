@@ -1,6 +1,6 @@
 """Normalisation."""
 
-from plait._native import Tensor, empty_like, library
+from plait._native import Tensor, Written, empty_like, library_for
 
 
 def gated_rms_norm(
@@ -12,7 +12,7 @@ def gated_rms_norm(
     eps: float = 1e-6,
     activation: str = "silu",
     norm_before_gate: bool = False,
-    out: Tensor | None = None,
+    out: Written | None = None,
     enable_pdl: bool = False,
 ) -> Tensor:
     """RMSNorm of each group of channels, gated by ``z`` before or after. Returns the output.
@@ -39,6 +39,7 @@ def gated_rms_norm(
     """
     if out is None:
         out = empty_like("x", x)
+    library = library_for(out, x, weight, z)
     library.gated_rms_norm(
         x, weight, z, group_size, eps, activation, norm_before_gate, out, enable_pdl
     )

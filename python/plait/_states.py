@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from plait._native import Tensor, library
+from plait import _native
+from plait._native import Tensor, Written, library_for
 
 
 def reset_states(
-    ssm_states: Tensor | None,
-    conv_states: Tensor | None,
+    ssm_states: Written | None,
+    conv_states: Written | None,
     state_indices: Tensor,
     has_initial_states: Tensor,
     *,
     pad_slot_id: int = -1,
-    log: Tensor | None = None,
-    state_scale: Tensor | None = None,
+    log: Written | None = None,
+    state_scale: Written | None = None,
 ) -> None:
     """Zeroes the pools' slots of each request that has no initial state, in one launch.
 
@@ -31,19 +32,20 @@ def reset_states(
         TypeError, ValueError: For a bad argument, before any buffer is touched.
         RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
     """
+    library = library_for(state_indices)
     library.reset_states(
         ssm_states, conv_states, state_indices, has_initial_states, pad_slot_id, log, state_scale
     )
 
 
 def copy_states(
-    pools: Sequence[Tensor],
+    pools: Sequence[Written],
     src_indices: Tensor,
     dst_indices: Tensor,
     *,
-    conv_pools: Sequence[Tensor] = (),
+    conv_pools: Sequence[Written] = (),
     sources: Sequence[Tensor] = (),
-    logs: Sequence[Tensor] = (),
+    logs: Sequence[Written] = (),
     num_accepted_tokens: Tensor | None = None,
     accepted_token_indices: Tensor | None = None,
     conv_history: int | None = None,
@@ -68,6 +70,7 @@ def copy_states(
         TypeError, ValueError: For a bad argument, before any buffer is touched.
         RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
     """
+    library = library_for(dst_indices)
     library.copy_states(
         pools, src_indices, dst_indices, conv_pools, sources, logs, num_accepted_tokens,
         accepted_token_indices, conv_history, pad_slot_id,
@@ -96,19 +99,21 @@ def log_shape(
     size = getattr(dtype, "itemsize", None)
     if not isinstance(size, int):
         raise TypeError(f"dtype is {dtype!r}; expected a torch.dtype or a numpy.dtype")
-    width: int = library.log_width(heads, head_dim, dstate, groups, size, length, per_channel)
+    width: int = _native.library.log_width(
+        heads, head_dim, dstate, groups, size, length, per_channel
+    )
     return groups, 1 + length, width
 
 
 def flush(
-    state: Tensor,
-    log: Tensor,
+    state: Written,
+    log: Written,
     state_batch_indices: Tensor,
     *,
     pad_slot_id: int = -1,
     num_accepted_tokens: Tensor | None = None,
     accepted_token_indices: Tensor | None = None,
-    state_scale: Tensor | None = None,
+    state_scale: Written | None = None,
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
 ) -> None:
@@ -120,6 +125,7 @@ def flush(
         TypeError, ValueError: For a bad argument, before any buffer is touched.
         RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
     """
+    library = library_for(state)
     library.flush(
         state, log, state_batch_indices, pad_slot_id, num_accepted_tokens, accepted_token_indices,
         state_scale, rand_seed, philox_rounds,

@@ -1,0 +1,126 @@
+"""Importing this defines ``torch.ops.plait``, the operators that stand for calls in a graph.
+
+Tracing imports it when needed. An operator takes the arguments of the binding's function, typed as
+the Python function annotates them, and returns nothing: Python has already allocated ``out``.
+"""
+
+import inspect
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from plait import _attention, _conv, _delta_rule, _mamba, _norm, _states
+from plait._native import Tensor, Written, library, new_workspace
+
+__all__: list[str] = []
+
+_OPERATIONS: list[Callable[..., Any]] = [
+    _attention.append_kv,
+    _attention.paged_attention,
+    _conv.causal_conv1d_prefill,
+    _conv.causal_conv1d_update,
+    _delta_rule.gated_delta_rule_layer_step,
+    _delta_rule.gated_delta_rule_prefill,
+    _delta_rule.gated_delta_rule_update,
+    _mamba.mamba2_layer_step,
+    _mamba.selective_state_update,
+    _mamba.ssd_prefill,
+    _norm.gated_rms_norm,
+    _states.copy_states,
+    _states.flush,
+    _states.reset_states,
+]
+
+#: A schema has no unions, so a scale is a tensor or None, and its number goes after all the others.
+_SCALE = float | Tensor
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    Sequence[Tensor]: "Tensor[]",
+    Written: "Tensor({name}!)",
+    Written | None: "Tensor({name}!)?",
+    Sequence[Written]: "Tensor({name}!)[]",
+    _SCALE: "Tensor?",
+    bool: "bool",
+    int: "SymInt",
+    int | None: "SymInt?",
+    float: "float",
+    float | None: "float?",
+    tuple[float, float] | None: "float[]?",
+    str: "str",
+    str | None: "str?",
+}
+_NO_GRADIENT = "plait is for inference and has no gradients; call it under torch.no_grad()"
+
+_definitions = torch.library.Library("plait", "DEF")
+
+
+def _binding_arguments(operation: Callable[..., Any]) -> dict[str, object]:
+    """What `operation` hands the binding, in order, seen by running it on its parameters' names."""
+    parameters = inspect.signature(operation).parameters
+    names: list[str] = []
+    listener = types.SimpleNamespace(**{operation.__name__: lambda *given: names.extend(given)})
+    stand_in = types.FunctionType(operation.__code__, {"library_for": lambda *_: listener})
+    stand_in(**{name: name for name in parameters})
+    return {name: parameters[name].annotation for name in names}
+
+
+def _define(operation: Callable[..., Any]) -> Callable[..., None]:
+    """Defines its operator. Returns a function that calls that as one calls the binding."""
+    name, arguments = operation.__name__, _binding_arguments(operation)
+    names, native = list(arguments), getattr(library, operation.__name__)
+    scales = tuple(i for i, kind in enumerate(arguments.values()) if kind == _SCALE)
+    schema = [f"{_SCHEMA_TYPES[kind].format(name=n)} {n}" for n, kind in arguments.items()]
+    schema += [f"float {names[i]}_number" for i in scales]
+
+    def run(*given: Any) -> None:
+        values = list(given[: len(names)])
+        for i, number in zip(scales, given[len(names) :], strict=True):
+            if values[i] is None:
+                values[i] = number
+        if lacking := native(*values):
+            values[names.index("workspace")] = new_workspace(values[0], lacking)
+            native(*values)
+
+    # Strides carry meaning: they pick the kernel, and stride 0 says that heads share a value.
+    _definitions.define(f"{name}({', '.join(schema)}) -> ()", tags=[torch.Tag.needs_exact_strides])
+    _definitions.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"plait::{name}", lambda *_: None, lib=_definitions)
+    operator = getattr(torch.ops.plait, name).default
+
+    def call(*given: Any) -> None:
+        values, numbers = list(given), []
+        for i in scales:
+            is_tensor = isinstance(given[i], torch.Tensor)
+            values[i] = given[i] if is_tensor else None
+            numbers.append(1.0 if is_tensor else given[i])
+        operator(*values, *numbers)
+
+    return call
+
+
+_operators = types.SimpleNamespace(**{op.__name__: _define(op) for op in _OPERATIONS})
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, result: Tensor, *_: Tensor) -> Tensor:
+        context.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> NoReturn:
+        raise RuntimeError(_NO_GRADIENT)
+
+
+def _refuse_gradient(result: Tensor, operands: Sequence[Tensor | None]) -> None:
+    """Makes a backward pass through `result` raise. Compiling would trace that pass now."""
+    if torch.compiler.is_compiling():
+        raise RuntimeError(_NO_GRADIENT)
+    if isinstance(result, torch.Tensor):
+        try:
+            _NoGradient.apply(result, *operands)
+        except RuntimeError as error:  # Autograd lets no one write it, such as a leaf.
+            raise RuntimeError(_NO_GRADIENT) from error
