@@ -1,0 +1,205 @@
+"""Small random models of each family, and a float64 forward for their recurrent layers."""
+
+import copy
+import functools
+
+import torch
+import transformers
+
+from plait.bench import reference
+
+VOCABULARY = 61
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "initializer_range": 0.15,
+}
+_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 24}
+_MAMBA = _ATTENTION | {
+    "mamba_n_heads": 4,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 16,
+}
+_FALCON = _MAMBA | {
+    "num_hidden_layers": 2,
+    "mamba_d_ssm": 96,
+    "ssm_in_multiplier": 0.8,
+    "ssm_multipliers": [0.9, 1.1, 0.7, 1.3, 1.2],
+}
+_THREE_LAYERS = ["linear_attention", "full_attention", "linear_attention"]
+_QWEN = _ATTENTION | {
+    "num_hidden_layers": 3,
+    "layer_types": _THREE_LAYERS,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+#: Every expert takes every token, so that no rounding changes which do.
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+
+#: The model type and its config. Each has two recurrent layers.
+FAMILIES = {
+    "mamba2": (
+        "mamba2",
+        {"num_hidden_layers": 2, "num_heads": 4, "head_dim": 16, "state_size": 24, "n_groups": 2}
+        | {"chunk_size": 16},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        _ATTENTION
+        | {"hybrid_override_pattern": "M*-M", "head_dim": 16, "chunk_size": 16, "n_groups": 2}
+        | {"mamba_num_heads": 6, "mamba_head_dim": 8, "ssm_state_size": 16},
+    ),
+    "granite": (
+        "granitemoehybrid",
+        _MAMBA
+        | {"num_hidden_layers": 3, "layer_types": _THREE_LAYERS, "mamba_n_groups": 1}
+        | {"num_local_experts": 0, "shared_intermediate_size": 24},
+    ),
+    "bamba": (
+        "bamba",
+        _MAMBA
+        | {"num_hidden_layers": 3, "attn_layer_indices": [1], "mamba_d_conv": 3}
+        | {"mamba_conv_bias": False},
+    ),
+    "zamba2": (
+        "zamba2",
+        _ATTENTION
+        | {"num_hidden_layers": 2, "layers_block_type": ["linear_attention", "hybrid"]}
+        | {"n_mamba_heads": 4, "mamba_d_state": 16, "chunk_size": 16, "time_step_min": 1e-9},
+    ),
+    "falcon_h1": ("falcon_h1", _FALCON | {"mamba_rms_norm": True, "mamba_norm_before_gate": False}),
+    "falcon_h1_norm_first": ("falcon_h1", _FALCON | {"mamba_rms_norm": True}),
+    "falcon_h1_no_norm": ("falcon_h1", _FALCON | {"mamba_rms_norm": False}),
+    "qwen3_next": ("qwen3_next", _QWEN | _EXPERTS),
+    "qwen3_5": ("qwen3_5_text", _QWEN),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN | _EXPERTS),
+}
+
+
+def recurrent_layers(model):
+    return {name: module for name, module in model.named_modules() if hasattr(module, "dt_bias")}
+
+
+def build(family, **changes):
+    """No weight of a recurrent layer is left at 0 or 1, and states last for many tokens."""
+    model_type, config = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | config | changes)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(1)
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        for layer in recurrent_layers(model).values():
+            for name, weight in layer.named_parameters():
+                if name in ("A_log", "dt_bias"):
+                    weight.uniform_(-2, 0)
+                elif name in ("D", "norm.weight"):
+                    weight.uniform_(0.5, 1.5)
+                else:
+                    weight.normal_(0, 0.5 if name.startswith("conv1d") else 0.2)
+    return model
+
+
+_built = functools.cache(build)
+
+
+def model_of(family, device="cpu", dtype=torch.float32):
+    return copy.deepcopy(_built(family)).to(device, dtype)
+
+
+def _convolved(m, x):
+    past = x.new_zeros(x.shape[1], m.conv_kernel_size)
+    return reference.causal_conv1d(past, x.T, m.conv1d.weight[:, 0], m.conv1d.bias, "silu")[0].T
+
+
+def _mamba(m, hidden):
+    projection = m.in_proj(hidden * getattr(m, "ssm_in_multiplier", 1))
+    if hasattr(m, "mup_vector"):
+        projection = projection * m.mup_vector[0]
+    width, vectors = m.intermediate_size, m.n_groups * m.ssm_state_size
+    z, x, dt = projection.split([width, m.conv_dim, m.num_heads], 1)
+    x, B, C = _convolved(m, x).split([width, vectors, vectors], 1)
+    y, _ = reference.mamba_scan(
+        torch.zeros(m.num_heads, m.head_dim, m.ssm_state_size),
+        x.unflatten(1, (m.num_heads, -1)), dt, -m.A_log.exp(),
+        B.unflatten(1, (m.n_groups, -1)), C.unflatten(1, (m.n_groups, -1)),
+        m.D, None, m.dt_bias, True, m.time_step_limit,
+    )  # fmt: skip
+    if isinstance(m.norm, torch.nn.Identity):
+        return y.flatten(1) * z * z.sigmoid()
+    return reference.gated_rms_norm(
+        y.flatten(1), m.norm.weight, z, width // m.n_groups, m.norm.variance_epsilon,
+        norm_before_gate=getattr(m.norm, "norm_before_gate", False),
+    )  # fmt: skip
+
+
+def _delta_rule(m, hidden):
+    if hasattr(m, "in_proj_ba"):
+        parts = m.fix_query_key_value_ordering(
+            m.in_proj_qkvz(hidden[None]), m.in_proj_ba(hidden[None])
+        )
+        *qkv, z, b, a = (part[0].flatten(1) for part in parts)
+        x = torch.cat(qkv, 1)
+    else:
+        x, z, b, a = (getattr(m, f"in_proj_{name}")(hidden) for name in ("qkv", "z", "b", "a"))
+    q, k, v = _convolved(m, x).split([m.key_dim, m.key_dim, m.value_dim], 1)
+    y, _ = reference.delta_rule_scan(
+        torch.zeros(m.num_v_heads, m.head_v_dim, m.head_k_dim),
+        q=q.unflatten(1, (m.num_k_heads, -1)), k=k.unflatten(1, (m.num_k_heads, -1)),
+        v=v.unflatten(1, (m.num_v_heads, -1)),
+        a=a, b=b, A_log=m.A_log, dt_bias=m.dt_bias, use_qk_l2norm=True,
+    )  # fmt: skip
+    return reference.gated_rms_norm(
+        y, m.norm.weight, z.view(y.shape), eps=m.norm.variance_epsilon, norm_before_gate=True
+    ).flatten(1)
+
+
+def _float64_forward(m, hidden_states, **_):
+    mix = _mamba if hasattr(m, "D") else _delta_rule
+    return m.out_proj(mix(m, hidden_states[0]))[None]
+
+
+def float64_logits(model, tokens, mask):
+    """Of the tokens that are not padding: each row alone, token by token, with no cache."""
+    model = copy.deepcopy(model).to("cpu", torch.float64)
+    model.set_experts_implementation("eager")
+    for layer in recurrent_layers(model).values():
+        layer.forward = functools.partial(_float64_forward, layer)
+    rows = (row[kept == 1][None] for row, kept in zip(tokens.cpu(), mask.cpu(), strict=True))
+    return torch.cat([model(row, use_cache=False).logits[0].double() for row in rows])
+
+
+def left_padded(lengths, device="cpu"):
+    """Tokens and their mask."""
+    mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
+    return (torch.randint(2, VOCABULARY, mask.shape) * mask).to(device), mask.to(device)
+
+
+def new_cache(model):
+    return transformers.DynamicCache(config=model.config)
+
+
+def feed(model, cache, tokens, mask, start, end):
+    """The logits of tokens `start` to `end`, after a cache of those before."""
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    return model(
+        tokens[:, start:end], attention_mask=mask[:, :end], position_ids=positions[:, start:end],
+        cache=cache, use_cache=True,
+    ).logits  # fmt: skip
+
+
+def logits_in_pieces(model, tokens, mask, ends):
+    """Of the tokens that are not padding, from one cached call for each piece."""
+    cache = new_cache(model)
+    pieces = [feed(model, cache, tokens, mask, *span) for span in zip([0, *ends], ends)]  # noqa: B905
+    return torch.cat(pieces, 1)[mask == 1].cpu()
