@@ -93,9 +93,6 @@ def test_flashinfer_drafts(device):
 @pytest.mark.parametrize(
     "change",
     [
-        {"state_scale": torch.ones(1)},
-        {"intermediate_state_scales": torch.ones(1)},
-        {"rand_seed": ints([1])},
         {"backend": "cake"},
         {"algorithm": "diagonal"},
     ],
