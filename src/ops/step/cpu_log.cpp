@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cpu/numbers.h"
+#include "cpu/simd.h"
 #include "ops/step/cpu_storage.h"
 #include "ops/step/protocol.h"
 
@@ -16,8 +16,16 @@ void pad(CpuVector& vector, int dstate) {
 
 // By `count` factors; a lone one is for every channel.
 void scale_by(CpuVector& vector, int dstate, const float* factors, int count) {
-  const float lone = factors[0];
-  for (int n = 0; n < dstate; ++n) vector.value[n] *= count == 1 ? lone : factors[n];
+  if (count == 1) {
+    const float lone = factors[0];
+    for (int n = 0; n < dstate; ++n) vector.value[n] *= lone;
+  } else {
+    for (int n = 0; n < dstate; ++n) vector.value[n] *= factors[n];
+  }
+}
+
+void add_scaled(CpuColumn& to, const float* __restrict values, float factor, int rows) {
+  for (int row = 0; row < rows; ++row) to.value[row] += values[row] * factor;
 }
 
 CpuVector vector_of(const float* values, int dstate) {
@@ -33,15 +41,18 @@ CpuLog::CpuLog(const Config& c, const Params& p, const Launch& plan)
     : c_(c),
       p_(p),
       layout_(c.log_layout()),
-      dots_(PLAIT_PICK_ISA(plan, dots)),
-      add_weighted_(PLAIT_PICK_ISA(plan, add_weighted)) {}
+      in_place_(c.rounds_plainly() && !c.transposed),
+      recall_(PLAIT_PICK_ISA(plan, recall)),
+      fold_(PLAIT_PICK_ISA(plan, fold)) {}
 
 void CpuLog::keep_vectors(const CpuRows& work) {
   for (int t = 0; t < work.count; ++t) kept_[t] = vector_of(work.tokens[t].B, c_.dstate);
 }
 
-void CpuLog::enter(int sequence, i64 slot, int head, int channel) {
+void CpuLog::enter(int sequence, i64 slot, int head, int channel, int rows) {
   slot_ = slot;
+  channel_ = channel;
+  rows_ = rows;
   head_ = head;
   in_group_ = head % c_.heads_per_group;
   log_ = p_.log.at(slot, head / c_.heads_per_group);
@@ -51,11 +62,12 @@ void CpuLog::enter(int sequence, i64 slot, int head, int channel) {
                        c_.accepted ? accepted_drafts(c_.path, p_.accepted, p_.path, sequence) : 0);
 
   std::fill_n(decay_.value, c_.dstate, 1.0F);
+  pad(decay_, c_.dstate);
   count_ = 0;
   for (int entry = cursor_.span - 1; entry >= 0; --entry) {
     if (!cursor_.has(entry)) continue;
     const char* first = log_ + layout_.entry_at(entry);
-    entries_[count_] = entry;
+    std::memcpy(values_[count_].value, first + layout_.value_at(in_group_, channel), 4L * rows);
     CpuVector& vector = vectors_[count_++];
     cpu::widen(c_.input, first + layout_.vector_at(cursor_.side), size_of(c_.input), c_.dstate,
                vector.value);
@@ -68,31 +80,55 @@ void CpuLog::enter(int sequence, i64 slot, int head, int channel) {
   }
 }
 
-void CpuLog::read_values(int channel, float* values) const {
-  for (int i = 0; i < count_; ++i) {
-    std::memcpy(values + i,
-                log_ + layout_.entry_at(entries_[i]) + layout_.value_at(in_group_, channel),
-                sizeof(float));
+template <class Visit>
+void CpuLog::for_base(bool keeps, Visit visit) const {
+  if (in_place_) {
+    const CpuRows::Lines lines{p_.state.at(slot_, head_, channel_), p_.state.stride[2]};
+    return visit(CpuBase{c_.state, lines, 0, rows_, c_.dstate});
+  }
+  const CpuState state = CpuState::in_pool(c_, p_, slot_);
+  CpuVector copy;
+  for (int row = 0; row < rows_; ++row) {
+    state.read(head_, channel_ + row, copy.value);
+    visit(CpuBase{DType::float32, {reinterpret_cast<char*>(copy.value), 0}, row, 1, c_.dstate});
+    if (keeps) state.write(head_, channel_ + row, copy.value);
   }
 }
 
-void CpuLog::fold(int channel, const float* values, CpuVector& row) const {
-  scale_by(row, c_.dstate, decay_.value, c_.dstate);
-  add_weighted_(row, vectors_.data(), count_, c_.dstate, values);
-  CpuState::in_pool(c_, p_, slot_).write(head_, channel, row.value);
+void CpuLog::to_strip_order(CpuVector& vector) const {
+  if (!in_place_ || c_.state != DType::bfloat16) return;
+  const CpuVector values = vector_of(vector.value, c_.dstate);
+  cpu::to_strip_order(c_.state, values.value, round_up(c_.dstate, 16), vector.value);
+}
+
+float CpuLog::dot(const CpuVector& a, const CpuVector& b) const {
+  CpuColumn sum;
+  const CpuRows::Lines lines{const_cast<char*>(reinterpret_cast<const char*>(a.value)), 0};
+  recall_({DType::float32, lines, 0, 1, c_.dstate}, &b, 1, &sum);
+  return sum.value[0];
+}
+
+void CpuLog::fold() {
+  const auto arrange = [&](CpuVector& vector) {
+    cpu::quiet_nans(vector.value, c_.dstate);
+    to_strip_order(vector);
+  };
+  arrange(decay_);
+  for (int i = 0; i < count_; ++i) {
+    arrange(vectors_[i]);
+    cpu::quiet_nans(values_[i].value, rows_);
+  }
+  for_base(true, [&](const CpuBase& base) {
+    fold_(base, decay_, vectors_.data(), values_.data(), count_);
+  });
 }
 
 void CpuLog::flush(int sequence, i64 slot, int head) {
-  enter(sequence, slot, head, 0);
-  CpuVector row{};
-  std::array<float, max_log> values{};
-  for (int channel = 0; count_ > 0 && channel < c_.head_dim; ++channel) {
-    CpuState::in_pool(c_, p_, slot).read(head, channel, row.value);
-    read_values(channel, values.data());
-    fold(channel, values.data(), row);
-    pad(row, c_.dstate);
+  for (int channel = 0; channel < c_.head_dim; channel += CpuRows::max_rows) {
+    enter(sequence, slot, head, channel, lesser(c_.head_dim - channel, CpuRows::max_rows));
+    if (count_ > 0) fold();
+    std::memset(log_ + layout_.value_at(in_group_, channel), 0, 4L * rows_);
   }
-  std::memset(log_ + layout_.value_at(in_group_, 0), 0, 4L * c_.head_dim);
 }
 
 // Each probe goes back through its token's ancestors, then meets the log and the base.
@@ -104,41 +140,43 @@ void CpuLog::prepare_probes(const CpuRows& work) {
     paths_[token] = 0;
     for (int t = token; t >= 0; t = work.tokens[t].parent) {
       paths_[token] |= 1U << t;
-      dots_(probe, &kept_[t], 1, c_.dstate, &scores_[i][max_log + t]);
+      scores_[i][max_log + t] = dot(probe, kept_[t]);
       scale_by(probe, c_.dstate, work.tokens[t].decay, layout_.head_decays());
     }
-    dots_(probe, vectors_.data(), count_, c_.dstate, scores_[i]);
+    for (int entry = 0; entry < count_; ++entry) scores_[i][entry] = dot(probe, vectors_[entry]);
     scale_by(probe, c_.dstate, decay_.value, c_.dstate);
+    to_strip_order(probe);
   }
 }
 
 // Leaves each token's value in its `input`.
-void CpuLog::run_row(int row, const float* values, const CpuVector& base, CpuRows& work) const {
-  std::array<float, 2UL * max_tokens> sums;
-  dots_(base, base_probes_.data(), work.count * probes_, c_.dstate, sums.data());
+void CpuLog::run_through(CpuRows& work) {
   for (int t = 0; t < work.count; ++t) {
     const int first = t * probes_;
     for (int i = first; i < first + probes_; ++i) {
-      for (int entry = 0; entry < count_; ++entry) sums[i] += values[entry] * scores_[i][entry];
+      for (int entry = 0; entry < count_; ++entry)
+        add_scaled(sums_[i], values_[entry].value, scores_[i][entry], rows_);
       for (int a = 0; a < t; ++a) {
         if ((paths_[t] >> a & 1) != 0)
-          sums[i] += work.tokens[a].input[row] * scores_[i][max_log + a];
+          add_scaled(sums_[i], work.tokens[a].input, scores_[i][max_log + a], rows_);
       }
     }
     CpuRows::Token& token = work.tokens[t];
-    if (probes_ > 1)
-      token.input[row] = token.rate * token.key_scale * (token.x[row] - sums[first + 1]);
-    token.y[row] = sums[first] + token.input[row] * scores_[first][max_log + t];
+    const float strength = probes_ > 1 ? token.rate * token.key_scale : 0;
+    for (int row = 0; row < (probes_ > 1 ? rows_ : 0); ++row)
+      token.input[row] = strength * (token.x[row] - sums_[first + 1].value[row]);
+    add_scaled(sums_[first], token.input, scores_[first][max_log + t], rows_);
+    std::copy_n(sums_[first].value, rows_, token.y);
   }
 }
 
-void CpuLog::append(const CpuPlace& at, const CpuRows& work) const {
+void CpuLog::append(const CpuRows& work) const {
   const Cursor next = cursor_.before(work.count, c_.log);
-  const int values = layout_.value_at(in_group_, at.channel);
+  const int values = layout_.value_at(in_group_, channel_);
   for (int t = 0; t < work.count; ++t) {
     char* entry = log_ + layout_.entry_at(next.span + t);
     std::memcpy(entry + values, work.tokens[t].input, 4L * work.rows);
-    if (at.channel != 0) continue;
+    if (channel_ != 0) continue;
     std::memcpy(entry + layout_.decay_at(next.side, in_group_), work.tokens[t].decay,
                 4L * layout_.head_decays());
     if (in_group_ != 0) continue;
@@ -152,20 +190,15 @@ void CpuLog::append(const CpuPlace& at, const CpuRows& work) const {
 }
 
 void CpuLog::step(const CpuPlace& at, i64 slot, bool recalls, CpuRows& work) {
-  enter(at.sequence, slot, at.head, at.channel);
+  enter(at.sequence, slot, at.head, at.channel, work.rows);
   probes_ = recalls ? 2 : 1;
   prepare_probes(work);
-  const CpuState state = CpuState::in_pool(c_, p_, slot);
-  CpuVector base;
-  std::array<float, max_log> values{};
-  for (int row = 0; row < work.rows; ++row) {
-    state.read(at.head, at.channel + row, base.value);
-    pad(base, c_.dstate);
-    read_values(at.channel + row, values.data());
-    run_row(row, values.data(), base, work);
-    if (cursor_.folds_for(work.count, c_.log)) fold(at.channel + row, values.data(), base);
-  }
-  append(at, work);
+  for_base(false, [&](const CpuBase& base) {
+    recall_(base, base_probes_.data(), work.count * probes_, sums_.data());
+  });
+  run_through(work);
+  if (cursor_.folds_for(work.count, c_.log)) fold();
+  append(work);
 }
 
 }  // namespace plait::step

@@ -24,29 +24,34 @@ class CpuLog {
   void flush(int sequence, i64 slot, int head);
 
  private:
-  void enter(int sequence, i64 slot, int head, int channel);
-  void read_values(int channel, float* values) const;
-  /// Of the base `row`, which it uses up.
-  void fold(int channel, const float* values, CpuVector& row) const;
+  void enter(int sequence, i64 slot, int head, int channel, int rows);
+  /// Calls `visit(base)` for the run's rows: in the pool, or else each in a copy, which it `keeps`.
+  template <class Visit>
+  void for_base(bool keeps, Visit visit) const;
+  void to_strip_order(CpuVector& vector) const;
+  float dot(const CpuVector& a, const CpuVector& b) const;
+  void fold();
   void prepare_probes(const CpuRows& work);
-  void run_row(int row, const float* values, const CpuVector& base, CpuRows& work) const;
-  void append(const CpuPlace& at, const CpuRows& work) const;
+  void run_through(CpuRows& work);
+  void append(const CpuRows& work) const;
 
   const Config& c_;
   const Params& p_;
   LogLayout layout_;
-  decltype(&portable::dots) dots_;
-  decltype(&portable::add_weighted) add_weighted_;
+  bool in_place_;
+  decltype(&portable::recall) recall_;
+  decltype(&portable::fold) fold_;
 
   i64 slot_ = no_slot;
-  int head_ = 0, in_group_ = 0, probes_ = 1, count_ = 0;
+  int head_ = 0, in_group_ = 0, channel_ = 0, rows_ = 0, probes_ = 1, count_ = 0;
   char* log_ = nullptr;
   Cursor cursor_{};
-  std::array<int, max_log> entries_;        // The live ones, of which there are `count_`.
+  std::array<CpuColumn, max_log> values_;   // Of the live entries, of which there are `count_`.
   std::array<CpuVector, max_log> vectors_;  // Theirs, decayed to the log's end.
   CpuVector decay_;                         // Over them all.
   std::array<CpuVector, max_tokens> kept_;
   std::array<CpuVector, 2UL * max_tokens> base_probes_;  // [token * probes + probe]
+  std::array<CpuColumn, 2UL * max_tokens> sums_;         // Likewise.
   float scores_[2 * max_tokens][max_log + max_tokens];
   std::array<u32, max_tokens> paths_;
 };

@@ -1,7 +1,7 @@
 // The inner loops of deferred writes on the CPU.
 #pragma once
 
-#include "ops/step/params.h"
+#include "ops/step/cpu_rows.h"
 
 namespace plait::step {
 
@@ -10,17 +10,29 @@ struct alignas(32) CpuVector {
   float value[max_dstate];
 };
 
-// `dots` sets sums[i] = row . vectors[i], and `add_weighted` adds weights[i] * vectors[i] to the
-// row.
+/// A number for each row of a run.
+struct CpuColumn {
+  float value[CpuRows::max_rows];
+};
+
+/// Rows from `first_row` of a run. The vectors that meet them are in their dtype's strip order.
+struct CpuBase {
+  DType dtype;
+  CpuRows::Lines lines;
+  int first_row, rows, dstate;
+};
+
+// `recall` sets sums[i] = base . probes[i]. `fold` sets base = base * decay + the sum of
+// values[i] * vectors[i]^T, whose NaNs must be quiet.
 namespace portable {
-void dots(const CpuVector& row, const CpuVector* vectors, int count, int dstate, float* sums);
-void add_weighted(CpuVector& row, const CpuVector* vectors, int count, int dstate,
-                  const float* weights);
+void recall(const CpuBase& base, const CpuVector* probes, int count, CpuColumn* sums);
+void fold(const CpuBase& base, const CpuVector& decay, const CpuVector* vectors,
+          const CpuColumn* values, int count);
 }  // namespace portable
 namespace avx2 {
-void dots(const CpuVector& row, const CpuVector* vectors, int count, int dstate, float* sums);
-void add_weighted(CpuVector& row, const CpuVector* vectors, int count, int dstate,
-                  const float* weights);
+void recall(const CpuBase& base, const CpuVector* probes, int count, CpuColumn* sums);
+void fold(const CpuBase& base, const CpuVector& decay, const CpuVector* vectors,
+          const CpuColumn* values, int count);
 }  // namespace avx2
 
 }  // namespace plait::step
