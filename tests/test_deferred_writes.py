@@ -51,6 +51,15 @@ def test_the_state_is_written_once_for_each_full_log_and_rounded_once(backend, f
     assert torch.equal(pool.states()[[1, 3]], first[[1, 3]])
 
 
+@pytest.mark.gpu
+@families
+def test_blocks_that_look_ahead_to_other_sequences(family):
+    pool = Pool(Backend("cuda", tuning={"lead": 1}), family, slots=7, length=2)
+    for slots in ([6, 0, 1], [0, 1, -1, 2, 99, 3, 6], [5, 4, 3, 2, 1, 0, 6]):
+        pool.step(slots)
+    pool.flush(list(range(7)))
+
+
 @families
 def test_chains_of_drafts(backend, family):
     pool = Pool(backend, family, length=16)

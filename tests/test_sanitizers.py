@@ -93,9 +93,11 @@ LAYER = """
         check(backend, Mamba2, make_scenario(Mamba2, "vllm verify", shape=(9, 72, 20, 1)))
         check(backend, DeltaRule, make_scenario(DeltaRule, "sglang tree", interleaved=True))
         check(backend, DeltaRule, make_scenario(DeltaRule, "sentinel slots"))
+        check(backend, Mamba2, Mamba2.make_call((2,), (2, 8, 16, 2)))  # One block to a cluster.
 """
 
 DEFERRED = """
+    import test_deferred_writes as deferred
     import test_pool_lives as lives
     import test_small_states as small
     from harness import BF16, INT8, Backend, ints
@@ -103,10 +105,12 @@ DEFERRED = """
 
     family = FAMILIES[{0}]
     for eager in (0, 1):
-        pool = Pool(Backend("cuda", tuning={{"eager": eager}}), family, (6, 24, 72, 2), 2, 5, state=BF16)
+        backend = Backend("cuda", tuning={{"eager": eager}})
+        pool = Pool(backend, family, (6, 24, 72, 2), 2, 5, state=BF16)
         for _ in range(3):
             pool.step([1, 0], [3, 2], retrieve_parent_token=ints([[-1, 0, 0]] * 2))
     pool.flush([0, 1])
+    deferred.test_blocks_that_look_ahead_to_other_sequences(family)
     engine = lives.Engine(Backend("cuda"), list(lives.LAYERS)[{0}])
     for action in (engine.trees, engine.trees, engine.trees, engine.copy, engine.reuse):
         action([4, 0])

@@ -1,5 +1,7 @@
 """Scaled integer states, and rounding at random."""
 
+import math
+
 import pytest
 import torch
 
@@ -169,12 +171,8 @@ def test_a_replayed_graph_draws_afresh():
     graph = captured(lambda: (ssu.op(**live), live["rand_seed"].add_(1)))
     for _ in range(1000):
         graph.replay()
-    assert (
-        relative_error(
-            live["state"].cpu(), torch.tensor(-1.0).double().exp().expand_as(call["state"])
-        )
-        < 0.05
-    )
+    # Each element walks about 0.02 from the truth, so a mean of 2**18 is within 0.0002.
+    assert live["state"].double().mean().item() == pytest.approx(math.exp(-1), abs=1e-3)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, INT8], ids=str)

@@ -26,6 +26,11 @@ PLAIT_INLINE void bulk_load(void* to, const char* from, int bytes, Barrier& barr
       : "memory");
 }
 
+/// Global to L2.
+PLAIT_INLINE void bulk_prefetch(const char* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 /// Shared to global.
 PLAIT_INLINE void bulk_store(char* to, const void* from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),

@@ -39,7 +39,7 @@ class Ends {
   static constexpr bool windowed = false;
 
   PLAIT_INLINE void start(Shared& shared) {
-    if constexpr (c.clustered) {
+    if constexpr (exchanges) {
       if (thread_id() == 0) {
         shared.filled.init(1);
         publish_barriers();
@@ -61,6 +61,15 @@ class Ends {
   PLAIT_INLINE void request(const P& p, const Block& block) {
     for_channels(block, [&](Owned& owned, const Item& item) {
       owned.inputs.fetch_past(p.pool, source_, input_of(p, block, item).channel);
+    });
+  }
+
+  PLAIT_INLINE void look_ahead(const P& p, const Block& block, i64 slot) {
+    for_channels(block, [&](Owned& /*owned*/, const Item& item) {
+      if (!item.is_row && block.first_tile != 0) return;
+#pragma unroll
+      for (int i = 0; i < c.conv.history; ++i)
+        prefetch_line(p.pool.state.at(slot, input_of(p, block, item).channel, i));
     });
   }
 
@@ -121,7 +130,7 @@ class Ends {
                     staged.ends.factors[token][in_block] = {c.norm.rule().gate(factors.z.value()),
                                                             factors.weight.value()};
                   });
-      wait_for_cluster();
+      if (exchanges) wait_for_cluster();
     }
   }
 
@@ -131,8 +140,12 @@ class Ends {
     if constexpr (c.clustered) {
       const auto [gate, weight] = staged.ends.factors[token][row];
       const Term term = Term::of(rounded_to<c.input>(y), gate, weight);
-      send_pair(static_cast<u32>(reinterpret_cast<u64>(output)), term.value, term.weighted,
-                address_in_block(&staged.ends.filled, 0));
+      if constexpr (exchanges) {
+        send_pair(static_cast<u32>(reinterpret_cast<u64>(output)), term.value, term.weighted,
+                  address_in_block(&staged.ends.filled, 0));
+      } else {
+        *reinterpret_cast<Term*>(output) = term;
+      }
     } else {
       store_float<c.input>(output, y);
     }
@@ -142,13 +155,14 @@ class Ends {
                            Shared& shared) {
     if constexpr (c.clustered) {
       if (block.first_tile != 0) return;
-      if (thread_id() == 0)
+      if (exchanges && thread_id() == 0)
         shared.filled.arrive_expecting(tokens.count * c.group_rows() *
                                        static_cast<int>(sizeof(Term)));
       SharedWindows<c> windows;
       windows.fetch(p, block.sequence, block.group, tokens, source_);
       issue_loads_now();
-      shared.filled.wait(0);
+      if (exchanges) shared.filled.wait(0);
+      if (!exchanges) __syncthreads();
 #pragma unroll 1
       for (int round = 0; NormItem<c>::in_use(round, tokens.count); ++round) {
         const NormItem<c> item(round, tokens.count);
@@ -186,6 +200,8 @@ class Ends {
     PLAIT_INLINE void fetch() { targets.read(c, p, sequence, count); }
   };
 
+  /// A cluster of one block may not use the instructions that reach other blocks.
+  static constexpr bool exchanges = c.clustered && c.group_blocks() > 1;
   static constexpr int vector_turns = ceil_div(2 * c.dstate, c.threads());
   static constexpr int row_turns = ceil_div(c.block_rows(), c.threads());
   static constexpr int factor_turns = ceil_div(c.tokens * c.block_rows(), c.threads());
@@ -230,11 +246,11 @@ class Ends {
   }
 
   static PLAIT_INLINE char* output_of(const P& p, const Block& block, const step::Tokens& tokens,
-                                      int token, int row, const Shared& shared) {
+                                      int token, int row, Shared& shared) {
     if constexpr (c.clustered) {
-      const u64 address =
-          address_in_block(&shared.inbox[token][row - block.group * c.group_rows()], 0);
-      return __builtin_bit_cast(char*, address);
+      Term* term = &shared.inbox[token][row - block.group * c.group_rows()];
+      if (!exchanges) return reinterpret_cast<char*>(term);
+      return __builtin_bit_cast(char*, u64{address_in_block(term, 0)});
     } else {
       return p.out.at(block.sequence, tokens.first + token) + i64{row} * size_of(c.input);
     }

@@ -8,7 +8,10 @@ namespace {
 
 // Every block convolves its group's B and C anew, so blocks are larger than the step's own.
 void fatten(const step::Config& c, Load load, step::Appetite& appetite) {
-  if (c.log > 0) return;
+  if (c.log > 0) {
+    appetite.chunks = (load == Load::tiny ? 32 : 64) / c.chunk();
+    return;
+  }
   appetite.chunks = c.tokens == 1 && c.rounds_plainly() && load > Load::tiny ? 4 : size_of(c.state);
   appetite.operands_first = c.tokens == 1 && load >= Load::one_wave;
   appetite.warps = 8;
@@ -55,7 +58,7 @@ const char* cluster_refusal(const Config& c, int shared_bytes, const Target& tar
 Launch plan_finish(Config c, int groups, const step::Routing& p, const Target& target) {
   static constexpr KernelTemplate finish{"ops/layer/finish.cuh", "layer", "finish"};
   // Nothing else of the step's tiling matters here, so few kernels serve every batch.
-  c.alignment = c.lanes = c.rows = c.tiles = c.philox_rounds = 0;
+  c.alignment = c.lanes = c.rows = c.tiles = c.philox_rounds = c.ahead = 0;
   c.eager = c.early = c.state_first = c.release_first = c.transposed = c.dense = false;
   c.resident = 1;
   const int teams = c.tokens * (c.part_rows() / c.norm.size);

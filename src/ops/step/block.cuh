@@ -9,12 +9,18 @@
 
 namespace plait::step {
 
-/// Calls `aim()`, for arithmetic that does not need the slot; `request(slot)`, which
-/// starts loading the state without waiting; and once the operands are staged, `update(tokens)`.
-/// For a pad slot it calls neither of the last two, and writes zeros.
-template <auto c, class P, class Rule, class Ends, class Aim, class Request, class Update>
+struct NoFollowUp {
+  PLAIT_INLINE void operator()(auto& /*ends*/) const {}
+};
+
+/// Calls `aim()`, for arithmetic that does not need the slot; `request(slot)`, which starts loading
+/// the state without waiting; `follow_up(ends)`, which may wait, once no other load can be issued;
+/// and when the operands are staged, `update(tokens)`. For a pad slot it only aims, and writes
+/// zeros.
+template <auto c, class P, class Rule, class Ends, class Aim, class Request, class Update,
+          class FollowUp = NoFollowUp>
 PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, Ends>& staged,
-                            Aim aim, Request request, Update update) {
+                            Aim aim, Request request, Update update, FollowUp follow_up = {}) {
   const bool exists = block.sequence < p.batch;
   constexpr bool aimed_early = c.early && !c.ragged;
   Ends ends;
@@ -54,7 +60,10 @@ PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, E
       gates.for_operands(window, prefetch);
     }
     resolve(source);
-    if (slot != no_slot) request_states();
+    if (slot != no_slot) {
+      request_states();
+      follow_up(ends);
+    }
   }
   wait_for_previous_kernel();
   if (!c.release_first && p.dependent) release_next_kernel();
@@ -82,6 +91,7 @@ PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, E
       if (!c.early) request_states();
       issue_loads_now();
       if (c.state_first) fetch_first_window();
+      if (!c.early) follow_up(ends);
       gates.publish(p, window, staged);
       ends.publish(p, block, window, staged);
 #pragma unroll 1

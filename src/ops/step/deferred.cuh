@@ -7,13 +7,14 @@
 // through the live entries, then the token's ancestors and the token itself.
 //
 // Bound by reading the base. A warp owns a tile, and finds base . p for its rows. A team of eight
-// lanes owns an entry, and finds its scores, vector . p. After a barrier, a thread owns one token
-// of one row and runs the sum above; a row's tokens are neighbouring lanes, since the delta rule's
-// values depend on each other. Decays that are per channel go into the probes instead.
+// lanes owns an entry, and finds its scores, vector . p. After a barrier, a lane owns one token of
+// one of its warp's rows and runs the sum above; a row's tokens are neighbouring lanes, since the
+// delta rule's values depend on each other. Decays that are per channel go into the probes instead.
 #pragma once
 
 #include "ops/step/block.cuh"
 #include "ops/step/log.cuh"
+#include "ops/step/look_ahead.cuh"
 
 namespace plait::step {
 
@@ -46,10 +47,13 @@ class DeferredStep {
 
   PLAIT_INLINE void run(i64 slot, Tile<c>& tile) {
     if constexpr (c.per_channel_log) log_.accumulate_decays();
-    recall(tile);
+    // What was requested first is used first.
+    if (!c.eager) recall(tile);
     Log<c>::wait_for_entries();
     score();
     __syncthreads();
+    if (c.eager) recall(tile);
+    __syncwarp();
     combine();
     if (log_.cursor().folds_for(count_, c.log)) log_.fold(p_, slot, tile);
   }
@@ -73,6 +77,7 @@ class DeferredStep {
   }
 
   PLAIT_INLINE void recall(Tile<c>& tile) {
+    tile.arrange();
     // Tokens side by side share the widening, and overlap their exchanges' latencies.
     constexpr int room = 16 / (probes * ceil_pow2(c.rows));
     constexpr int batch = clamped(room, 1, c.tokens);
@@ -188,11 +193,12 @@ class DeferredStep {
   }
 
   PLAIT_INLINE void combine() const {
-    constexpr int items = c.block_rows() * c.tokens;
-#pragma unroll 1
-    for (int first = warp_id() * warp_size; first < items; first += c.threads()) {
+    constexpr int items = c.tile_rows() * c.tokens;
+#pragma unroll 2
+    for (int first = 0; first < items; first += warp_size) {
       const u32 item = first + lane_id();
-      const int row = lesser<int>(static_cast<int>(item / c.tokens), c.block_rows() - 1);
+      const int row =
+          warp_id() * c.tile_rows() + lesser(static_cast<int>(item / c.tokens), c.tile_rows() - 1);
       const auto token = static_cast<int>(item % c.tokens);
       const Place place = block_.place(row);
       float value = 0;
@@ -230,8 +236,7 @@ class DeferredStep {
 #pragma unroll
     for (int entry = 0; entry < c.log; ++entry) {
       if (entry % 8 == 0 && entry > 0 && entry >= log_.cursor().span) break;
-      take(log_.cursor().has(entry), entry, log_.decay(entry, row / c.tile_rows()),
-           log_.value(entry, row));
+      take(log_.cursor().has(entry), entry, log_.decay(entry, warp_id()), log_.value(entry, row));
     }
 
     const u32 path = path_of(token);
@@ -278,24 +283,30 @@ PLAIT_INLINE void run_deferred(const P& p) {
   TileSource<c> source(p, block);
   Tile<c> tile;
   Log<c> log(block, memory.log);
+  LookAhead<c> later(block);
   i64 live_slot = no_slot;
 
+  const auto aim = [&] {
+    later.read_slot(p);
+    source.aim();
+  };
   const auto request = [&](i64 slot) {
     live_slot = slot;
     const u32 accepted =
         c.accepted ? accepted_drafts(c.path, p.accepted, p.path, block.sequence) : 0;
     log.request(p, slot, accepted);
     source.request(p, slot, tile);
-    if (c.early) log.follow_cursor();
   };
-  run_block<c>(
-      p, block, memory.staged, [&] { source.aim(); }, request,
-      [&](const Tokens& tokens) {
-        if (!c.early) log.follow_cursor();
-        if (tokens.count == 0) return Log<c>::wait_for_entries();
-        tile.arrange();
-        Step(p, block, memory, log, tokens.count).run(live_slot, tile);
-      });
+  const auto follow_up = [&](Ends& ends) {
+    later.request(p, ends);
+    log.follow_cursor();
+    later.follow_cursor();
+  };
+  const auto update = [&](const Tokens& tokens) {
+    if (tokens.count == 0) return Log<c>::wait_for_entries();
+    Step(p, block, memory, log, tokens.count).run(live_slot, tile);
+  };
+  run_block<c>(p, block, memory.staged, aim, request, update, follow_up);
 }
 
 }  // namespace plait::step

@@ -132,6 +132,8 @@ class DirectEnds {
   PLAIT_INLINE i64 admit(const Params& /*p*/, int /*sequence*/, i64 slot) { return slot; }
   /// Beside the request of the state.
   PLAIT_INLINE void request(const Params& /*p*/, const Block<c>& /*block*/) {}
+  /// Brings into L2 what `request` would read of another slot.
+  PLAIT_INLINE void look_ahead(const Params& /*p*/, const Block<c>& /*block*/, i64 /*slot*/) {}
 
   PLAIT_INLINE void aim(const Params& p, const Block<c>& block, const Window<c>& window) {
     const i64 first = window.tokens.first;

@@ -73,10 +73,11 @@ struct Config : Protocol {
   bool state_first;    ///< The state is requested before the operands, and not after.
   bool release_first;  ///< The next kernel may start before this one's wait, and not after.
   bool eager;  ///< A log's entries are all read beside its cursor, and not the live ones after it.
+  int ahead;   ///< A block brings the sequence this much further on into L2, unless it is 0.
 
   PLAIT_FIELDS(Protocol(*this), state, input, head_dim, dstate, heads_per_group, transposed, dense,
                alignment, per_channel_log, philox_rounds, lanes, rows, warps, tiles, stages, skewed,
-               resident, state_first, release_first, eager)
+               resident, state_first, release_first, eager, ahead)
 
   constexpr int threads() const { return 32 * warps; }
   constexpr int blocks_per_sm() const { return resident; }

@@ -46,15 +46,18 @@ int rows_per_team(const Config& c, int chunks) {
 
 Appetite log_appetite(const Config& c, Load load, int lanes) {
   // A block's work on the log is the same however few rows it has, so threads are fat.
-  const int elements = load <= Load::small ? 16 : 32;
-  const int chunks = (load >= Load::one_wave ? 64 : elements) / c.chunk();
+  const bool fattest = load >= (size_of(c.state) == 4 ? Load::large : Load::one_wave);
+  const bool lean = size_of(c.state) == 2 && c.tokens == 1 && load >= Load::one_wave &&
+                    c.alignment == 16 && c.rounds_plainly() && !c.per_channel_log;
+  int registers = lean ? 80 : 128;
+  if (c.transposed && c.state != DType::float32) registers = 192;
   return {.lanes = lanes,
-          .chunks = lesser(chunks, 8),
+          .chunks = (fattest ? 64 : 32) / c.chunk(),
           .warps = 4,
           .most_chunks = 16,
           .operands_first = false,
           .last_to_release_late = usual_late_release(c),
-          .registers = c.transposed && c.state != DType::float32 ? 192 : 128};
+          .registers = registers};
 }
 
 void fit_log(Config& c) {
@@ -64,6 +67,17 @@ void fit_log(Config& c) {
 void plan_log_reads(Config& c, Load load, const Tuning& tune) {
   // It spares a memory latency, which an early load hides anyway.
   c.eager = c.log > 0 && tune("eager", load <= Load::small && !c.early ? 1 : 0) != 0;
+}
+
+void plan_look_ahead(Config& c, int groups, Load load, const Target& target, const Tuning& tune) {
+  // Without a log, the blocks' own loads and stores keep memory busy.
+  if (c.log == 0 || target.arch < 90 || !c.dense || c.alignment < 16 || c.row_bytes() % 16 != 0)
+    return;
+  const i64 kib_per_sm = tune("lead", load >= Load::one_wave ? 48 : 0);
+  const i64 sequence_bytes = i64{groups} * c.group_rows() * c.row_bytes();
+  const i64 bytes = kib_per_sm * 1024 * target.sm_count;
+  // A sequence that is larger than the lead would push itself out of L2.
+  if (sequence_bytes <= 2 * bytes) c.ahead = static_cast<int>(ceil_div(bytes, sequence_bytes));
 }
 
 void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune) {

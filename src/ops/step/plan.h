@@ -62,6 +62,8 @@ void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune);
 
 void plan_log_reads(Config& c, Load load, const Tuning& tune);
 
+void plan_look_ahead(Config& c, int groups, Load load, const Target& target, const Tuning& tune);
+
 /// Sets the rest of a tiled config: when it requests and releases, and its registers.
 void plan_schedule(Config& c, Load load, const Appetite& appetite, const Tuning& tune);
 
@@ -75,6 +77,7 @@ Launch launch_of(const char* algorithm, const KernelTemplate& source, C c, int g
   c.eager = c.eager && c.shared_bytes() <= target.shared_bytes;
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
   fit_log(c);
+  plan_look_ahead(c, groups, load, target, tune);
   plan_schedule(c, load, appetite, tune);
   return {.algorithm = algorithm,
           .kernel = {source, c},
