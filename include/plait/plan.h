@@ -11,11 +11,17 @@
 
 namespace plait {
 
-/// All that a plan knows of a device.
+/// Makes every later call in the process give a sequence the same bits in any batch, at some cost
+/// in speed. At first it is on if the environment has PLAIT_BATCH_INVARIANT=1.
+void set_batch_invariant(bool on);
+bool is_batch_invariant();
+
+/// All that a plan knows besides the call.
 struct Target {
-  int arch = 0;          ///< 90 for sm_90, and 0 for the CPU.
-  int sm_count = 0;      ///< Multiprocessors.
-  int shared_bytes = 0;  ///< The most shared memory a block may have.
+  int arch = 0;                  ///< 90 for sm_90, and 0 for the CPU.
+  int sm_count = 0;              ///< Multiprocessors.
+  int shared_bytes = 0;          ///< The most shared memory a block may have.
+  bool batch_invariant = false;  ///< Or else as the process is set.
 
   /// "cpu", or a typical card of an architecture such as "sm_90".
   static Target named(std::string_view name);

@@ -38,6 +38,13 @@ PLAIT_EXPORT(set_tuning) {
   return none();
 }
 
+PLAIT_EXPORT(set_batch_invariant) {
+  set_batch_invariant(in.get<bool>("on"));
+  return none();
+}
+
+PLAIT_EXPORT(is_batch_invariant) { return own(PyBool_FromLong(is_batch_invariant() ? 1 : 0)); }
+
 PLAIT_EXPORT(add_compiler_folder) {
   Compiler::add_search_folder(in.get<std::string_view>("folder"));
   return none();

@@ -10,7 +10,7 @@ from plait._delta_rule import (
 )
 from plait._mamba import mamba2_layer_step, selective_state_update, ssd_prefill
 from plait._norm import gated_rms_norm
-from plait._plan import Plan, explain, precompile
+from plait._plan import Plan, explain, is_batch_invariant, precompile, set_batch_invariant
 from plait._states import copy_states, flush, log_shape, reset_states
 
 __all__ = [
@@ -26,12 +26,14 @@ __all__ = [
     "gated_delta_rule_prefill",
     "gated_delta_rule_update",
     "gated_rms_norm",
+    "is_batch_invariant",
     "log_shape",
     "mamba2_layer_step",
     "paged_attention",
     "precompile",
     "reset_states",
     "selective_state_update",
+    "set_batch_invariant",
     "ssd_prefill",
 ]
 __version__ = "0.1.0"

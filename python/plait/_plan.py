@@ -1,4 +1,4 @@
-"""Looking at a call without running it."""
+"""Planning: the mode that all plans follow, and looking at a call without running it."""
 
 import dataclasses
 import sys
@@ -27,6 +27,19 @@ class Plan:
 
     def __str__(self) -> str:
         return self._text
+
+
+def set_batch_invariant(on: bool) -> None:
+    """Makes every later call in the process give a sequence the same bits in any batch.
+
+    That slows attention and prefill where a few long sequences would have been split. A captured
+    graph keeps the mode of its capture. At first it is on if ``PLAIT_BATCH_INVARIANT=1``.
+    """
+    library.set_batch_invariant(on)
+
+
+def is_batch_invariant() -> bool:
+    return bool(library.is_batch_invariant())
 
 
 def _operation(op: Callable[..., Any] | str) -> Callable[..., Any]:

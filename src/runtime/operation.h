@@ -35,8 +35,9 @@ concept Operation = requires(const typename Op::Args& args, const typename Op::P
 namespace operation {
 
 inline Target resolve(const std::optional<Target>& wanted, Device device) {
-  const Target target = wanted ? *wanted : Target::of(device);
+  Target target = wanted ? *wanted : Target::of(device);
   require_supported(target);
+  target.batch_invariant = target.batch_invariant || is_batch_invariant();
   return target;
 }
 

@@ -1,4 +1,6 @@
 #include <array>
+#include <atomic>
+#include <cstdlib>
 
 #include "core/text.h"
 #include "plait/error.h"
@@ -19,7 +21,24 @@ constexpr std::array typical_targets{
     Target{120, 170, 99 * kib},   // RTX 5090
 };
 
+bool invariant_by_environment() {
+  const char* found = std::getenv("PLAIT_BATCH_INVARIANT");
+  const std::string_view value = found == nullptr ? "" : found;
+  if (!value.empty() && value != "0" && value != "1") {
+    fail<ValueError>("PLAIT_BATCH_INVARIANT is '", value, "'; expected 0 or 1");
+  }
+  return value == "1";
+}
+
+std::atomic<bool>& invariant_mode() {
+  static std::atomic<bool> on = invariant_by_environment();
+  return on;
+}
+
 }  // namespace
+
+void set_batch_invariant(bool on) { invariant_mode() = on; }
+bool is_batch_invariant() { return invariant_mode(); }
 
 Target Target::named(std::string_view name) {
   for (const Target& target : typical_targets) {

@@ -82,9 +82,13 @@ std::vector<std::string> notes_of(const Config& c, const Layout& layout, const T
   if (!serves(Algorithm::mma, c, layout, target)) {
     return {concat("this runs token by token, since ", refusal(Algorithm::mma, c, layout, target))};
   }
-  if (layout.alignment == 16) return {};
-  return {concat("the rows of ", layout.streams, " are aligned to ", layout.alignment,
-                 " bytes only, so they move in pieces of that size, not in bulk")};
+  std::vector<std::string> notes;
+  if (layout.alignment < 16) {
+    notes.push_back(concat("the rows of ", layout.streams, " are aligned to ", layout.alignment,
+                           " bytes only, so they move in pieces of that size, not in bulk"));
+  }
+  if (target.batch_invariant) notes.emplace_back("in the batch-invariant mode, no sequence is cut");
+  return notes;
 }
 
 std::vector<Kernel> Schedule::kernels() const {

@@ -50,6 +50,11 @@ void plan_copies(Config& c, const Layout& layout, Algorithm algorithm, const Tun
 
 std::vector<std::string> notes_of(const Config& c, const Layout& layout, const Target& target);
 
+/// Whether that many units are better run in pairs. The batch-invariant mode keeps to one kernel.
+inline bool crowds(i64 units, const Target& target) {
+  return !target.batch_invariant && units > target.sm_count;
+}
+
 struct Split {
   int span = 0, stations = 0;
 

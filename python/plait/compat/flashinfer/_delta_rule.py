@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from plait import _delta_rule
+from plait import _delta_rule, _plan
 from plait._native import Tensor
 from plait.compat import _shared
 
@@ -220,7 +220,11 @@ def chunk_gated_delta_rule(
 
     _shared.require_own_backend(backend)
     _shared.refuse("backward pass", train_states=train_states)
-    _shared.refuse("batch-invariant prefill", batch_invariant=batch_invariant)
+    if batch_invariant and not _plan.is_batch_invariant():
+        raise ValueError(
+            "batch_invariant is True, but plait's mode is off; call "
+            "plait.set_batch_invariant(True) first, or set PLAIT_BATCH_INVARIANT=1"
+        )
     if gate_domain not in ("linear", "log"):
         raise ValueError(f"gate_domain is {gate_domain!r}; expected 'linear' or 'log'")
     if cu_seqlens is None:

@@ -1,5 +1,7 @@
 // The figures behind each choice are in docs/performance.md. They are from an H100; other
 // architectures inherit them.
+#include <limits>
+
 #include "ops/attention/paged_attention/cpu_slice.h"
 #include "ops/attention/paged_attention/operation.h"
 
@@ -29,7 +31,9 @@ const char* bulk_refusal(const Problem& problem) {
 }
 
 // Planning sees the query length only through this, so a few lengths stand for all in `traffic`.
-int rows_wanted(const Problem& problem) {
+int rows_wanted(const Problem& problem, const Target& target) {
+  // The longest of packed queries may be another sequence's.
+  if (target.batch_invariant && problem.config.ragged) return 256;
   return ceil_pow2(clamped(problem.query_len * problem.config.group, 8, 256));
 }
 
@@ -37,6 +41,7 @@ int rows_wanted(const Problem& problem) {
 enum class Batching { few, some, many };
 
 Batching batching_of(const Problem& problem, const Target& target) {
+  if (target.batch_invariant) return Batching::few;
   const i64 sequences = problem.params.batch.packing.sequences;
   if (4 * sequences >= 3L * target.sm_count) return Batching::many;
   return 10 * sequences >= target.sm_count ? Batching::some : Batching::few;
@@ -98,17 +103,20 @@ void fit_ring(Config& c, Batching batching, const Target& target, const Tuning& 
   c.in_flight = round_up(ceil_div(flight * 1024, c.stage_bytes()), c.crews());
 }
 
-Sharing sharing_of(const Problem& problem, const Config& c, int blocks, int gap_kib,
+Sharing sharing_of(const Problem& problem, const Config& c, const Target& target,
                    const Tuning& tune) {
   const auto cost_of = [&](int kib) {
     return ceil_div(4 * 1024 * kib, 2 * c.slice * c.heads * c.row_bytes());
   };
-  blocks = tune("blocks", blocks);
+  const bool on_cpu = target.arch == 0;
+  const int blocks = tune("blocks", on_cpu ? cpu_blocks : target.sm_count);
+  // Where a tile would be split follows from the other sequences' lengths.
+  const int whole_cost = target.batch_invariant ? std::numeric_limits<int>::max() : cost_of(64);
   return {.blocks = blocks,
           .head_tiles = problem.params.cache.heads / c.heads,
-          .gap = cost_of(tune("gap_kib", gap_kib)),
+          .gap = cost_of(tune("gap_kib", on_cpu ? 32 : 96)),
           .least_share = tune("least_share", cost_of(64)),
-          .whole_cost = tune("whole_cost", cost_of(64)),
+          .whole_cost = tune("whole_cost", whole_cost),
           .tolerated = 1 + static_cast<float>(tune("tolerance", 12)) / 100,
           .per_block = 1.0 / blocks};
 }
@@ -141,12 +149,12 @@ i64 workspace_bytes(const Schedule& plan, int most_rows) {
       .end;
 }
 
-Schedule plan_for_cpu(const Problem& problem, const Tuning& tune) {
+Schedule plan_for_cpu(const Problem& problem, const Target& target, const Tuning& tune) {
   Config c = problem.config;
   c.heads = c.row_warps = 1;
-  c.rows = lesser(rows_wanted(problem), CpuSlice::max_rows);
+  c.rows = lesser(rows_wanted(problem, target), CpuSlice::max_rows);
   c.slice = CpuSlice::keys;
-  Schedule plan{cpu_launch("sliced", tune), c, sharing_of(problem, c, cpu_blocks, 32, tune)};
+  Schedule plan{cpu_launch("sliced", tune), c, sharing_of(problem, c, target, tune)};
   plan.workspace_bytes = workspace_bytes(plan, CpuSlice::max_rows);
   return plan;
 }
@@ -172,10 +180,10 @@ Launch plan_merge(const Config& c, i64 blocks, const Target& target, const Tunin
 
 Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
   const Algorithm algorithm = choose_algorithm(problem, target);
-  if (target.arch == 0) return plan_for_cpu(problem, tune);
+  if (target.arch == 0) return plan_for_cpu(problem, target, tune);
 
   const bool hopper = algorithm == Algorithm::hopper;
-  const int rows = rows_wanted(problem);
+  const int rows = rows_wanted(problem, target);
   const Batching batching = batching_of(problem, target);
   Config c = problem.config;
   c.bulk = hopper && bulk_refusal(problem) == nullptr && tune("bulk", 1) != 0;
@@ -194,7 +202,7 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   c.paired = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
 
-  const Sharing sharing = sharing_of(problem, c, target.sm_count, 96, tune);
+  const Sharing sharing = sharing_of(problem, c, target, tune);
   const Batch& batch = problem.params.batch;
   const i64 blocks =
       batch.tokens > 0 && batch.packing.sequences_to_visit() > 0 ? sharing.blocks : 0;
@@ -232,6 +240,8 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   } else if (const char* reason = bulk_refusal(problem); reason != nullptr && target.arch == 90) {
     notes.push_back(concat("threads copy the cache, and not the copy engine, since ", reason));
   }
+  if (target.batch_invariant)
+    notes.emplace_back("in the batch-invariant mode, no sequence's keys are split");
   note_dependent_launch(problem.dependent, target, notes);
   return notes;
 }

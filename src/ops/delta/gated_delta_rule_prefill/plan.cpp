@@ -40,7 +40,7 @@ double estimate(Algorithm algorithm, const Problem& problem, const Target& targe
   const auto pass = [&](bool summary, i64 items, double chunk_alone, double chunk_paired) {
     c.summary = summary;
     const i64 units = items * problem.heads * c.covered_units();
-    const bool paired = can_pair(algorithm, c) && units > target.sm_count;
+    const bool paired = can_pair(algorithm, c) && prefill::crowds(units, target);
     const i64 waves = ceil_div<i64>(units, i64{target.sm_count} * (paired ? 2 : 1));
     return static_cast<double>(waves) * (paired ? chunk_paired : chunk_alone);
   };
@@ -52,6 +52,7 @@ double estimate(Algorithm algorithm, const Problem& problem, const Target& targe
 
 // How many segments to cut the tokens into.
 int segments_of(Algorithm algorithm, const Problem& problem, const Target& target) {
+  if (target.batch_invariant) return 1;
   const auto time = [&](int segments) { return estimate(algorithm, problem, target, segments); };
   // Each segment adds a state to the workspace.
   const int most = lesser(target.sm_count / greater(problem.heads, 1), 16);
@@ -73,7 +74,7 @@ Launch plan_pass(Algorithm algorithm, Config& c, int heads, i64 busy_items, i64 
   const bool hopper = algorithm == Algorithm::wgmma;
   const int units = heads * c.covered_units();
   c.units = can_pair(algorithm, c) ? tune(c.summary ? "summary_units" : "units",
-                                          units * busy_items > target.sm_count ? 2 : 1)
+                                          prefill::crowds(units * busy_items, target) ? 2 : 1)
                                    : 1;
   c.solvers = hopper && c.units == 1 && c.panels() <= 2 ? tune("solvers", 2) : 1;
   c.stages = tune("stages", 4);

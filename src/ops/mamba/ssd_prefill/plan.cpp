@@ -25,6 +25,8 @@ int stages_that_fit(const Config& c, const Target& target) {
 
 // The most tokens that one block should run alone, or 0 if no sequence is worth cutting.
 int span_of(i64 tokens, int across, const Target& target) {
+  // Where the cuts fall follows from the other sequences' lengths.
+  if (target.batch_invariant) return 0;
   // A summary costs about half of what its segment does, so fewer than four segments gain nothing;
   // and each segment reads all the summaries before it, so many cost more than they gain.
   const int segments = lesser(target.sm_count / across, 16);
@@ -42,7 +44,7 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   // Two units share the traffic and the product of B and C, but halve the blocks.
   const int units = problem.heads * c.head_units();
   const bool can_pair = hopper && c.panels() <= 2 && c.heads_per_group * c.head_units() % 2 == 0;
-  const bool crowded = i64{units} * packing.sequences > target.sm_count;
+  const bool crowded = prefill::crowds(i64{units} * packing.sequences, target);
   const bool cut_only_in_pairs = can_pair && span_of(packing.tokens, units, target) == 0 &&
                                  span_of(packing.tokens, units / 2, target) > 0 &&
                                  packing.tokens >= 4096;
