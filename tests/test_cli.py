@@ -9,6 +9,7 @@ from harness import HAS_GPU, run_python
 from plait._cli import main
 from plait.bench import decode, timing, workload
 
+CONFIGS = Path(__file__).parents[1] / "examples/serving_configs"
 SMALL = ["bench", "--model", "granite-4-350m", "--state", "bf16", "--batch", "1", "2"]
 
 
@@ -94,6 +95,9 @@ def test_bench_attention(device, capsys):
     [
         ("--tokens 17", "--tokens is 17; for --op decode, expected 1 to 16"),
         ("--model gpt-oss", "--model is gpt-oss; for --op decode, expected one of nemotron"),
+        ("--model nemotron", "--model is nemotron; expected a config.json, its folder, a hub id"),
+        ("--model gpt-oss --tp 2", "--tp applies to a config, and gpt-oss is a built-in shape"),
+        ("--tp 2", "--tp was given without --model"),
         ("--op attention --state bf16", "--state does not apply to --op attention"),
         ("--op attention --tokens 9 --length 8", "--tokens is 9; expected at most --length, 8"),
     ],
@@ -101,6 +105,37 @@ def test_bench_attention(device, capsys):
 def test_bench_refuses_what_the_operation_does_not_take(arguments, message, capsys):
     assert main(["bench", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("config", "op", "operation", "moved"),
+    [
+        ("small-mamba2", "decode", "selective_state_update", 2 * (2 * 64 * 64) * 4),
+        ("small-delta", "decode", "gated_delta_rule_update", 2 * (2 * 64 * 64) * 4),
+        ("small-delta", "attention --length 70 --cache bf16", "paged_attention", 2 * 70 * 64 * 2),
+    ],
+)
+def test_bench_takes_one_ranks_shapes_from_a_config(config, op, operation, moved, device, capsys):
+    model = ["--model", str(CONFIGS / f"{config}.json"), "--tp", "2", "--batch", "1"]
+    assert main(["bench", *model, "--op", *op.split(), "--device", device, "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    row = document["rows"][-1]
+    assert document["operation"] == operation and row["model"].endswith(f"{config}.json, tp 2")
+    assert row["gb_per_s"] == pytest.approx(moved / row["us"]["plait"] / 1e3)
+
+
+def test_bench_plots_a_folders_kda_model_whatever_its_name(tmp_path, capsys):
+    folder, plot = tmp_path / "a $\\b{ $", tmp_path / "rows.svg"
+    folder.mkdir()
+    config = {"model_type": "kimi_linear", "linear_num_heads": 2, "linear_head_dim": 16}
+    (folder / "config.json").write_text(json.dumps(config))
+    sizes = ["--op", "prefill", "--length", "9", "--device", "cpu"]
+    assert main(["bench", "--model", str(folder), *sizes, "--json", "--plot", str(plot)]) == 0
+    row = json.loads(capsys.readouterr().out)["rows"][0]
+    inputs_and_out, decays, beta, state = 4 * 9 * 32 * 2, 9 * 32 * 4, 9 * 2 * 4, 2 * 16 * 16 * 4
+    moved = inputs_and_out + decays + beta + state
+    assert row["gb_per_s"] == pytest.approx(moved / row["us"]["plait"] / 1e3)
+    assert folder.name in plot.read_text()
 
 
 def test_bench_json_alone_is_all_of_standard_output(capsys):

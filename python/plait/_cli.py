@@ -53,22 +53,33 @@ def _info(_: argparse.Namespace) -> None:
             print(f"{name:<10}none: {missing}")
 
 
+def _require(command: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise RuntimeError(f"{command} needs {module}, which the extra plait[bench] installs")
+
+
+def _precompile(options: argparse.Namespace) -> None:
+    _require("precompile", "torch")
+    from plait._precompile import run
+
+    run(options)
+
+
 def _bench(options: argparse.Namespace) -> None:
     for foreign in sorted(set().union(*_BENCHMARKS.values()) - _BENCHMARKS[options.op]):
         if getattr(options, foreign):
             raise ValueError(f"--{foreign} does not apply to --op {options.op}")
-    for module in ("torch", "matplotlib") if options.plot else ("torch",):
-        if importlib.util.find_spec(module) is None:
-            raise RuntimeError(f"bench needs {module}, which the extra plait[bench] installs")
+    _require("bench", "torch", *["matplotlib"] * bool(options.plot))
     from plait.bench.command import run
 
     run(options)
 
 
-def _count(most: int) -> Callable[[str], int]:
+def _count(most: int, least: int = 1) -> Callable[[str], int]:
     def count(text: str) -> int:
-        if not text.isdecimal() or not 1 <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"got {text!r}; expected 1 to {most}")
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"got {text!r}; expected {least} to {most}")
         return int(text)
 
     return count
@@ -89,20 +100,51 @@ def _file(*suffixes: str) -> Callable[[str], Path]:
     return file
 
 
+def _architecture(text: str) -> str:
+    if not text.startswith("sm_"):
+        raise argparse.ArgumentTypeError(f"got {text!r}; expected a GPU's, such as sm_90")
+    return text
+
+
+def _add_precompile(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=_precompile)
+    add = command.add_argument
+    add("--model", required=True, help="a config.json, its folder or a hub id")
+    add("--arch", required=True, type=_architecture, help="such as sm_90")
+    add("--tp", type=_count(1024), default=1, metavar="N", help="tensor-parallel ranks")
+    callers = "loop", "transformers", "vllm", "sglang"
+    add("--caller", choices=callers, default="loop", help="by default the serving example's loop")
+    add("--drafts", type=_count(15, 0), default=0, metavar="N", help="draft tokens in a step")
+    add("--dtype", choices=("bf16", "fp16"), help="of the weights; by default the config's")
+    add("--state", choices=DTYPES, help="by default the config's, or fp32")
+    add("--cache", choices=("fp8", "int8"), help="of the KV cache; by default the weights' dtype")
+    add("--list", action="store_true", help="print the kernels' names, and compile nothing")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="plait", description=plait.__doc__)
     parser.add_argument("--version", action="version", version=f"plait {plait.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{info,bench}")
+    commands = parser.add_subparsers(required=True, metavar="{info,precompile,bench}")
     info = commands.add_parser("info", help="show the devices, the compiler and the kernel cache")
     info.set_defaults(run=_info)
+
+    _add_precompile(
+        commands.add_parser("precompile", help="compile a model's kernels, on any host")
+    )
 
     bench = commands.add_parser("bench", help="check and time an operation")
     bench.set_defaults(run=_bench)
     add = bench.add_argument
-    add("--op", choices=_BENCHMARKS, default="decode", help="by default decode")
+    add(
+        "--op",
+        choices=_BENCHMARKS,
+        default="decode",
+        help="by default decode; decode and prefill follow the family of --model",
+    )
     add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
     names = [*(MAMBA2 | DELTA_RULE | ATTENTION)]
-    add("--model", nargs="+", choices=names, metavar="NAME", help=", ".join(names))
+    add("--model", nargs="+", help=f"a config.json, its folder, a hub id, or {', '.join(names)}")
+    add("--tp", type=_count(1024), metavar="N", help="takes one of N ranks' share of a config")
     add("--state", nargs="+", choices=DTYPES, help="state dtypes")
     add("--cache", nargs="+", choices=CACHE_DTYPES, help="KV cache dtypes")
     add("--batch", nargs="+", type=_count(4096), metavar="N", help="batch sizes")

@@ -1,0 +1,186 @@
+"""`plait precompile`. Its lists are checked against the calls that the callers really make."""
+
+import dataclasses
+import inspect
+import json
+
+import pytest
+import torch
+
+import plait
+from harness import BF16, run_python
+from plait import _precompile
+from plait._cli import main
+from plait._native import instead_of_running, library
+from plait.bench.configs import read_model
+from plait.integrations.transformers import enable
+from serving_example import CONFIGS, layers
+from transformers_models import build, left_padded, logits_in_pieces
+
+OPERATIONS = [
+    name
+    for name in plait.__all__
+    if inspect.isfunction(op := getattr(plait, name))
+    and op.__module__ != "plait._plan"
+    and name != "log_shape"
+]
+
+
+@dataclasses.dataclass
+class Seen:
+    planned: set = dataclasses.field(default_factory=set)
+    #: What the planner says that calls like those can need.
+    listed: set = dataclasses.field(default_factory=set)
+
+
+def watch(monkeypatch, run):
+    """Notes the kernels for sm_90 of each call from now on."""
+    seen = Seen()
+
+    def watched(op):
+        def call(*args, **kwargs):
+            with instead_of_running("list", "sm_90"):
+                unwritten = op(*args, **kwargs)
+            seen.listed.update(library.last_kernels())
+            seen.planned.add(plait.explain(op, *args, target="sm_90", **kwargs).kernel)
+            return op(*args, **kwargs) if run else unwritten
+
+        return call
+
+    for name in OPERATIONS:
+        monkeypatch.setattr(plait, name, watched(getattr(plait, name)))
+    return seen
+
+
+def listed(capsys, model, *options):
+    assert main(["precompile", "--model", str(model), "--arch", "sm_90", "--list", *options]) == 0
+    return set(capsys.readouterr().out.splitlines())
+
+
+def sweep(stack):
+    """Passes of many sizes. No tensor is written, so they cost nothing."""
+
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.int32)
+
+    def run(tokens, rows, **fields):
+        batch = layers.Batch(tokens, zeros(rows), zeros(rows, 600), zeros(rows), **fields)
+        for block in stack.blocks:
+            block(stack.embedding[tokens], batch)
+
+    drafts = stack.setup.drafts
+    for rows in [*range(1, 10), 13, 16, 17, 33, 64, 99, 100, 132, 256, 1000]:
+        run(zeros(rows, 1 + drafts), rows, accepted=zeros(rows) if drafts else None)
+    for tokens in [1, 2, 3, 9, 33, 64, 65, 511, 512, 1500, 2048, 4096, 8192, 20000]:
+        for rows in (rows for rows in (1, 2, 5, 40, 200) if rows <= tokens):
+            run(zeros(tokens), rows, offsets=zeros(rows + 1), resumed=zeros(rows) > 0)
+
+
+@pytest.mark.parametrize(
+    ("config", "tp", "drafts", "cache", "invariant"),
+    [
+        ("nemotron-3-nano", 1, 0, None, False),
+        ("nemotron-3-nano", 8, 3, "fp8", False),
+        ("qwen3.5-35b", 1, 0, None, True),
+        ("qwen3.5-35b", 4, 15, None, False),
+        ({"model_type": "falcon_h1", "mamba_d_ssm": 3072, "mamba_n_heads": 24}, 2, 0, None, False),
+        ({"model_type": "bailing_hybrid", "dtype": "float16"}, 1, 1, None, False),
+    ],
+    ids=str,
+)
+def test_the_list_is_what_the_serving_loop_can_need(
+    config, tp, drafts, cache, invariant, tmp_path, monkeypatch, capsys, request
+):
+    file = CONFIGS / f"{config}.json"
+    if isinstance(config, dict):
+        (file := tmp_path / "config.json").write_text(json.dumps(config))
+    request.addfinalizer(lambda: plait.set_batch_invariant(False))
+    plait.set_batch_invariant(invariant)
+    options = ["--tp", str(tp), "--drafts", str(drafts), *(["--cache", cache] if cache else [])]
+    kernels = listed(capsys, file, *options)
+
+    model = read_model(file, tp)
+    blocks = tuple({*model.blocks} - {"mlp"})
+    model = dataclasses.replace(model, hidden_size=8, vocab_size=1, blocks=blocks)
+    monkeypatch.setattr(layers, "linear", lambda x, w: x.new_empty(*x.shape[:-1], len(w)))
+    seen = watch(monkeypatch, run=False)
+    sweep(layers.Stack(layers.Setup(model, torch.device("cpu"), 3, 4, drafts, cache)))
+    assert len(seen.planned) > 5 and seen.planned <= kernels
+    assert seen.listed == kernels
+
+
+@pytest.mark.parametrize(
+    "family", ["nemotron_h", "bamba", "falcon_h1_norm_first", "falcon_h1_no_norm", "qwen3_next"]
+)
+@torch.no_grad()
+def test_the_list_is_what_transformers_can_need(family, tmp_path, monkeypatch, capsys):
+    model = build(family).to(BF16)
+    model.config.save_pretrained(tmp_path)
+    kernels = listed(capsys, tmp_path, "--caller", "transformers")
+    enable(model)
+    seen = watch(monkeypatch, run=True)
+    for lengths in ([9], [9, 7, 8]):
+        tokens, mask = left_padded(lengths)
+        model(tokens, attention_mask=mask, use_cache=False)
+        logits_in_pieces(model, tokens, mask, [5, 8, 9])
+        model.generate(tokens, attention_mask=mask, max_new_tokens=3)
+    assert seen.planned <= kernels and seen.listed == kernels
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--arch sm_70", "target is 'sm_70'; expected"),
+        ("--tp 3", "small-mamba2.json: mamba_num_heads is 4; expected a multiple of --tp"),
+        ("--caller vllm", "--caller vllm needs --state"),
+        ("--caller sglang --cache fp8", "--cache does not apply to --caller sglang"),
+        ("--caller transformers --drafts 2", "--drafts does not apply to --caller transformers"),
+    ],
+)
+def test_refusals(options, message, capsys):
+    model = ["--model", str(CONFIGS / "small-mamba2.json"), "--arch", "sm_90"]
+    assert main(["precompile", *model, *options.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_it_fills_the_cache_once_and_shows_progress(tmp_path, monkeypatch, capsys):
+    # Those of the model's calls that compile quickest.
+    quick = plait.reset_states, plait.gated_rms_norm, plait.append_kv
+    calls_of = _precompile.calls_of
+    monkeypatch.setattr(
+        _precompile, "calls_of", lambda *given: [c for c in calls_of(*given) if c.func in quick]
+    )
+    monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path))
+    command = ["precompile", "--model", str(CONFIGS / "small-delta.json"), "--arch", "sm_90"]
+    for new in (4, 0):
+        assert main(command) == 0
+        printed = capsys.readouterr()
+        assert printed.out == f"4 kernels for sm_90 are in {tmp_path}; {new} are new\n"
+        assert "[4/4]" in printed.err and len([*tmp_path.glob("*/*.kernel")]) == 4
+    monkeypatch.setenv("PLAIT_CACHE_DIR", str(next(tmp_path.glob("*/*.kernel"))))
+    assert main(command) == 1
+    assert "cannot write the kernel cache" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_read_only_cache_serves_with_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path))
+    config = str(CONFIGS / "small-mamba2.json")
+    arch = "sm_{}{}".format(*torch.cuda.get_device_capability())
+    assert main(["precompile", "--model", config, "--arch", arch]) == 0
+    files = sorted(tmp_path.rglob("*"))
+    for path in (*files, tmp_path):
+        path.chmod(0o555)
+    source = f"""
+        from serving_example import loop
+        for requests in ("1", "30"):
+            loop.main(["--model", {config!r}, "--requests", requests])
+        try:
+            loop.main(["--model", {config!r}, "--drafts", "2"])
+        except RuntimeError as error:
+            print(error)
+    """
+    output = run_python(source, PLAIT_NVRTC="/no/libnvrtc.so")
+    assert output.count(" s on cuda") == 2 and sorted(tmp_path.rglob("*")) == files
+    assert "the kernel cache has no usable mamba2_layer::fused{" in output
+    assert "NVRTC is missing" in output
