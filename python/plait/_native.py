@@ -24,23 +24,22 @@ for _root in (_nvidia and _nvidia.submodule_search_locations) or ():
 def library_for(result: Tensor, *operands: Tensor | None) -> Any:
     """The library, or while PyTorch traces, the same functions as operators that it can record.
 
-    If one of `operands` needs a gradient, a backward pass through `result` will raise.
+    If one of `operands` needs a gradient, a backward pass through what the call writes will raise.
     """
     torch = sys.modules.get("torch")
     if torch is None:
         return library
-    if torch.is_grad_enabled():
-        for operand in operands:
-            if operand is not None and getattr(operand, "requires_grad", False):
-                from plait.torch_ops import _refuse_gradient
-
-                _refuse_gradient(result, operands)
-                break
     # That flag is the whole process's, so another thread's NumPy call may see it.
     if torch.compiler.is_compiling() and isinstance(result, torch.Tensor):
         from plait.torch_ops import _operators
 
         return _operators
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if operand is not None and getattr(operand, "requires_grad", False):
+                from plait.torch_ops import _guarded
+
+                return _guarded
     return library
 
 

@@ -58,13 +58,27 @@ _definitions = torch.library.Library("plait", "DEF")
 
 
 def _binding_arguments(operation: Callable[..., Any]) -> dict[str, object]:
-    """What `operation` hands the binding, in order, seen by running it on its parameters' names."""
+    """The names and annotations of what `operation` hands the binding, in the binding's order.
+
+    Only the function's body states that order. So that no second list can drift from it, a copy of
+    the function runs with each parameter set to its own name, on a library that only takes notes.
+    """
     parameters = inspect.signature(operation).parameters
     names: list[str] = []
-    listener = types.SimpleNamespace(**{operation.__name__: lambda *given: names.extend(given)})
-    stand_in = types.FunctionType(operation.__code__, {"library_for": lambda *_: listener})
-    stand_in(**{name: name for name in parameters})
+    recorder = types.SimpleNamespace(**{operation.__name__: lambda *given: names.extend(given)})
+    copy = types.FunctionType(operation.__code__, {"library_for": lambda *_: recorder})
+    copy(**{name: name for name in parameters})
     return {name: parameters[name].annotation for name in names}
+
+
+def _need_gradients(values: Sequence[Any]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
+
+
+def _refuse_gradients(values: Sequence[Any]) -> None:
+    """A graph cannot wait for the backward pass to raise: compiling traces that pass too."""
+    if torch.is_grad_enabled() and _need_gradients(values):
+        raise RuntimeError(_NO_GRADIENT)
 
 
 def _define(operation: Callable[..., Any]) -> Callable[..., None]:
@@ -76,6 +90,7 @@ def _define(operation: Callable[..., Any]) -> Callable[..., None]:
     schema += [f"float {names[i]}_number" for i in scales]
 
     def run(*given: Any) -> None:
+        _refuse_gradients(given)
         values = list(given[: len(names)])
         for i, number in zip(scales, given[len(names) :], strict=True):
             if values[i] is None:
@@ -91,6 +106,7 @@ def _define(operation: Callable[..., Any]) -> Callable[..., None]:
     operator = getattr(torch.ops.plait, name).default
 
     def call(*given: Any) -> None:
+        _refuse_gradients(given)
         values, numbers = list(given), []
         for i in scales:
             is_tensor = isinstance(given[i], torch.Tensor)
@@ -101,26 +117,39 @@ def _define(operation: Callable[..., Any]) -> Callable[..., None]:
     return call
 
 
-_operators = types.SimpleNamespace(**{op.__name__: _define(op) for op in _OPERATIONS})
-
-
 class _NoGradient(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, result: Tensor, *_: Tensor) -> Tensor:
-        context.mark_dirty(result)
-        return result
+    def forward(context: Any, written: Tensor, *_: Tensor) -> Tensor:
+        context.mark_dirty(written)
+        return written
 
     @staticmethod
     def backward(context: Any, *_: Tensor) -> NoReturn:
         raise RuntimeError(_NO_GRADIENT)
 
 
-def _refuse_gradient(result: Tensor, operands: Sequence[Tensor | None]) -> None:
-    """Makes a backward pass through `result` raise. Compiling would trace that pass now."""
-    if torch.compiler.is_compiling():
-        raise RuntimeError(_NO_GRADIENT)
-    if isinstance(result, torch.Tensor):
-        try:
-            _NoGradient.apply(result, *operands)
-        except RuntimeError as error:  # Autograd lets no one write it, such as a leaf.
-            raise RuntimeError(_NO_GRADIENT) from error
+def _guard(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """Its binding, made so that a backward pass through anything that it writes raises."""
+    native = getattr(library, operation.__name__)
+    results = [
+        i
+        for i, kind in enumerate(_binding_arguments(operation).values())
+        if kind in (Written, Written | None)
+    ]
+
+    def call(*given: Any) -> Any:
+        sources = _need_gradients(given)
+        for i in results:
+            if isinstance(given[i], torch.Tensor) and given[i].is_floating_point():
+                try:
+                    _NoGradient.apply(given[i], *sources)
+                except RuntimeError as error:  # Autograd lets no one write it, such as a leaf.
+                    raise RuntimeError(_NO_GRADIENT) from error
+        return native(*given)
+
+    return call
+
+
+#: What `library_for` returns in place of the binding: while tracing, and with gradients on.
+_operators = types.SimpleNamespace(**{op.__name__: _define(op) for op in _OPERATIONS})
+_guarded = types.SimpleNamespace(**{op.__name__: _guard(op) for op in _OPERATIONS})
