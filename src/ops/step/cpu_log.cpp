@@ -57,7 +57,7 @@ void CpuLog::enter(int sequence, i64 slot, int head, int channel, int rows) {
   in_group_ = head % c_.heads_per_group;
   log_ = p_.log.at(slot, head / c_.heads_per_group);
   u32 word = 0;
-  std::memcpy(&word, log_ + layout_.value_at(in_group_, channel), sizeof word);
+  std::memcpy(&word, log_ + layout_.cursor_at(in_group_, channel), sizeof word);
   cursor_ = Cursor::of(word, c_.log,
                        c_.accepted ? accepted_drafts(c_.path, p_.accepted, p_.path, sequence) : 0);
 
@@ -123,11 +123,16 @@ void CpuLog::fold() {
   });
 }
 
+void CpuLog::store_cursors(u32 word) const {
+  for (int row = 0; row < rows_; row += cursor_rows)
+    std::memcpy(log_ + layout_.cursor_at(in_group_, channel_ + row), &word, sizeof word);
+}
+
 void CpuLog::flush(int sequence, i64 slot, int head) {
   for (int channel = 0; channel < c_.head_dim; channel += CpuRows::max_rows) {
     enter(sequence, slot, head, channel, lesser(c_.head_dim - channel, CpuRows::max_rows));
     if (count_ > 0) fold();
-    std::memset(log_ + layout_.value_at(in_group_, channel), 0, 4L * rows_);
+    store_cursors(0);
   }
 }
 
@@ -184,9 +189,7 @@ void CpuLog::append(const CpuRows& work) const {
     cpu::narrow(c_.input, kept_[t].value, round_up(c_.dstate, size == 4 ? 4 : 8),
                 entry + layout_.vector_at(next.side), size);
   }
-  const u32 word = next.word(work.count, paths_[work.count - 1]);
-  for (i64 row = 0; row < work.rows; ++row)
-    std::memcpy(log_ + values + 4 * row, &word, sizeof word);
+  store_cursors(next.word(work.count, paths_[work.count - 1]));
 }
 
 void CpuLog::step(const CpuPlace& at, i64 slot, bool recalls, CpuRows& work) {

@@ -31,6 +31,7 @@ class CpuLog {
   void to_strip_order(CpuVector& vector) const;
   float dot(const CpuVector& a, const CpuVector& b) const;
   void fold();
+  void store_cursors(u32 word) const;
   void prepare_probes(const CpuRows& work);
   void run_through(CpuRows& work);
   void append(const CpuRows& work) const;

@@ -31,6 +31,10 @@ template <auto c, class Rule, class Ends, class P>
 class DeferredStep {
   static constexpr int probes = Rule::probes;
   static constexpr LogLayout layout = c.log_layout();
+  static constexpr int vector_quads = layout.vector_bytes() / (4 * size_of(c.input));
+  static constexpr int turns = ceil_div(vector_quads, entry_lanes);
+  /// Tokens that go side by side, with no branch between them, whether or not they all exist.
+  static constexpr int together = lesser(c.tokens, 4);
 
  public:
   using Memory = DeferredMemory<c, Rule, Ends>;
@@ -59,6 +63,8 @@ class DeferredStep {
   }
 
  private:
+  PLAIT_INLINE int token_bound() const { return c.tokens == together ? together : count_; }
+
   // A bit for the token and each of its ancestors.
   PLAIT_INLINE u32 path_of(int token) const {
     return c.tree ? ancestors_of(staged_.routes, token) | 1U << token : (2U << token) - 1;
@@ -83,7 +89,7 @@ class DeferredStep {
     constexpr int batch = clamped(room, 1, c.tokens);
     constexpr int vectors = batch * probes;
 #pragma unroll 1
-    for (int first = 0; first < lesser(count_, c.tokens); first += batch) {
+    for (int first = 0; first < (batch == c.tokens ? batch : count_); first += batch) {
       float sums[vectors * c.rows] = {};
 #pragma unroll
       for (int k = 0; k < c.chunks_per_lane(); ++k) add_chunks<vectors>(tile, k, first, sums);
@@ -132,47 +138,57 @@ class DeferredStep {
 
   // A team takes a logged entry, or after those one of the step's tokens, which it also appends.
   PLAIT_INLINE void score() {
-    constexpr int quads = layout.vector_bytes() / (4 * size_of(c.input));
-    constexpr int turns = ceil_div(quads, entry_lanes);
     const int span = log_.cursor().span;
-    const auto quad_at = [](int turn) { return turn * entry_lanes + lane_id() % entry_lanes; };
-    const auto exists = [&](int turn) { return quads % entry_lanes == 0 || quad_at(turn) < quads; };
 #pragma unroll 1
     for (int first = warp_id() * (warp_size / entry_lanes); first < span + count_;
          first += c.threads() / entry_lanes) {
       const int entry = first + lane_id() / entry_lanes;
       const int own = entry - span;
       Quad vector[turns] = {};
-#pragma unroll
-      for (int turn = 0; turn < turns; ++turn) {
-        if (!exists(turn) || own >= count_) continue;
-        vector[turn] = own < 0 ? logged_vector(entry, quad_at(turn))
-                               : staged_.vectors[c.tokens == 1 ? 0 : own][0].quad(quad_at(turn));
-        if (own >= 0 && block_.first_tile == 0) append_vector(own, quad_at(turn), vector[turn]);
-      }
-#pragma unroll 4
-      for (int token = 0; token < lesser(count_, c.tokens); ++token) {
-        const u32 between =
-            c.per_channel_log ? path_of(token) >> greater(own + 1, 0) << greater(own + 1, 0) : 0;
-        float sums[2 * probes - 1] = {};
-#pragma unroll
-        for (int turn = 0; turn < turns; ++turn) {
-          if (!exists(turn)) continue;
-#pragma unroll
-          for (int which = 0; which < probes; ++which) {
-            const Quad with = probe(token, which, quad_at(turn), between);
-            sums[which] = with.dot(vector[turn], sums[which]);
-            if (probes > 1 && which == 0)
-              sums[2 * probes - 2] = with.dot(with, sums[2 * probes - 2]);
-          }
-        }
-        team_sums<entry_lanes>(sums, [&](int which, float sum) {
-          if (which < probes && own < count_)
-            memory_.scores[token][which][own < 0 ? entry : c.log + own] = sum;
-          if (which == probes && own == token) memory_.scores[token][0][c.log + c.tokens] = sum;
-        });
-      }
+      for_quads([&](int turn, int quad) {
+        if (own >= count_) return;
+        vector[turn] = own < 0 ? logged_vector(entry, quad)
+                               : staged_.vectors[c.tokens == 1 ? 0 : own][0].quad(quad);
+        if (own >= 0 && block_.first_tile == 0) append_vector(own, quad, vector[turn]);
+      });
+#pragma unroll 1
+      for (int token = 0; token < token_bound(); token += together)
+        score_tokens(token, own, own < 0 ? entry : c.log + own, vector);
     }
+  }
+
+  // Of the lane's share of a vector.
+  template <class Visit>
+  static PLAIT_INLINE void for_quads(Visit visit) {
+#pragma unroll
+    for (int turn = 0; turn < turns; ++turn) {
+      const int quad = turn * entry_lanes + lane_id() % entry_lanes;
+      if (vector_quads % entry_lanes == 0 || quad < vector_quads) visit(turn, quad);
+    }
+  }
+
+  PLAIT_INLINE void score_tokens(int first, int own, int column, const Quad (&vector)[turns]) {
+    constexpr int each = 2 * probes - 1;  // With two probes, the last is the first one's square.
+    const int later = greater(own + 1, 0);
+    float sums[together * each] = {};
+    for_quads([&](int turn, int quad) {
+#pragma unroll
+      for (int i = 0; i < together * probes; ++i) {
+        const int token = first + i / probes;
+        const u32 between =
+            c.per_channel_log ? path_of(lesser(token, count_ - 1)) >> later << later : 0;
+        const Quad with = probe(token, i % probes, quad, between);
+        float* sum = sums + i / probes * each;
+        sum[i % probes] = with.dot(vector[turn], sum[i % probes]);
+        if (probes > 1 && i % probes == 0) sum[each - 1] = with.dot(with, sum[each - 1]);
+      }
+    });
+    team_sums<entry_lanes>(sums, [&](u32 i, float sum) {
+      const auto token = static_cast<int>(first + i / each);
+      const u32 which = i % each;
+      if (which < probes && own < count_) memory_.scores[token][which][column] = sum;
+      if (which == probes && own == token) memory_.scores[token][0][c.log + c.tokens] = sum;
+    });
   }
 
   PLAIT_INLINE Quad logged_vector(int entry, int quad) const {
@@ -214,8 +230,7 @@ class DeferredStep {
             appended(token, layout.decay_at(next_.side, log_.head_of(place))),
             staged_.rows[token][row].decay);
       }
-      if (token == count_ - 1)
-        store_bits<DType::int32>(log_.at(log_.value_at(place)), next_.word(count_, path_of(token)));
+      if (token == count_ - 1) log_.store_cursor(place, next_.word(count_, path_of(token)));
     }
     if constexpr (c.per_channel_log) append_channel_decays();
   }
@@ -243,7 +258,7 @@ class DeferredStep {
     const auto decay_of = [&](int t) { return c.per_channel_log ? 1 : staged_.rows[t][row].decay; };
     const auto own = staged_.rows[token][row];
 #pragma unroll 4
-    for (int t = 0; t < lesser(count_, c.tokens); ++t) {
+    for (int t = 0; t < token_bound(); ++t) {
       // By now token t has taken all its ancestors.
       const float written = Rule::written(own, __fmul_rn(sums[probes - 1], decay_of(token)),
                                           scores[probes - 1][c.log + token]);

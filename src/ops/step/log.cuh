@@ -23,7 +23,7 @@ struct LogMemory {
 template <auto c>
 class Log {
   static constexpr LogLayout layout = c.log_layout();
-  static_assert(c.tile_rows() % 4 == 0);
+  static_assert(c.tile_rows() % cursor_rows == 0);
 
  public:
   PLAIT_INLINE Log(const Block<c>& block, LogMemory<c>& memory) : block_(block), memory_(memory) {}
@@ -31,7 +31,8 @@ class Log {
   /// Starts reading the cursor, and if `eager` every entry, live or not.
   PLAIT_INLINE void request(const Params& p, i64 slot, u32 accepted) {
     first_ = p.log.at(slot, block_.group);
-    word_ = load_bits<DType::int32>(first_ + value_at(block_.place(0)));
+    word_ = load_bits<DType::int32>(
+        first_ + layout.cursor_at(head_of(block_.place(0)), block_.place(0).channel));
     accepted_ = accepted;
     if (!c.eager) return;
     fetch_values(c.log);
@@ -78,6 +79,12 @@ class Log {
   }
   PLAIT_INLINE int value_at(const Place& place) const {
     return layout.value_at(head_of(place), place.channel);
+  }
+
+  /// Call it for each of the block's rows.
+  PLAIT_INLINE void store_cursor(const Place& place, u32 word) const {
+    if (place.channel % cursor_rows == 0)
+      store_bits<DType::int32>(at(layout.cursor_at(head_of(place), place.channel)), word);
   }
 
   PLAIT_INLINE float value(int entry, int row) const { return memory_.values[entry][row]; }

@@ -7,9 +7,9 @@
 // A value is dt * x, or the delta rule's corrected v times the scale of k. A vector is B, or k as
 // it came. A step appends its tokens, but if they do not fit it first folds the log into the base.
 //
-// Blocks never wait for each other. Each row has a cursor of its own, and all of a slot's are
-// equal, so no block reads one that another moves. Vectors and decays serve several blocks, so they
-// have two sides: a fold reads one while the new tokens go to the other.
+// Blocks never wait for each other. Every four rows have a cursor of their own, and all of a slot's
+// are equal, so no block reads one that another moves. Vectors and decays serve several blocks, so
+// they have two sides: a fold reads one while the new tokens go to the other.
 #pragma once
 
 #include "core/base.h"
@@ -17,9 +17,9 @@
 namespace plait::step {
 
 inline constexpr int max_log = 16;
+inline constexpr int cursor_rows = 4;
 
-/// The bytes of one group's entry. The first entry's place has the cursors, where the values would
-/// be.
+/// The bytes of one group's entry. The first entry's place has the cursors.
 struct LogLayout {
   int heads, head_dim, dstate, element_bytes;
   bool per_channel;
@@ -27,7 +27,11 @@ struct LogLayout {
   constexpr int vector_bytes() const { return round_up(dstate * element_bytes, 16); }
   constexpr int head_decays() const { return per_channel ? dstate : 1; }
   constexpr int value_at(int head, int channel) const {
-    return 4 * (head * round_up(head_dim, 4) + channel);
+    return 4 * (head * round_up(head_dim, cursor_rows) + channel);
+  }
+  /// `channel` is a multiple of `cursor_rows`.
+  constexpr int cursor_at(int head, int channel) const {
+    return head * round_up(head_dim, cursor_rows) + channel;
   }
   constexpr int vector_at(int side) const { return value_at(heads, 0) + side * vector_bytes(); }
   constexpr int decay_at(int side, int head) const {

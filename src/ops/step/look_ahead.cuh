@@ -35,7 +35,9 @@ class LookAhead {
                       place.rows * c.row_bytes());
       }
       ends.look_ahead(p, block_, slot);
-      if (takes(cursors)) bulk_prefetch(p.log.at(slot, block_.group), layout.vector_at(0));
+      if (takes(cursors))
+        bulk_prefetch(p.log.at(slot, block_.group),
+                      round_up(layout.cursor_at(layout.heads, 0), 16));
       if (takes(entries)) {
         log_ = p.log.at(slot, block_.group);
         word_ = load_bits<DType::int32>(log_);

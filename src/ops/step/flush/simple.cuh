@@ -28,7 +28,7 @@ PLAIT_INLINE void simple(const Params& p) {
 
   for (int row = thread_id(); row < c.block_rows(); row += c.threads()) {
     const step::Place place = block.place(row);
-    if (place.rows > 0) store_bits<DType::int32>(log.at(log.value_at(place)), 0);
+    if (place.rows > 0) log.store_cursor(place, 0);
   }
   if (empty) return;
   if constexpr (c.per_channel_log) log.accumulate_decays();
