@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import torch
 import transformers
@@ -113,8 +114,8 @@ def build(family, **changes):
 _built = functools.cache(build)
 
 
-def model_of(family, device="cpu", dtype=torch.float32):
-    return copy.deepcopy(_built(family)).to(device, dtype)
+def model_of(family, dtype=torch.float32):
+    return copy.deepcopy(_built(family)).to(dtype)
 
 
 def _convolved(m, x):
@@ -175,14 +176,14 @@ def float64_logits(model, tokens, mask):
     model.set_experts_implementation("eager")
     for layer in recurrent_layers(model).values():
         layer.forward = functools.partial(_float64_forward, layer)
-    rows = (row[kept == 1][None] for row, kept in zip(tokens.cpu(), mask.cpu(), strict=True))
+    rows = (row[kept == 1][None] for row, kept in zip(tokens, mask, strict=True))
     return torch.cat([model(row, use_cache=False).logits[0].double() for row in rows])
 
 
-def left_padded(lengths, device="cpu"):
+def left_padded(lengths):
     """Tokens and their mask."""
     mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
-    return (torch.randint(2, VOCABULARY, mask.shape) * mask).to(device), mask.to(device)
+    return torch.randint(2, VOCABULARY, mask.shape) * mask, mask
 
 
 def new_cache(model):
@@ -191,15 +192,16 @@ def new_cache(model):
 
 def feed(model, cache, tokens, mask, start, end):
     """The logits of tokens `start` to `end`, after a cache of those before."""
+    tokens, mask = tokens.to(model.device), mask.to(model.device)
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     return model(
         tokens[:, start:end], attention_mask=mask[:, :end], position_ids=positions[:, start:end],
-        cache=cache, use_cache=True,
-    ).logits  # fmt: skip
+        cache=cache, use_cache=cache is not None,
+    ).logits.cpu()  # fmt: skip
 
 
 def logits_in_pieces(model, tokens, mask, ends):
     """Of the tokens that are not padding, from one cached call for each piece."""
     cache = new_cache(model)
-    pieces = [feed(model, cache, tokens, mask, *span) for span in zip([0, *ends], ends)]  # noqa: B905
-    return torch.cat(pieces, 1)[mask == 1].cpu()
+    pieces = [feed(model, cache, tokens, mask, *span) for span in itertools.pairwise([0, *ends])]
+    return torch.cat(pieces, 1)[mask == 1]

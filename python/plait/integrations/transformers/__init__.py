@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import re
 import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -17,19 +18,16 @@ __all__ = ["Report", "disable", "enable"]
 _RELEASES = ("5.26", "5.27")
 
 #: By full name: a subclass, or a checkpoint's own class of the same name, may compute otherwise.
-_LAYERS: dict[str, type[Layer]] = {
-    f"transformers.models.{family}.modeling_{family}.{name}": layer
-    for family, name, layer in [
-        ("mamba2", "Mamba2Mixer", Mamba2),
-        ("nemotron_h", "NemotronHMamba2Mixer", Mamba2),
-        ("granitemoehybrid", "GraniteMoeHybridMambaLayer", Mamba2),
-        ("bamba", "BambaMixer", Mamba2),
-        ("zamba2", "Zamba2MambaMixer", Mamba2),
-        ("falcon_h1", "FalconH1Mixer", FalconH1),
-        ("qwen3_next", "Qwen3NextGatedDeltaNet", Qwen3Next),
-        ("qwen3_5", "Qwen3_5GatedDeltaNet", Qwen3_5),
-        ("qwen3_5_moe", "Qwen3_5MoeGatedDeltaNet", Qwen3_5),
-    ]
+_LAYERS: dict[str, Callable[[torch.nn.Module], Layer]] = {
+    "mamba2.modeling_mamba2.Mamba2Mixer": Mamba2,
+    "nemotron_h.modeling_nemotron_h.NemotronHMamba2Mixer": Mamba2,
+    "granitemoehybrid.modeling_granitemoehybrid.GraniteMoeHybridMambaLayer": Mamba2,
+    "bamba.modeling_bamba.BambaMixer": Mamba2,
+    "zamba2.modeling_zamba2.Zamba2MambaMixer": Mamba2,
+    "falcon_h1.modeling_falcon_h1.FalconH1Mixer": FalconH1,
+    "qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet": Qwen3Next,
+    "qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet": Qwen3_5,
+    "qwen3_5_moe.modeling_qwen3_5_moe.Qwen3_5MoeGatedDeltaNet": Qwen3_5,
 }
 _FAMILIES = (
     "Mamba-2, Nemotron-H, Granite 4 hybrid, Bamba, Zamba2, Falcon-H1, Qwen3-Next and Qwen3.5"
@@ -128,14 +126,15 @@ def _is_routed(module: torch.nn.Module) -> bool:
 
 def _layer_for(module: torch.nn.Module) -> Layer:
     kind = f"{type(module).__module__}.{type(module).__qualname__}"
-    if kind not in _LAYERS:
+    make_layer = _LAYERS.get(kind.removeprefix("transformers.models."))
+    if make_layer is None:
         remote = kind.startswith("transformers_modules.")
         advice = "; load the model without trust_remote_code" if remote else ""
         raise ValueError(f"plait does not know {kind}{advice}")
     forward = getattr(module, _forward_name(module))
     if getattr(forward, "__func__", None) is not type(module).forward and not _is_routed(module):
         raise ValueError("something else has replaced its forward")
-    return _LAYERS[kind](module)
+    return make_layer(module)
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -20,6 +20,9 @@ _MOST_CHECKPOINTS = 256
 class Layer(abc.ABC):
     """Stands in for a module's forward. It keeps no tensor, so the module may move or reload."""
 
+    #: Whether the family also zeroes the convolution's output at the padding.
+    masks_convolution = False
+
     def __init__(self, module: torch.nn.Module) -> None:
         self.module: Any = module
 
@@ -64,7 +67,7 @@ class Layer(abc.ABC):
             self._refuse_gradients(hidden_states)
         batch, length, _ = hidden_states.shape
         cache = kwargs.get("cache_params", cache)
-        entry = None if cache is None else self._entry(cache, batch)
+        entry: Entry = None if cache is None else self._entry(cache, batch)
         offsets = _packed_offsets(kwargs, entry)
         padding = None if attention_mask is None else (attention_mask == 0)[..., None]
         projections = self.project(hidden_states, padding)
@@ -158,7 +161,7 @@ class Layer(abc.ABC):
                 options |= self._checkpoints(batch, length, entry.recurrent_states_to_keep)
             else:
                 options["final_states"] = self.swap_order(entry.recurrent_states[0])
-        if padding is not None:
+        if padding is not None and self.masks_convolution:
             mixed.masked_fill_(padding.flatten(0, 1), 0)
 
         y = self.scan(mixed, z, tuple(gates), **options)

@@ -9,6 +9,8 @@ from plait.integrations.transformers._layer import Layer, Tensors
 
 
 class Mamba2(Layer):
+    masks_convolution = True
+
     def project(self, hidden_states: torch.Tensor, padding: torch.Tensor | None) -> Tensors:
         projection = self._in_proj(hidden_states)
         # Masking the input instead would leave the projection's bias in the convolution's window.

@@ -1,0 +1,194 @@
+"""Times `generate` on stock transformers and on plait, with real sizes and random weights."""
+
+import argparse
+import itertools
+import statistics
+import sys
+import time
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+from plait.bench.reference import relative_error
+from plait.bench.shapes import DTYPES
+from plait.integrations.transformers import disable, enable
+
+_RECURRENT, _ATTENTION = "linear_attention", "full_attention"
+_QWEN = {
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+}
+
+#: The small models are whole. The large keep one period of their layers, and the same share of
+#: their vocabulary, so that the output projection weighs what it does in the whole model.
+MODELS: dict[str, dict[str, Any]] = {
+    "granite-4-350m": {
+        "model_type": "granitemoehybrid", "hidden_size": 768, "vocab_size": 100352,
+        "num_hidden_layers": 32, "layer_types": ([_RECURRENT] * 7 + [_ATTENTION]) * 4,
+        "mamba_n_heads": 48, "mamba_d_state": 128, "mamba_n_groups": 1, "mamba_chunk_size": 256,
+        "num_attention_heads": 12, "num_key_value_heads": 4, "position_embedding_type": "nope",
+        "num_local_experts": 0, "shared_intermediate_size": 2048, "tie_word_embeddings": True,
+    },
+    "qwen3.5-0.8b": _QWEN | {
+        "model_type": "qwen3_5_text", "hidden_size": 1024, "vocab_size": 248320,
+        "num_hidden_layers": 24, "linear_num_value_heads": 16, "num_attention_heads": 8,
+        "intermediate_size": 3584, "tie_word_embeddings": True,
+    },
+    "nemotron-3-nano": {
+        "model_type": "nemotron_h", "hidden_size": 2688, "vocab_size": 17664,
+        "hybrid_override_pattern": "MEMEM*E", "chunk_size": 128,
+        "mamba_num_heads": 64, "mamba_head_dim": 64, "ssm_state_size": 128, "n_groups": 8,
+        "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128,
+        "n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    },
+    "qwen3.5-35b": _QWEN | {
+        "model_type": "qwen3_5_moe_text", "hidden_size": 2048, "vocab_size": 24832,
+        "num_hidden_layers": 4, "linear_num_value_heads": 32, "num_attention_heads": 16,
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+}  # fmt: skip
+
+#: For each device, the default models, and workloads as batch x prompt tokens + new tokens.
+DEFAULTS = {
+    "cpu": (["granite-4-350m", "qwen3.5-0.8b"], ["1x128+32", "1x1024+32", "8x128+32"]),
+    "cuda": (["nemotron-3-nano", "qwen3.5-35b"], ["1x8192+64", "16x512+64"]),
+}
+PEERS = ("causal_conv1d", "fla", "mamba_ssm")
+SIDES: dict[str, Callable[[Any], object]] = {"stock": disable, "plait": enable}
+#: Of the prompt's last logits. In bf16 both sides round at every layer, and may pick other experts.
+MOST_DIFFERENCE = 0.2
+
+
+def workload(text: str) -> tuple[int, ...]:
+    batch, prompt, new = sizes = tuple(map(int, text.replace("+", "x").split("x")))
+    if min(batch, prompt, new - 1) < 1:
+        raise ValueError(text)
+    return sizes
+
+
+def build(name: str, device: str, dtype: torch.dtype) -> Any:
+    config = transformers.AutoConfig.for_model(**MODELS[name], eos_token_id=None, pad_token_id=0)
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def generate(
+    model: Any, prompts: torch.Tensor, new: int, clock: Callable[[], float]
+) -> tuple[list[float], torch.Tensor]:
+    """The seconds to the first token, for each later one and in all; and the first's logits."""
+    first: list[Any] = []
+
+    def note_first(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        if not first:
+            first.extend((clock(), logits.clone()))
+        return logits
+
+    start = clock()
+    model.generate(
+        prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=new, do_sample=False,
+        logits_processor=[note_first],
+    )  # fmt: skip
+    end = clock()
+    return [first[0] - start, (end - first[0]) / (new - 1), end - start], first[1]
+
+
+def peers_called(model: Any) -> list[str]:
+    """Seen, since transformers falls back to PyTorch when one of them fails to import."""
+    packages: set[str] = set()
+
+    def note(frame: types.FrameType, *_: object) -> None:
+        packages.add(str(frame.f_globals.get("__name__")).partition(".")[0])
+
+    prompts = torch.ones(1, 8, dtype=torch.long, device=model.device)
+    generate(model, prompts, 2, time.perf_counter)  # Imports and compiles, which are slow watched.
+    sys.setprofile(note)
+    try:
+        generate(model, prompts, 2, time.perf_counter)
+    finally:
+        sys.setprofile(None)
+    return [peer for peer in PEERS if peer in packages]
+
+
+def compare(model: Any, sizes: tuple[int, ...], rounds: int, clock: Callable[[], float]) -> str:
+    """A row of the table. The sides take turns on one model, so that a busy spell hits both."""
+    batch, prompt, new = sizes
+    prompts = torch.randint(1, model.config.vocab_size, (batch, prompt), device=model.device)
+    logits = {}
+    for side, switch in SIDES.items():
+        switch(model)
+        _, logits[side] = generate(model, prompts, 2, clock)
+    difference = relative_error(logits["plait"], logits["stock"].double())
+    if not difference < MOST_DIFFERENCE:
+        sys.exit(f"the logits differ by {difference:.2g}; expected less than {MOST_DIFFERENCE}")
+
+    seconds: dict[str, list[list[float]]] = {side: [] for side in SIDES}
+    for _, (side, switch) in itertools.product(range(rounds), SIDES.items()):
+        switch(model)
+        seconds[side].append(generate(model, prompts, new, clock)[0])
+    stock, ours = (
+        [statistics.median(part) for part in zip(*seconds[side], strict=True)] for side in SIDES
+    )
+    cells = [
+        f"{s * 1e3:,.1f} / {p * 1e3:,.1f} | {s / p:.2f}" for s, p in zip(stock, ours, strict=True)
+    ]
+    return f"| {batch}x{prompt}+{new} | {' | '.join(cells)} | {difference:.1e} |"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--device", choices=DEFAULTS, default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--model", nargs="+", choices=MODELS)
+    parser.add_argument("--workload", nargs="+", type=workload, metavar="BATCHxPROMPT+NEW")
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    parser.add_argument("--rounds", type=int, default=3, help="the median of this many is shown")
+    parser.add_argument(
+        "--cpu-time",
+        action="store_true",
+        help="one thread's CPU time, for a machine that is shared",
+    )
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}; expected at least 1")
+    if options.device == "cuda" and (options.cpu_time or not torch.cuda.is_available()):
+        parser.error("--device cuda needs a GPU, and takes no --cpu-time")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    models, workloads = DEFAULTS[options.device]
+    if options.cpu_time:
+        torch.set_num_threads(1)
+
+    def clock() -> float:
+        if options.device == "cuda":
+            torch.cuda.synchronize()
+        return time.process_time() if options.cpu_time else time.perf_counter()
+
+    on_gpu = options.device == "cuda"
+    where = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} thread(s)"
+    print(f"{where}, {options.dtype}, transformers {transformers.__version__}; ms, stock / plait")
+    for name in options.model or models:
+        model = build(name, options.device, getattr(torch, DTYPES[options.dtype]))
+        kernels = " and ".join(peers_called(model)) or "PyTorch alone"
+        print(f"\n{name}, {model.num_parameters() / 1e6:,.0f}M weights; stock runs on {kernels}\n")
+        print("| Workload | Prefill | Gain | Each step | Gain | In all | Gain | Logits differ by |")
+        print("|---" + "|--:" * 7 + "|")
+        for sizes in options.workload or map(workload, workloads):
+            print(compare(model, sizes, options.rounds, clock), flush=True)
+        del model
+
+
+if __name__ == "__main__":
+    main()
