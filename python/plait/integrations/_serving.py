@@ -1,6 +1,7 @@
 """One rank's share of a recurrent layer, in the form that both serving engines call."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -17,11 +18,13 @@ def refuse_options(variable: str, draft_tokens: int, options: dict[str, object])
     """Raises if the engine was started with one of `options`, or verifies too many tokens."""
     for name, given in options.items():
         if given:
-            raise ValueError(f"plait's plug-in cannot serve {name}; drop it, or unset {variable}")
+            raise ValueError(
+                f"plait's plug-in cannot serve {name}. Change that, or unset {variable}."
+            )
     if draft_tokens > STEP_TOKENS:
         raise ValueError(
             f"a speculative step has {draft_tokens} tokens; plait takes at most {STEP_TOKENS}. "
-            f"Draft fewer, or unset {variable}"
+            f"Draft fewer, or unset {variable}."
         )
 
 
@@ -29,6 +32,11 @@ def random_rounding(beside: torch.Tensor, rounds: int) -> dict[str, Any]:
     """A step's options for the engines' stochastic rounding. Their 0 rounds means the default."""
     seed = torch.randint(2**62, (1,), device=beside.device)
     return {"rand_seed": seed, "philox_rounds": rounds or 10}
+
+
+@functools.cache
+def _has_pdl(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 @dataclasses.dataclass
@@ -107,7 +115,7 @@ class Mamba2(_Layer):
         self._run(
             plait.mamba2_layer_step, self.state, self.conv_state, projection, self.conv_weight,
             self.conv_bias, self.A, D=self.D, dt_bias=self.dt_bias, dt_softplus=True,
-            conv_activation=self.activation, out=out, enable_pdl=True, **options,
+            conv_activation=self.activation, out=out, enable_pdl=_has_pdl(out.device), **options,
         )  # fmt: skip
 
     def prefill(self, projection: torch.Tensor, out: torch.Tensor, **options: Any) -> None:
@@ -157,7 +165,7 @@ class DeltaRule(_Layer):
         self._run(
             plait.gated_delta_rule_layer_step, self.state, self.conv_state, projection,
             self.conv_weight, self.conv_bias, conv_activation=self.activation, out=out,
-            enable_pdl=True, **self._gates(b, a), **options,
+            enable_pdl=_has_pdl(out.device), **self._gates(b, a), **options,
         )  # fmt: skip
 
     def prefill(

@@ -1,6 +1,7 @@
 """What decides whether an engine's plug-in runs. Engines load every installed plug-in."""
 
 import importlib.metadata
+import logging
 import os
 
 
@@ -21,4 +22,8 @@ def switched_on(engine: str, release: str) -> bool:
             f"{variable} is 1, but {engine} is {installed}; plait's plug-in knows {release} only. "
             f"Install {engine.lower()}=={release}, or unset {variable}."
         )
+    # A warning, because an engine may load its plug-ins before it sets up its logging.
+    logging.getLogger(f"{engine.lower()}.plait").warning(
+        "plait's plug-in is on. It takes Mamba-2 and Gated DeltaNet layers, and no others."
+    )
     return True

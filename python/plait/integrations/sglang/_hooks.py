@@ -1,13 +1,16 @@
 """Importing this registers the hooks. A hook has the signature of what it replaces."""
 
 import logging
+import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from sglang.srt.layers.attention.linear.utils import select_verify_intermediate_state_indices
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec, get_spec
+from sglang.srt.runtime_context import get_exec, max_speculative_num_draft_tokens
+from sglang.srt.utils import is_cpu, is_hip, is_npu, is_xpu
 
 from plait.integrations._serving import DeltaRule, Mamba2, Norm, random_rounding, refuse_options
 from plait.integrations.sglang._metadata import checkpoints, parents
@@ -22,6 +25,7 @@ _Hook = TypeVar("_Hook", bound=Callable[..., Any])
 
 def _hook(target: str, kind: Any = HookType.REPLACE) -> Callable[[_Hook], _Hook]:
     def register(function: _Hook) -> _Hook:
+        pkgutil.resolve_name(f"sglang.srt.{target}")  # SGLang would skip a target that it lacks.
         HookRegistry.register(f"sglang.srt.{target}", function, kind)
         return function
 
@@ -41,27 +45,22 @@ def _no(*args: Any, **kwargs: Any) -> bool:
 @_hook(f"{_MAMBA2}.__init__", HookType.BEFORE)
 @_hook(f"{_DELTA_RULE}.__init__", HookType.BEFORE)
 def _check(self: Any, model_runner: Any) -> None:
-    config, drafts = get_exec(), get_spec().speculative_num_draft_tokens or 0
+    config, drafts = get_exec(), max_speculative_num_draft_tokens() or 0
     options = {
         "--enable-linear-replayssm": config.mamba.enable_linear_replayssm,
         "--enable-linear-replayssm-spec": config.mamba.enable_linear_replayssm_spec,
         "--enable-deterministic-inference": config.deterministic.enable_deterministic_inference,
         "--enable-mis": config.features.enable_mis,
-        "ROCm": torch.version.hip,
+        "--enable-nvidia-megakernel": config.kernel.enable_nvidia_megakernel,
+        "full CUDA graphs for prefill": check_cuda_graph_backend(Phase.PREFILL, Backend.FULL),
+        "a model with gdn_round_beta_to_input_dtype": getattr(
+            model_runner.model_config.hf_config, "gdn_round_beta_to_input_dtype", False
+        ),
+        "a platform other than NVIDIA's": is_cpu() or is_hip() or is_npu() or is_xpu(),
     }
     refuse_options("PLAIT_SGLANG", drafts, options)
-    _logger.info(
-        "plait's plug-in is on. It takes Mamba-2 and Gated DeltaNet layers, and no others."
-    )
     if drafts:
         _logger.info("With plait, the pool keeps a whole state and window for each draft token.")
-
-
-def _link_parents(backend: Any, layer_id: int) -> None:
-    """The first layer does it for all. Metadata is made too early: the tree may not exist yet."""
-    m, layers = backend.forward_metadata, backend.state_layer_indices
-    if m.retrieve_next_token is not None and layers[layer_id] == min(layers.values()):
-        m.retrieve_parent_token.copy_(parents(m.retrieve_next_token, m.retrieve_next_sibling))
 
 
 def _prefill_options(m: Any, resumed: Callable[[], torch.Tensor]) -> dict[str, Any]:
@@ -77,9 +76,13 @@ def _prefill_options(m: Any, resumed: Callable[[], torch.Tensor]) -> dict[str, A
 
 
 def _verify_options(
-    m: Any, cache: Any, slots: torch.Tensor, rows: torch.Tensor, tokens: int
+    layer: Any, m: Any, cache: Any, slots: torch.Tensor, rows: torch.Tensor, tokens: int
 ) -> dict[str, Any]:
     tree = m.retrieve_parent_token
+    # The first layer links the tree for all, on each run: a graph's capture reuses the metadata of
+    # its warm-up, and the tree may not exist yet when that is made.
+    if tree is not None and vars(m).setdefault("plait_first_layer", layer) is layer:
+        tree.copy_(parents(m.retrieve_next_token, m.retrieve_next_sibling))
     return {
         "state_batch_indices": slots,
         "disable_state_update": True,
@@ -89,13 +92,6 @@ def _verify_options(
         "cache_steps": tokens,
         "retrieve_parent_token": None if tree is None else tree[: len(slots)],
     }
-
-
-@_hook(f"{_MAMBA2}.forward", HookType.BEFORE)
-def _before_mamba2(
-    self: Any, mixer: Any, hidden_states: Any, output: Any, layer_id: int, *args: Any, **kwargs: Any
-) -> None:
-    _link_parents(self, layer_id)
 
 
 @_hook(f"{_MIXER}.forward")
@@ -129,19 +125,17 @@ def _mamba2(
     if m.num_prefills:
         options = _prefill_options(m, lambda: m.mixed_metadata.has_initial_states)
         layer.prefill(projection[prefills], y[prefills], **options)
-    if m.num_decodes and m.is_target_verify:
-        rows = intermediate_state_indices
-        if rows is None:
-            rows = torch.arange(len(slots), device=slots.device)
-        layer.step(
-            *(tensor[decodes].unflatten(0, (-1, tokens)) for tensor in (projection, y)),
-            **_verify_options(m, layer_cache, slots, rows, tokens),
-        )
-    elif m.num_decodes:
-        options = {"state_batch_indices": slots}
+    if m.num_decodes:
+        tensors, options = [projection[decodes], y[decodes]], {"state_batch_indices": slots}
+        if m.is_target_verify:
+            rows = intermediate_state_indices
+            if rows is None:
+                rows = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
+            tensors = [tensor.unflatten(0, (-1, tokens)) for tensor in tensors]
+            options = _verify_options(self, m, layer_cache, slots, rows, tokens)
         if (config := get_exec().mamba).enable_mamba_cache_stochastic_rounding:
             options |= random_rounding(y, config.mamba_cache_philox_rounds)
-        layer.step(projection[decodes], y[decodes], **options)
+        layer.step(*tensors, **options)
     if decodes.stop < len(y):
         y[decodes.stop :] = 0  # Padding goes on through the model, so it must be finite.
     result, _ = self.out_proj(y if fused else norm(y, projection[:, : y.shape[1]]))
@@ -202,7 +196,6 @@ def _delta_rule_extend(
         options = _prefill_options(m, lambda: forward_batch.extend_prefix_lens > 0)
         _delta_rule(layer, cache).prefill(*tensors, **options)
         return out
-    _link_parents(self, layer.layer_id)
     tokens = forward_batch.spec_info.draft_token_num
     slots = m.mamba_cache_indices[: len(mixed_qkv) // tokens]
     rows = select_verify_intermediate_state_indices(
@@ -211,6 +204,6 @@ def _delta_rule_extend(
     )  # fmt: skip
     _delta_rule(layer, cache).step(
         *(tensor.unflatten(0, (-1, tokens)) for tensor in tensors),
-        **_verify_options(m, cache, slots, rows, tokens),
+        **_verify_options(layer, m, cache, slots, rows, tokens),
     )
     return out

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
@@ -29,23 +28,19 @@ _logger = logging.getLogger("vllm.plait")
 
 def _check(layer: Any) -> None:
     elsewhere = current_platform.is_rocm() or current_platform.is_xpu() or current_platform.is_cpu()
-    options = {
-        "--use-replayssm": layer.use_replayssm,
-        "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-        f"vLLM's {current_platform.device_name} platform": elsewhere,
-    }
+    options = {"--use-replayssm": layer.use_replayssm, "a platform other than NVIDIA's": elsewhere}
     refuse_options("PLAIT_VLLM", 1 + layer.num_spec, options)
 
 
 def _metadata(layer: Any) -> Any:
-    """None in the run that measures memory, before the pools exist."""
+    """None in a dummy run, such as the one that measures memory before the pools exist."""
     return (get_forward_context().attn_metadata or {}).get(layer.prefix)
 
 
 def _pools(layer: Any, metadata: Any, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     if metadata is None:
         layouts = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
-        conv, state = (torch.zeros(2, *shape, dtype=t, device=device) for shape, t in layouts)
+        conv, state = (torch.empty(2, *shape, dtype=t, device=device) for shape, t in layouts)
     else:
         conv, state = layer.kv_cache
     return conv if is_conv_state_dim_first() else conv.mT, state
@@ -66,10 +61,15 @@ def _prefill_options(
     return options
 
 
-def _trial_options(tokens: torch.Tensor) -> dict[str, Any]:
-    """One sequence, so that the run which measures memory compiles and counts a prefill."""
-    offsets = torch.arange(2, dtype=torch.int32, device=tokens.device)
-    return _prefill_options(offsets * len(tokens), offsets[1:], offsets[:1].bool(), None)
+def _dummy_run(layer: Any, prefill: Callable[..., None], *tensors: torch.Tensor) -> None:
+    """The first prefills one sequence, so that its kernels compile and its memory counts."""
+    out = tensors[-1]
+    if getattr(layer, "plait_warm", False):
+        out.zero_()
+        return
+    layer.plait_warm = True
+    offsets = torch.arange(2, dtype=torch.int32, device=out.device)
+    prefill(*tensors, **_prefill_options(offsets * len(out), offsets[1:], offsets[:1].bool(), None))
 
 
 def _step_options(
@@ -96,7 +96,7 @@ class PlaitMambaMixer2(MambaMixer2):
             self.activation, self.A, self.D, self.dt_bias,
         )  # fmt: skip
         if m is None:
-            layer.prefill(projected_states, output, **_trial_options(output))
+            _dummy_run(self, layer.prefill, projected_states, output)
             return
         decodes = slice(m.num_decode_tokens)
         prefills = slice(decodes.stop, decodes.stop + m.num_prefill_tokens)
@@ -148,7 +148,7 @@ class PlaitGatedDeltaNet(QwenGatedDeltaNetAttention):
                 out.index_copy_(0, rows, gathered)
 
         if m is None:
-            run(layer.prefill, slice(None), _trial_options(out))
+            _dummy_run(self, layer.prefill, *inputs, out)
             return
         decodes, rest = slice(m.num_decode_tokens), slice(m.num_decode_tokens, m.num_actual_tokens)
         if m.num_spec_decodes:
@@ -178,4 +178,3 @@ for _theirs, _ours in [
     (OlmoHybridGatedDeltaNetAttention, PlaitOlmoGatedDeltaNet),
 ]:
     PluggableLayer.register_oot(_ours, name=_theirs.__name__)
-_logger.info("plait's plug-in is on. It takes Mamba-2 and Gated DeltaNet layers, and no others.")

@@ -1,0 +1,265 @@
+"""SGLang's layers, pools and back ends, with a stand-in for its scheduler and its GPU."""
+
+import contextlib
+import itertools
+from types import SimpleNamespace
+
+import models
+import torch
+from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
+from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
+    HybridLinearAttnBackend,
+    Mamba2AttnBackend,
+)
+from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
+from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
+from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, MHATokenToKVPool
+from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+from sglang.srt.model_executor.forward_mode import ForwardMode
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.models import qwen3_5, qwen3_next
+from sglang.srt.runtime_context import (
+    get_context,
+    get_model,
+    get_parallel,
+    get_server_args,
+    get_spec,
+)
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from harness import F32, ints
+
+CHUNK, REQUESTS, SLOTS = 64, 12, 24
+LAYERS = [1, 4]  # Two, since the first prepares what both use.
+
+
+def as_rank(rank, ranks, all_reduce=lambda tensor: tensor):
+    group = SimpleNamespace(rank_in_group=rank, world_size=ranks, all_reduce=all_reduce)
+    return get_parallel().override(
+        tp_size=ranks,
+        tp_rank=rank,
+        tp_group=group,
+        attn_tp_size=ranks,
+        attn_tp_rank=rank,
+        moe_tp_size=ranks,
+        moe_tp_rank=rank,
+    )
+
+
+def server_args(drafts=0, tree=False, **fields):
+    return get_context().override_server_args(
+        speculative_num_draft_tokens=drafts or None,
+        speculative_eagle_topk=1 + tree if drafts else None,
+        _mamba_cache_chunk_size=CHUNK,
+        **fields,
+    )
+
+
+def _cache_params(model, dtype, state_dtype):
+    if isinstance(model, models.Mamba2):
+        sizes = model.groups, model.heads, model.head_dim, model.dstate
+    else:
+        sizes = model.key_heads, model.heads, model.value_dim, model.key_dim
+    shape = Mamba2StateShape.create(
+        tp_world_size=get_parallel().tp_size,
+        intermediate_size=model.width,
+        conv_kernel=4,
+        **dict(zip(["n_groups", "num_heads", "head_dim", "state_size"], sizes, strict=True)),
+    )
+    dtypes = Mamba2StateDType(conv=dtype, temporal=state_dtype)
+    return Mamba2CacheParams(shape=shape, layers=LAYERS, dtype=dtypes)
+
+
+def _runner(params, hf_config, page_major):
+    runner = ModelRunner.__new__(ModelRunner)
+    runner.device, runner.server_args, runner.is_draft_worker = "cpu", get_server_args(), False
+    runner.spec_algorithm, runner.page_size = SpeculativeAlgorithm.NONE, 1
+    runner.model_config = SimpleNamespace(hf_config=hf_config, hf_text_config=hf_config)
+    runner.req_to_token_pool = HybridReqToTokenPool(
+        size=REQUESTS, mamba_size=SLOTS, mamba_spec_state_size=REQUESTS, row_width=8, device="cpu",
+        enable_memory_saver=False, cache_params=params, mamba_layer_ids=LAYERS,
+        enable_mamba_extra_buffer=False, enable_overlap_schedule=False,
+        speculative_num_draft_tokens=get_spec().speculative_num_draft_tokens,
+        speculative_eagle_topk=get_spec().speculative_eagle_topk, mamba_envelope_layout=page_major,
+    )  # fmt: skip
+    keys = runner.token_to_kv_pool = MHATokenToKVPool(
+        size=8, page_size=1, dtype=F32, head_num=1, head_dim=8, layer_num=1, device="cpu",
+        enable_memory_saver=False, enable_alt_stream=False,
+    )  # fmt: skip
+    runner.req_to_token_pool.state.bind_routes(keys.layer_router)
+    runner.token_to_kv_pool_allocator = SimpleNamespace(
+        page_size=1, get_kvcache=lambda: keys, hands_out_virtual_ids=False, state_id_spaces=dict,
+        request_id_spaces=dict,
+    )  # fmt: skip
+    runner.init_runner_ids()
+    return runner
+
+
+def _layer(model, params, layer_id):
+    if isinstance(model, models.Mamba2):
+        return MambaMixer2(
+            params, models.HIDDEN, True, False, model.groups, model.eps, use_rms_norm=model.normed
+        )
+    config = SimpleNamespace(**model.config, model_type="qwen", torch_dtype=params.dtype.conv)
+    layer = qwen3_next.Qwen3GatedDeltaNet if model.interleaved else qwen3_5.Qwen3_5GatedDeltaNet
+    return layer(config, layer_id)
+
+
+def links(parents):
+    """Each token's first child and next sibling."""
+    first_child, next_sibling = [-1] * len(parents), [-1] * len(parents)
+    for token in reversed(range(1, len(parents))):
+        next_sibling[token], first_child[parents[token]] = first_child[parents[token]], token
+    return first_child, next_sibling
+
+
+def _path(parents, token):
+    return [*_path(parents, parents[token]), token] if token else [0]
+
+
+class Engine:
+    def __init__(self, model, dtype=F32, state_dtype=F32, page_major=False, **hf_config):
+        self.model, self.dtype, self.graph = model, dtype, None
+        self.all_reduce = get_parallel().tp_group.all_reduce  # Qwen leaves that to its caller.
+        params = _cache_params(model, dtype, state_dtype)
+        runner = _runner(params, SimpleNamespace(mamba_chunk_size=CHUNK, **hf_config), page_major)
+        triton = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
+        with get_model().override(linear_attn_backends=triton), models.default_dtype(dtype):
+            backend = Mamba2AttnBackend if isinstance(model, models.Mamba2) else GDNAttnBackend
+            self.backend = backend(runner)
+            self.layers = {layer_id: _layer(model, params, layer_id) for layer_id in LAYERS}
+        for layer in self.layers.values():
+            models.load(layer, model.weights)
+        self.hybrid = HybridLinearAttnBackend(self.backend, self.backend, full_attn_layers=[])
+        self.slot_of = runner.req_to_token_pool.req_index_to_mamba_index_mapping
+        self.cache = self.backend.state_pool.mamba_cache
+        self.pools = self.cache.conv[0], self.cache.temporal
+        for pool in self.pools:
+            pool[:, 1:] = torch.nan  # Slot 0 is for padding.
+        self.rows, self.free = itertools.count(1), (1 + torch.randperm(SLOTS)).tolist()
+        self.drafts = get_spec().speculative_num_draft_tokens
+
+    def request(self):
+        request = models.Request(next(self.rows))
+        self.slot_of[request.place] = self.free.pop()
+        return request
+
+    def _batch(self, mode, requests, lengths, padding=0, **fields):
+        totals = [len(r) + n for r, n in zip(requests, lengths, strict=True)] + [1] * padding
+        tokens = sum(lengths) + padding * (self.drafts if mode.is_target_verify() else 1)
+        return ForwardBatch(
+            forward_mode=mode, batch_size=len(totals), input_ids=torch.zeros(tokens),
+            req_pool_indices=torch.tensor([r.place for r in requests] + [0] * padding),
+            seq_lens=ints(totals), seq_lens_cpu=ints(totals), out_cache_loc=torch.zeros(tokens),
+            seq_lens_sum=sum(totals), **fields,
+        )  # fmt: skip
+
+    def forward(self, batch, hidden):
+        """Every layer's output for the same input."""
+        outputs, hidden = [], hidden.to(self.dtype)
+        with torch.no_grad(), forward_context(ForwardContext(attn_backend=self.hybrid)):
+            for layer_id, layer in self.layers.items():
+                if isinstance(layer, MambaMixer2):
+                    outputs.append(torch.empty_like(hidden))
+                    self.backend.forward(layer, hidden, outputs[-1], layer_id, batch, None, True)
+                else:
+                    outputs.append(self.all_reduce(layer(hidden, batch)))
+        return torch.stack(outputs)
+
+    def capture(self, batch_size):
+        """Later steps are padded to that size, and see this metadata, as a graph's replays do."""
+        mode, tokens = (
+            (ForwardMode.TARGET_VERIFY, self.drafts) if self.drafts else (ForwardMode.DECODE, 1)
+        )
+        self.backend.init_cuda_graph_state(batch_size, batch_size * tokens)
+        spec_info = self.drafts and SimpleNamespace(
+            draft_token_num=tokens, ragged_verify_layout=None
+        )
+        batch = self._batch(mode, [], [], batch_size, spec_info=spec_info)
+        self.backend.init_forward_metadata_out_graph(batch, in_capture=True)
+        self.forward(batch, models.new_tokens(batch_size * tokens))
+        self.graph = batch, self.backend.forward_metadata
+
+    def _run(self, mode, requests, lengths, written, padding=0, **fields):
+        """Returns each request's tokens and outputs. Only the `written` requests' slots change."""
+        replay = self.graph and mode == self.graph[0].forward_mode
+        batch = self._batch(
+            mode, requests, lengths, self.graph[0].batch_size - len(requests) if replay else 0,
+            **fields,
+        )  # fmt: skip
+        hidden = models.new_tokens(len(batch.input_ids) + padding)
+        hidden[sum(lengths) :] = torch.nan
+        if replay:
+            self.backend.init_forward_metadata_out_graph(batch)
+            self.backend.forward_metadata = self.graph[1]
+        else:
+            self.backend.init_forward_metadata(batch)
+        others = sorted(set(range(SLOTS + 1)) - {int(self.slot_of[r.place]) for r in written})
+        before = [pool[:, others] for pool in self.pools]
+        with models.Capturable() if replay else contextlib.nullcontext():
+            outputs = self.forward(batch, hidden)
+        for pool, old in zip(self.pools, before, strict=True):
+            torch.testing.assert_close(pool[:, others], old, rtol=0, atol=0, equal_nan=True)
+        real = sum(lengths)
+        return zip(hidden[:real].split(lengths), outputs[:, :real].split(lengths, 1), strict=True)
+
+    def _advance(self, mode, requests, lengths, tracked, **fields):
+        """`tracked` maps a request to how many tokens to cache. Returns a request for each."""
+        forks = {request: self.request() for request in tracked}
+        if tracked:
+            fields["mamba_track_mask"] = torch.tensor([r in tracked for r in requests])
+            fields["mamba_track_indices"] = self.slot_of[[forks.get(r, r).place for r in requests]]
+        results = self._run(mode, requests, lengths, [*requests, *forks.values()], **fields)
+        for request, (tokens, outputs) in zip(requests, results, strict=True):
+            request.check(self.model, tokens, outputs)
+            request.keep(tokens)
+        for request, fork in forks.items():
+            fork.keep(request.history[: tracked[request]])
+        return list(forks.values())
+
+    def decode(self, *requests, tracked=()):
+        tracked = {request: len(request) + 1 for request in tracked}
+        return self._advance(ForwardMode.DECODE, requests, [1] * len(requests), tracked)
+
+    def extend(self, work, tracked=None, host_plan=True, padding=0):
+        """`work` maps a request to its number of new tokens."""
+        tracked, lengths, prefixes = tracked or {}, list(work.values()), [len(r) for r in work]
+        # The scheduler marks a depth short of the end by adding 1.
+        depths = [
+            tracked[r] + (tracked[r] < len(r) + work[r]) if r in tracked else -1 for r in work
+        ]
+        fields = {"mamba_track_seqlens": torch.tensor(depths)} if tracked else {}
+        if tracked and host_plan:
+            fields["mamba_track_seqlens_cpu"] = depths
+            fields["mamba_prefill_track_mask_cpu"] = [r in tracked for r in work]
+        return self._advance(
+            ForwardMode.MIXED if 1 in lengths else ForwardMode.EXTEND, list(work), lengths, tracked,
+            padding=padding, extend_num_tokens=sum(lengths),
+            global_num_token_non_padded_cpu=sum(lengths), extend_seq_lens=ints(lengths),
+            extend_seq_lens_cpu=lengths, extend_prefix_lens=ints(prefixes),
+            extend_prefix_lens_cpu=prefixes,
+            extend_start_loc=ints([0, *itertools.accumulate(lengths[:-1])]), **fields,
+        )  # fmt: skip
+
+    def verify(self, work):
+        """`work` maps a request to its drafts' parents, and the last token that is accepted."""
+        children, siblings = torch.tensor([links(tree) for tree, _ in work.values()]).unbind(1)
+        spec_info = SimpleNamespace(
+            draft_token_num=self.drafts, retrieve_next_token=children,
+            retrieve_next_sibling=siblings, ragged_verify_layout=None,
+        )  # fmt: skip
+        lengths = [self.drafts] * len(work)
+        results = self._run(ForwardMode.TARGET_VERIFY, list(work), lengths, [], spec_info=spec_info)
+        for (request, (tree, last)), (tokens, outputs) in zip(work.items(), results, strict=True):
+            for leaf in set(range(self.drafts)) - set(tree):
+                path = _path(tree, leaf)
+                request.check(self.model, tokens[path], outputs[:, path])
+            request.keep(tokens[_path(tree, last)])
+        slots = self.backend.forward_metadata.mamba_cache_indices[: len(work)]
+        snapshots = self.cache.intermediate_conv_window[0], self.cache.intermediate_ssm
+        for pool, kept in zip(self.pools, snapshots, strict=True):
+            self.hybrid._scatter_speculative_state_with_mask(
+                pool, kept, slots, torch.tensor([last for _, last in work.values()])
+            )
