@@ -1,6 +1,8 @@
 """Times `generate` on stock transformers and on plait, with real sizes and random weights."""
 
 import argparse
+import contextlib
+import functools
 import itertools
 import statistics
 import sys
@@ -16,7 +18,8 @@ from plait.bench.reference import relative_error
 from plait.bench.shapes import DTYPES
 from plait.integrations.transformers import disable, enable
 
-_RECURRENT, _ATTENTION = "linear_attention", "full_attention"
+Clock = Callable[[], float]
+
 _QWEN = {
     "linear_num_key_heads": 16,
     "linear_key_head_dim": 128,
@@ -25,19 +28,19 @@ _QWEN = {
     "head_dim": 256,
 }
 
-#: The small models are whole. The large keep one period of their layers, and the same share of
-#: their vocabulary, so that the output projection weighs what it does in the whole model.
+#: Each keeps one period of its layers, and the same share of its vocabulary, so that the output
+#: projection weighs what it does in the whole model.
 MODELS: dict[str, dict[str, Any]] = {
     "granite-4-350m": {
-        "model_type": "granitemoehybrid", "hidden_size": 768, "vocab_size": 100352,
-        "num_hidden_layers": 32, "layer_types": ([_RECURRENT] * 7 + [_ATTENTION]) * 4,
+        "model_type": "granitemoehybrid", "hidden_size": 768, "vocab_size": 25088,
+        "num_hidden_layers": 8, "layer_types": ["linear_attention"] * 7 + ["full_attention"],
         "mamba_n_heads": 48, "mamba_d_state": 128, "mamba_n_groups": 1, "mamba_chunk_size": 256,
         "num_attention_heads": 12, "num_key_value_heads": 4, "position_embedding_type": "nope",
         "num_local_experts": 0, "shared_intermediate_size": 2048, "tie_word_embeddings": True,
     },
     "qwen3.5-0.8b": _QWEN | {
-        "model_type": "qwen3_5_text", "hidden_size": 1024, "vocab_size": 248320,
-        "num_hidden_layers": 24, "linear_num_value_heads": 16, "num_attention_heads": 8,
+        "model_type": "qwen3_5_text", "hidden_size": 1024, "vocab_size": 41344,
+        "num_hidden_layers": 4, "linear_num_value_heads": 16, "num_attention_heads": 8,
         "intermediate_size": 3584, "tie_word_embeddings": True,
     },
     "nemotron-3-nano": {
@@ -57,8 +60,9 @@ MODELS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 #: For each device, the default models, and workloads as batch x prompt tokens + new tokens.
+#: Prompts fill whole chunks, since stock would pay for the padding.
 DEFAULTS = {
-    "cpu": (["granite-4-350m", "qwen3.5-0.8b"], ["1x128+32", "1x1024+32", "8x128+32"]),
+    "cpu": (["granite-4-350m", "qwen3.5-0.8b"], ["1x256+32", "1x1024+32", "8x256+32"]),
     "cuda": (["nemotron-3-nano", "qwen3.5-35b"], ["1x8192+64", "16x512+64"]),
 }
 PEERS = ("causal_conv1d", "fla", "mamba_ssm")
@@ -77,12 +81,13 @@ def workload(text: str) -> tuple[int, ...]:
 def build(name: str, device: str, dtype: torch.dtype) -> Any:
     config = transformers.AutoConfig.for_model(**MODELS[name], eos_token_id=None, pad_token_id=0)
     torch.manual_seed(0)
+    models: Any = transformers.AutoModelForCausalLM
     with torch.device(device):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        return models.from_config(config, dtype=dtype).eval()
 
 
 def generate(
-    model: Any, prompts: torch.Tensor, new: int, clock: Callable[[], float]
+    model: Any, prompts: torch.Tensor, new: int, clock: Clock
 ) -> tuple[list[float], torch.Tensor]:
     """The seconds to the first token, for each later one and in all; and the first's logits."""
     first: list[Any] = []
@@ -118,14 +123,33 @@ def peers_called(model: Any) -> list[str]:
     return [peer for peer in PEERS if peer in packages]
 
 
-def compare(model: Any, sizes: tuple[int, ...], rounds: int, clock: Callable[[], float]) -> str:
+def recurrence_share(model: Any, prompts: torch.Tensor, new: int, clock: Clock) -> float:
+    """Of a generation's time, that in the recurrent layers but not in their projections."""
+    seconds = 0.0
+
+    def add(sign: int, *_: object) -> None:
+        nonlocal seconds
+        seconds += sign * clock()
+
+    with contextlib.ExitStack() as hooks:
+        for layer in (module for module in model.modules() if hasattr(module, "A_log")):
+            linear = [child for child in layer.children() if isinstance(child, torch.nn.Linear)]
+            for module, sign in [(layer, 1), *((child, -1) for child in linear)]:
+                hooks.enter_context(module.register_forward_pre_hook(functools.partial(add, -sign)))
+                hooks.enter_context(module.register_forward_hook(functools.partial(add, sign)))
+        (*_, whole), _ = generate(model, prompts, new, clock)
+    return seconds / whole
+
+
+def compare(model: Any, sizes: tuple[int, ...], rounds: int, clock: Clock) -> str:
     """A row of the table. The sides take turns on one model, so that a busy spell hits both."""
     batch, prompt, new = sizes
     prompts = torch.randint(1, model.config.vocab_size, (batch, prompt), device=model.device)
-    logits = {}
+    logits, shares = {}, []
     for side, switch in SIDES.items():
         switch(model)
         _, logits[side] = generate(model, prompts, 2, clock)
+        shares.append(recurrence_share(model, prompts, new, clock))
     difference = relative_error(logits["plait"], logits["stock"].double())
     if not difference < MOST_DIFFERENCE:
         sys.exit(f"the logits differ by {difference:.2g}; expected less than {MOST_DIFFERENCE}")
@@ -134,13 +158,12 @@ def compare(model: Any, sizes: tuple[int, ...], rounds: int, clock: Callable[[],
     for _, (side, switch) in itertools.product(range(rounds), SIDES.items()):
         switch(model)
         seconds[side].append(generate(model, prompts, new, clock)[0])
-    stock, ours = (
-        [statistics.median(part) for part in zip(*seconds[side], strict=True)] for side in SIDES
-    )
-    cells = [
-        f"{s * 1e3:,.1f} / {p * 1e3:,.1f} | {s / p:.2f}" for s, p in zip(stock, ours, strict=True)
-    ]
-    return f"| {batch}x{prompt}+{new} | {' | '.join(cells)} | {difference:.1e} |"
+    medians = (map(statistics.median, zip(*seconds[side], strict=True)) for side in SIDES)
+    cells = [f"{batch}x{prompt}+{new}"]
+    for stock, ours in zip(*medians, strict=True):
+        cells += [f"{stock * 1e3:,.1f} / {ours * 1e3:,.1f}", f"{stock / ours:.2f}"]
+    cells += [" / ".join(f"{share:.0%}" for share in shares), f"{difference:.0e}"]
+    return f"| {' | '.join(cells)} |"
 
 
 def parse_options() -> argparse.Namespace:
@@ -183,8 +206,8 @@ def main() -> None:
         model = build(name, options.device, getattr(torch, DTYPES[options.dtype]))
         kernels = " and ".join(peers_called(model)) or "PyTorch alone"
         print(f"\n{name}, {model.num_parameters() / 1e6:,.0f}M weights; stock runs on {kernels}\n")
-        print("| Workload | Prefill | Gain | Each step | Gain | In all | Gain | Logits differ by |")
-        print("|---" + "|--:" * 7 + "|")
+        print("| Workload | Prefill | Gain | Step | Gain | In all | Gain | Recurrence | Logits |")
+        print("|---" + "|--:" * 8 + "|")
         for sizes in options.workload or map(workload, workloads):
             print(compare(model, sizes, options.rounds, clock), flush=True)
         del model

@@ -350,7 +350,8 @@ def test_a_compiled_call_in_a_cuda_graph(case):
 def test_inductors_own_cuda_graphs():
     live = copied(views_call(), "cuda")
     expected = copied(live, "cuda")
-    torch._dynamo.mark_static_address(live["page"])
+    for pool in ("page", "log"):
+        torch._dynamo.mark_static_address(live[pool])
     step = compiled(step_on_views, "inductor", mode="reduce-overhead")
     torch._dynamo.utils.counters.clear()
     for slots in ([4, -1, 1], [0, 1, 2], [2, 4, 3], [1, 0, -1]):  # Warm-up, capture and replays.

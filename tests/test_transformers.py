@@ -414,4 +414,8 @@ def test_the_benchmark_runs_both_sides(device):
         return len(sides) * (1 if sides[-1] else 3)
 
     row = benchmark["compare"](model, benchmark["workload"]("2x5+3"), 1, clock)
-    assert row.startswith("| 2x5+3 | 3,000.0 / 1,000.0 | 3.00 | 1,500.0 / 500.0 | 3.00 | 6,000.0 /")
+    # Three passes through two layers, each with five projections: 36 of 74 ticks lie between them.
+    assert row.split(" | ")[1:8] == [
+        "3,000.0 / 1,000.0", "3.00", "1,500.0 / 500.0", "3.00", "6,000.0 / 2,000.0", "3.00",
+        "49% / 49%",
+    ]  # fmt: skip

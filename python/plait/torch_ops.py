@@ -142,7 +142,7 @@ def _guard(operation: Callable[..., Any]) -> Callable[..., Any]:
         for i in results:
             if isinstance(given[i], torch.Tensor) and given[i].is_floating_point():
                 try:
-                    _NoGradient.apply(given[i], *sources)
+                    _NoGradient.apply(given[i], *sources)  # type: ignore[no-untyped-call]
                 except RuntimeError as error:  # Autograd lets no one write it, such as a leaf.
                     raise RuntimeError(_NO_GRADIENT) from error
         return native(*given)
