@@ -10,7 +10,7 @@ import functools
 import importlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,8 @@ example = importlib.import_module("serving_layers")
 #: The width of a dense MLP with as many weights as the experts that one token uses.
 MLP_WIDTHS = {"nemotron-3-nano": 6 * 1856 + 3712, "qwen3.5-35b": (8 + 1) * 512 * 3 // 2}
 LIBRARIES = ("vllm", "flashinfer", "mamba_ssm", "fla", "causal_conv1d", "fa3")
-#: Each side may be off from float64 by the 2^-7 that `plait bench --op layer` allows.
-TOLERANCE = 2**-6
+#: What `plait bench` allows the three stages against float64, summed over both sides.
+TOLERANCE = 2**-5
 
 
 def say(text: str) -> None:
@@ -99,9 +99,8 @@ class Pass:
         plait.flush(layer.state, layer.log, self.batch.slots)
         return outputs + [pool[self.batch.slots] for pool in pools.values()]
 
-    def check(self, convert: Callable[[Any], Any]) -> None:
-        pairs = zip(self.results(convert), self.results(copy.copy), strict=True)
-        require_close(pairs)
+    def check(self, convert: Callable[[Any], Any]) -> float:
+        return checked_error(zip(self.results(convert), self.results(copy.copy), strict=True))
 
     def layer_time(self, convert: Callable[[Any], Any]) -> float:
         """Of one layer's convolution, scan and norm. Four prefills outgrow any cache."""
@@ -125,13 +124,14 @@ class Pass:
     def check_flash_attention(self) -> None:
         layer = self.stack.blocks[self.setup.model.blocks.index("attention")]
         x = self.setup.normal(*self.batch.tokens.shape, self.setup.model.hidden_size)
-        require_close([(self.with_flash_attention(layer)(x, self.batch), layer(x, self.batch))])
+        checked_error([(self.with_flash_attention(layer)(x, self.batch), layer(x, self.batch))])
 
 
-def require_close(pairs: Any) -> None:
+def checked_error(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
     error = worst_error((theirs, ours.double()) for theirs, ours in pairs)
     if not error <= TOLERANCE:
         raise WrongResult(f"it is off from plait by {error:.2g}")
+    return error
 
 
 @dataclasses.dataclass
@@ -186,9 +186,8 @@ class Peers:
 
 
 def checked_time(work: Pass, name: str, convert: Callable[[Any], Any]) -> float:
-    work.check(convert)
-    time = work.layer_time(convert)
-    say(f"  {name}: {time:.2f} us")
+    error, time = work.check(convert), work.layer_time(convert)
+    say(f"  {name}: {time:.2f} us, off from plait by {error:.1e}")
     return time
 
 
@@ -201,7 +200,10 @@ def measure(work: Pass, peers: Peers) -> Iterator[tuple[str, float, float, str]]
         if work.setup.device.type == "cuda":
             ours["plait, no dependent launch"] = functools.partial(changed, dependent_launch=False)
         ours["plait, three calls and no log"] = functools.partial(work.on, separate)
-    rows = [(name, checked_time(work, name, c), work.model_time(c)) for name, c in ours.items()]
+    rows = []
+    for name, convert in ours.items():
+        rows.append((name, checked_time(work, name, convert), work.model_time(convert)))
+        say(f"    the whole model: {rows[-1][2]:.0f} us")
     best = peers.best(work)
     for name, layer, model in rows:
         yield name, layer, model, f"{best[1] / layer:.2f}x, {best[2] / model:.2f}x" if best else "-"

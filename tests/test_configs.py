@@ -45,7 +45,7 @@ CHANGED = [
     ("qwen4_text", _QWEN | {"output_gate_type": "sigmoid"}),
     ("qwen4_moe_text", _QWEN),
     ("olmo_hybrid", _HEADS | _DELTA),
-    ("olmo_hybrid", {"num_attention_heads": 3}),
+    ("olmo_hybrid", {"num_attention_heads": 3, "linear_key_head_dim": None}),
     ("kimi_linear", {"linear_attn_config": _KDA | {"kda_layers": [1, 3], "full_attn_layers": [2]}}),
     ("bailing_hybrid", {"num_attention_heads": 8, "head_dim": 24, "short_conv_kernel_size": 3}
         | {"layer_group_size": 2, "kda_lower_bound": -3.0}),
@@ -146,10 +146,13 @@ def test_dtypes(fields, dtypes, tmp_path):
 @pytest.mark.parametrize(
     ("family", "fields", "tp", "message"),
     [
-        (None, {}, 1, "model_type is not set; expected one of mamba2, "),
+        (None, {}, 1, "model_type is null; expected one of mamba2, "),
         ("llama", {}, 1, 'model_type is "llama"; expected one of'),
         ("mamba2", {"state_size": 512}, 1, "state_size is 512; expected a whole number from 1 to"),
         ("mamba2", {"num_heads": "64"}, 1, 'num_heads is "64"; expected a whole number'),
+        ("mamba2", {"num_heads": None}, 1, "num_heads is null; expected a whole number"),
+        ("mamba2", {"num_heads": 8.5}, 1, "num_heads is 8.5; expected a whole number"),
+        ("bamba", {"mamba_conv_bias": None}, 1, "mamba_conv_bias is null; expected true or false"),
         ("mamba2", {"num_heads": True}, 1, "num_heads is true; expected a whole number"),
         ("mamba2", {"num_heads": 12}, 1, "n_groups is not set, so it is 8; expected a divisor of"),
         ("mamba2", {"n_groups": 8}, 16, "n_groups is 8; expected a multiple of --tp, which is 16"),

@@ -1,7 +1,6 @@
 """`plait precompile`. Its lists are checked against the calls that the callers really make."""
 
 import dataclasses
-import inspect
 import json
 
 import pytest
@@ -9,47 +8,13 @@ import torch
 
 import plait
 from harness import BF16, run_python
+from listing import watch
 from plait import _precompile
 from plait._cli import main
-from plait._native import instead_of_running, library
 from plait.bench.configs import read_model
 from plait.integrations.transformers import enable
 from serving_example import CONFIGS, layers
 from transformers_models import build, left_padded, logits_in_pieces
-
-OPERATIONS = [
-    name
-    for name in plait.__all__
-    if inspect.isfunction(op := getattr(plait, name))
-    and op.__module__ != "plait._plan"
-    and name != "log_shape"
-]
-
-
-@dataclasses.dataclass
-class Seen:
-    planned: set = dataclasses.field(default_factory=set)
-    #: What the planner says that calls like those can need.
-    listed: set = dataclasses.field(default_factory=set)
-
-
-def watch(monkeypatch, run):
-    """Notes the kernels for sm_90 of each call from now on."""
-    seen = Seen()
-
-    def watched(op):
-        def call(*args, **kwargs):
-            with instead_of_running("list", "sm_90"):
-                unwritten = op(*args, **kwargs)
-            seen.listed.update(library.last_kernels())
-            seen.planned.add(plait.explain(op, *args, target="sm_90", **kwargs).kernel)
-            return op(*args, **kwargs) if run else unwritten
-
-        return call
-
-    for name in OPERATIONS:
-        monkeypatch.setattr(plait, name, watched(getattr(plait, name)))
-    return seen
 
 
 def listed(capsys, model, *options):

@@ -9,6 +9,10 @@ from plait.bench.shapes import AttentionShape, DeltaRuleShape, Mamba2Shape
 
 _MOST_HEADS = 1024
 _MOST_NORMED = 16384
+_DELTA_NET_SIZES = [
+    f"linear_{size}"
+    for size in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+]
 _SILU = dict.fromkeys(["silu", "swish"], "silu")
 
 
@@ -177,8 +181,7 @@ def _delta_rule_parts(
 
 def _gated_delta_net(c: Fields, *defaults: int) -> _Parts:
     _require_silu(c, "hidden_act")
-    names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"
-    sizes = zip((f"linear_{name}" for name in names), defaults, strict=True)
+    sizes = zip(_DELTA_NET_SIZES, defaults, strict=True)
     return _delta_rule_parts(c, *sizes) | _conv_parts(c, "linear_conv_kernel_dim", False)
 
 
@@ -198,6 +201,7 @@ def _qwen4(c: Fields, hidden: int) -> _Parts:
 
 
 def _olmo(c: Fields, hidden: int) -> _Parts:
+    c.derived |= {*_DELTA_NET_SIZES}
     heads, layers = c.size("num_attention_heads", 30, _MOST_HEADS), c.layers(32)
     key_dim = _per_head(c, 3 * hidden // 4, "linear_num_key_heads", heads)
     value_dim = 2 * c.size("linear_key_head_dim", key_dim, 256, step=8)

@@ -13,6 +13,8 @@ class Fields:
 
     def __init__(self, values: dict[str, Any], prefix: str, tp: int) -> None:
         self.values, self.prefix, self.tp = values, prefix, tp
+        #: Sizes that follow from the others if they are null or "auto".
+        self.derived = {"num_key_value_heads", "mamba_d_head"}
 
     def _find(self, name: str, absent: object = None) -> Any:
         outer, _, inner = name.rpartition(".")
@@ -39,13 +41,13 @@ class Fields:
     def refuse(self, name: str, value: object, expected: str) -> NoReturn:
         shown = json.dumps(value)
         shown = shown if len(shown) < 80 else shown[:76] + " ..."
-        if not self.has(name):
+        if self._find(name, absent=()) != value:
             shown = "not set" if value is None else f"not set, so it is {shown}"
         raise ValueError(f"{self.prefix}{name} is {shown}; expected {expected}")
 
     def size(self, name: str, default: int, most: int, least: int = 1, step: int = 1) -> int:
-        value = self.get(name, default)
-        if type(value) is not int or not least <= value <= most or value % step:
+        value = self.get(name, default) if name in self.derived else self._find(name, default)
+        if type(value) not in (int, float) or not least <= value <= most or value % step:
             kind = "a whole number" if step == 1 else f"a multiple of {step}"
             self.refuse(name, value, f"{kind} from {max(least, step)} to {most}")
         return int(value)
@@ -57,7 +59,7 @@ class Fields:
         return float(value)
 
     def flag(self, name: str, default: bool) -> bool:
-        if not isinstance(value := self.get(name, default), bool):
+        if not isinstance(value := self._find(name, default), bool):
             self.refuse(name, value, "true or false")
         return value
 
