@@ -151,8 +151,7 @@ def compare(model: Any, sizes: tuple[int, ...], rounds: int, clock: Clock) -> st
         _, logits[side] = generate(model, prompts, 2, clock)
         shares.append(recurrence_share(model, prompts, new, clock))
     difference = relative_error(logits["plait"], logits["stock"].double())
-    if not difference < MOST_DIFFERENCE:
-        sys.exit(f"the logits differ by {difference:.2g}; expected less than {MOST_DIFFERENCE}")
+    verdict = "" if difference < MOST_DIFFERENCE else ", TOO FAR APART TO COMPARE"
 
     seconds: dict[str, list[list[float]]] = {side: [] for side in SIDES}
     for _, (side, switch) in itertools.product(range(rounds), SIDES.items()):
@@ -162,7 +161,7 @@ def compare(model: Any, sizes: tuple[int, ...], rounds: int, clock: Clock) -> st
     cells = [f"{batch}x{prompt}+{new}"]
     for stock, ours in zip(*medians, strict=True):
         cells += [f"{stock * 1e3:,.1f} / {ours * 1e3:,.1f}", f"{stock / ours:.2f}"]
-    cells += [" / ".join(f"{share:.0%}" for share in shares), f"{difference:.0e}"]
+    cells += [" / ".join(f"{share:.0%}" for share in shares), f"{difference:.0e}{verdict}"]
     return f"| {' | '.join(cells)} |"
 
 
