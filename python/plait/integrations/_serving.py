@@ -1,7 +1,6 @@
 """One rank's share of a recurrent layer, in the form that both serving engines call."""
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +33,6 @@ def random_rounding(beside: torch.Tensor, rounds: int) -> dict[str, Any]:
     return {"rand_seed": seed, "philox_rounds": rounds or 10}
 
 
-@functools.cache
 def _has_pdl(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
