@@ -68,13 +68,16 @@ class Workload:
         self.peer_tolerance = 2**-7
         self.bytes_moved = step.states[0][1:].nbytes
         groups = step.shape.groups if family is decode else step.shape.key_heads
+        heads, head_dim, dstate = step.pools.shape[2:]
         shape = plait.log_shape(
-            *step.pools.shape[2:],
+            heads,
+            head_dim,
+            dstate,
             groups,
             torch.bfloat16,
             length=row.entries,
             per_channel=row.model in KDA,
-        )  # type: ignore[call-arg]
+        )
         self.logs = step.mixed.new_zeros(self.layers, row.batch + 1, *shape)
         self.kept = max(row.tokens - 1, 1)
         self.accepted = torch.full_like(step.slots, self.kept) if row.tokens > 1 else None
@@ -184,4 +187,8 @@ def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     if max(options.length or [1]) > 16:
         raise ValueError(f"--length is {max(options.length)}; for --op deferred, expected 1 to 16")
     cases = itertools.product((0, 1), options.length or [0], steps)
-    return [Row(*step, fused, length) for fused, length, step in cases if not fused or step[3] == 1]
+    return [
+        Row(model, state, batch, tokens, fused, length)
+        for fused, length, (model, state, batch, tokens) in cases
+        if not fused or tokens == 1
+    ]

@@ -120,7 +120,7 @@ class StepWorkload(abc.ABC):
     def picked_states(self, accepted: torch.Tensor | None = None) -> torch.Tensor:
         """Those of layer 0, with their logs folded in."""
         slots = self.slots[self.picked].long()
-        states = self.states[0][slots]
+        states: torch.Tensor = self.states[0][slots]
         if self._logs is not None:
             states, rows = states.float(), torch.arange(len(slots), device=self.device)
             counts = None if accepted is None else accepted[self.picked]
