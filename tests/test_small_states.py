@@ -25,7 +25,7 @@ from harness import (
     other_order,
 )
 from logs import FAMILIES, SHAPE, DeltaNet, Mamba2, Pool
-from plait.bench.reference import quantized, relative_error
+from plait.bench.reference import quantized
 from plait.compat import flashinfer
 from steps import SNAPSHOTS
 
