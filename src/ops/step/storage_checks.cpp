@@ -104,25 +104,27 @@ void check_log(const StateStorage& storage, const Heads& shape, bool per_channel
 
 namespace plait {
 
-std::array<std::int64_t, 3> log_shape(const LogSizes& a) {
+std::array<std::int64_t, 3> log_shape(const LogSizes& sizes) {
   const auto require = [](const char* name, i64 value, i64 most) {
     if (value < 1 || value > most) fail<ValueError>(name, " is ", value, "; expected 1 to ", most);
   };
-  require("dstate", a.dstate, step::max_dstate);
-  require("head_dim", a.head_dim, step::max_channels);
-  require("heads", a.heads, step::max_channels / a.head_dim);
-  require("length", a.length, step::max_log);
-  if (a.groups < 1 || a.heads % a.groups != 0) {
-    fail<ValueError>("groups is ", a.groups, "; expected a divisor of the ", a.heads, " heads");
+  require("dstate", sizes.dstate, step::max_dstate);
+  require("head_dim", sizes.head_dim, step::max_channels);
+  require("heads", sizes.heads, step::max_channels / sizes.head_dim);
+  require("length", sizes.length, step::max_log);
+  if (sizes.groups < 1 || sizes.heads % sizes.groups != 0) {
+    fail<ValueError>("groups is ", sizes.groups, "; expected a divisor of the ", sizes.heads,
+                     " heads");
   }
-  if (a.element_bytes != 2 && a.element_bytes != 4) {
-    fail<ValueError>("the dtype has ", a.element_bytes, " bytes; expected the inputs', so 2 or 4");
+  if (sizes.element_bytes != 2 && sizes.element_bytes != 4) {
+    fail<ValueError>("the dtype has ", sizes.element_bytes,
+                     " bytes; expected the inputs', so 2 or 4");
   }
-  const step::LogLayout layout{static_cast<int>(a.heads / a.groups), static_cast<int>(a.head_dim),
-                               static_cast<int>(a.dstate), static_cast<int>(a.element_bytes),
-                               a.per_channel};
+  const step::LogLayout layout{static_cast<int>(sizes.heads / sizes.groups),
+                               static_cast<int>(sizes.head_dim), static_cast<int>(sizes.dstate),
+                               static_cast<int>(sizes.element_bytes), sizes.per_channel};
   step::require_small_group(layout);
-  return {a.groups, 1 + a.length, layout.entry_bytes() / a.element_bytes};
+  return {sizes.groups, 1 + sizes.length, layout.entry_bytes() / sizes.element_bytes};
 }
 
 }  // namespace plait
