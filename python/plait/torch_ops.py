@@ -131,6 +131,7 @@ class _NoGradient(torch.autograd.Function):
 def _guard(operation: Callable[..., Any]) -> Callable[..., Any]:
     """Its binding, made so that a backward pass through anything that it writes raises."""
     native = getattr(library, operation.__name__)
+    forbid_backward: Callable[..., Any] = _NoGradient.apply
     results = [
         i
         for i, kind in enumerate(_binding_arguments(operation).values())
@@ -142,7 +143,7 @@ def _guard(operation: Callable[..., Any]) -> Callable[..., Any]:
         for i in results:
             if isinstance(given[i], torch.Tensor) and given[i].is_floating_point():
                 try:
-                    _NoGradient.apply(given[i], *sources)  # type: ignore[no-untyped-call]
+                    forbid_backward(given[i], *sources)
                 except RuntimeError as error:  # Autograd lets no one write it, such as a leaf.
                     raise RuntimeError(_NO_GRADIENT) from error
         return native(*given)
