@@ -242,6 +242,12 @@ def test_flush_refuses(device, change, error, message):
     assert_refused(plait.flush, copied(call | change, device), error, message)
 
 
+def test_the_cpu_says_when_a_log_does_not_pay():
+    for tokens, target, count in [(1, "cpu", 1), (4, "cpu", 0), (1, "sm_90", 0)]:
+        call = Mamba2.make_call((3, tokens), SHAPE, log=new_log(3, SHAPE))
+        assert len(plait.explain(Mamba2.op, **call, target=target).notes) == count
+
+
 def test_the_size_query_refuses():
     with pytest.raises(ValueError, match="length is 17; expected 1 to 16"):
         plait.log_shape(*SHAPE, BF16, length=17)
