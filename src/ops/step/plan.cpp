@@ -74,7 +74,7 @@ void plan_look_ahead(Config& c, int groups, Load load, const Target& target, con
   if (c.log == 0 || target.arch < 90 || !c.dense || c.alignment < 16 || c.row_bytes() % 16 != 0)
     return;
   const i64 kib_per_sm = tune("lead", load >= Load::one_wave ? 48 : 0);
-  const i64 sequence_bytes = i64{groups} * c.group_rows() * c.row_bytes();
+  const i64 sequence_bytes = greater<i64>(i64{groups} * c.group_rows() * c.row_bytes(), 1);
   const i64 bytes = kib_per_sm * 1024 * target.sm_count;
   // A sequence that is larger than the lead would push itself out of L2.
   if (sequence_bytes <= 2 * bytes) c.ahead = static_cast<int>(ceil_div(bytes, sequence_bytes));
