@@ -7,13 +7,6 @@ namespace {
 
 using cpu::Strip;
 
-// `left` is the elements from `from` to the row's end.
-template <DType dtype, bool whole>
-PLAIT_INLINE Strip load_part(const char* from, int left) {
-  return whole || left >= Strip::size ? cpu::load_strip<dtype>(from)
-                                      : cpu::load_strip<dtype>(from, left);
-}
-
 // `known_dstate` is 0, or a common size for which a row's loop unrolls whole.
 template <DType dtype, int known_dstate, int count>
 PLAIT_INLINE void recall_row(const CpuBase& base, int row, const CpuVector* probes,
@@ -26,7 +19,7 @@ PLAIT_INLINE void recall_row(const CpuBase& base, int row, const CpuVector* prob
   for (int n = 0; n < dstate; n += Strip::size) {
     if (known_dstate == 0 || n * bytes % 64 == 0)
       __builtin_prefetch(from + n * bytes + cpu_prefetch_bytes);
-    const Strip state = load_part<dtype, known_dstate != 0>(from + n * bytes, dstate - n);
+    const Strip state = load_part<dtype>(from + n * bytes, dstate - n);
     for (int i = 0; i < count; ++i) found[i] = found[i] + state * strip_at(probes[i].value + n);
   }
   for (int i = 0; i < count; ++i) sums[i].value[base.first_row + row] = cpu::sum(found[i]);
@@ -58,8 +51,7 @@ PLAIT_INLINE void fold_rows(const CpuBase& base, int row, const CpuVector& decay
     Strip sums[rows];
 #pragma GCC unroll 4
     for (int r = 0; r < rows; ++r)
-      sums[r] =
-          load_part<dtype, false>(first + r * base.lines.stride, left) * strip_at(decay.value + n);
+      sums[r] = load_part<dtype>(first + r * base.lines.stride, left) * strip_at(decay.value + n);
     for (int i = 0; i < count; ++i) {
       const Strip vector = strip_at(vectors[i].value + n);
 #pragma GCC unroll 4
@@ -67,10 +59,7 @@ PLAIT_INLINE void fold_rows(const CpuBase& base, int row, const CpuVector& decay
         sums[r] = sums[r] + Strip::of(values[i].value[base.first_row + row + r]) * vector;
     }
 #pragma GCC unroll 4
-    for (int r = 0; r < rows; ++r) {
-      if (left >= Strip::size) cpu::store_strip<dtype>(first + r * base.lines.stride, sums[r]);
-      if (left < Strip::size) cpu::store_strip<dtype>(first + r * base.lines.stride, sums[r], left);
-    }
+    for (int r = 0; r < rows; ++r) store_part<dtype>(first + r * base.lines.stride, sums[r], left);
   }
 }
 

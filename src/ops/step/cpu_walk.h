@@ -13,6 +13,19 @@ PLAIT_INLINE cpu::Strip strip_at(const float* values) {
   return {cpu::load<cpu::Floats>(values), cpu::load<cpu::Floats>(values + 8)};
 }
 
+/// A strip, or as much of one as lies within the `left` elements to its line's end.
+template <DType dtype>
+PLAIT_INLINE cpu::Strip load_part(const char* from, int left) {
+  return left >= cpu::Strip::size ? cpu::load_strip<dtype>(from)
+                                  : cpu::load_strip<dtype>(from, left);
+}
+
+template <DType dtype>
+PLAIT_INLINE void store_part(char* to, const cpu::Strip& strip, int left) {
+  if (left >= cpu::Strip::size) return cpu::store_strip<dtype>(to, strip);
+  cpu::store_strip<dtype>(to, strip, left);
+}
+
 /// The decode step proper: one token, whole strips, one state to keep.
 PLAIT_INLINE bool streams(const CpuRows& work) {
   const CpuRows::Token& token = work.tokens[0];
@@ -40,8 +53,7 @@ PLAIT_INLINE void walk_strips(CpuRows& work, int row, Advance advance) {
   };
   for_strips(
       work.source, [&](int i, const char* from, int left) __attribute__((always_inline)) {
-        history[0][i] =
-            left >= Strip::size ? cpu::load_strip<dtype>(from) : cpu::load_strip<dtype>(from, left);
+        history[0][i] = load_part<dtype>(from, left);
       });
   for (int t = 0; t < work.count; ++t) {
     CpuRows::Token& token = work.tokens[t];
@@ -51,8 +63,7 @@ PLAIT_INLINE void walk_strips(CpuRows& work, int row, Advance advance) {
       if (kept.first == nullptr) continue;
       for_strips(
           kept, [&](int i, char* to, int left) __attribute__((always_inline)) {
-            if (left >= Strip::size) return cpu::store_strip<dtype>(to, history[t + 1][i]);
-            cpu::store_strip<dtype>(to, history[t + 1][i], left);
+            store_part<dtype>(to, history[t + 1][i], left);
           });
     }
   }

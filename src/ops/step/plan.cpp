@@ -39,8 +39,8 @@ int usual_lanes(const Config& c) { return lanes_across_row(c, c.dstate < 256 ? 1
 
 int rows_per_team(const Config& c, int chunks) {
   if (c.transposed) return c.chunk();
-  // A log's values move four rows at a time.
-  if (c.log > 0) return round_up(rows_for_chunks(c, chunks), greater(4 / c.teams(), 1));
+  // A tile has whole cursors, and a log's values move in runs of as many rows.
+  if (c.log > 0) return round_up(rows_for_chunks(c, chunks), greater(cursor_rows / c.teams(), 1));
   return rows_for_chunks(c, chunks);
 }
 
