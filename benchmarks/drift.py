@@ -33,6 +33,7 @@ Operands = dict[str, Any]
 
 @dataclasses.dataclass
 class Family:
+    name: str
     op: Callable[..., torch.Tensor]
     model: Callable[..., tuple[torch.Tensor, torch.Tensor]]
     steps: list[Operands]
@@ -48,7 +49,7 @@ def mamba2(device: str) -> Family:
     dt = (0.5 + torch.rand(STEPS, 1, HEADS, 1)).to(device).expand(-1, -1, -1, ROWS)
     x, B, C = (_noise(*s).to(device) for s in ((HEADS, ROWS), (1, COLUMNS), (1, COLUMNS)))
     steps = [{"x": x[t], "dt": dt[t], "A": A, "B": B[t], "C": C[t]} for t in range(STEPS)]
-    return Family(plait.selective_state_update, reference.mamba_step, steps)
+    return Family("mamba2", plait.selective_state_update, reference.mamba_step, steps)
 
 
 def delta_rule(device: str) -> Family:
@@ -68,7 +69,7 @@ def delta_rule(device: str) -> Family:
         }
         for t in range(STEPS)
     ]
-    return Family(plait.gated_delta_rule_update, reference.delta_rule_step, steps)
+    return Family("delta_rule", plait.gated_delta_rule_update, reference.delta_rule_step, steps)
 
 
 def exact_outputs(family: Family, device: str) -> torch.Tensor:
@@ -85,7 +86,7 @@ def outputs(
     state = torch.zeros(1, HEADS, ROWS, COLUMNS, dtype=dtype, device=device)
     options = {}
     if length:
-        shape = plait.log_shape(HEADS, ROWS, COLUMNS, 1, torch.float32, length=length)
+        shape = plait.log_shape(family.name, HEADS, ROWS, COLUMNS, 1, torch.float32, length=length)
         options["log"] = torch.zeros(1, *shape, device=device)
     if not dtype.is_floating_point:
         options["state_scale"] = torch.zeros(1, HEADS, ROWS, device=device)

@@ -84,8 +84,8 @@ class Recurrent(abc.ABC):
         columns = model.conv_width - 1 + setup.drafts
         self.conv_state = setup.zeros(setup.slots, columns, self.channels).mT
         log_shape = plait.log_shape(
-            *one_state, groups, setup.dtype,
-            length=16 if setup.drafts else 8, per_channel=model.per_channel,
+            model.log_kind, *one_state, groups, setup.dtype,
+            length=16 if setup.drafts else 8,
         )  # fmt: skip
         self.log = setup.zeros(setup.slots, *log_shape)
 

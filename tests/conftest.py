@@ -50,3 +50,11 @@ def pytest_generate_tests(metafunc):
             for backend in metafunc.module.BACKENDS
         ]
         metafunc.parametrize("backend", backends, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _give_back_gpu_memory():
+    """Some tests take many GiB, which other workers may need next."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()

@@ -14,7 +14,7 @@ class Mamba2:
     """`shape` is heads, head_dim, dstate and groups."""
 
     op, model = staticmethod(ssu.op), staticmethod(ssu.expected_writes)
-    per_channel = False
+    recurrence = "mamba2"
 
     @staticmethod
     def make_call(lead, shape, **options):
@@ -26,28 +26,28 @@ class DeltaNet:
         staticmethod(plait.gated_delta_rule_update),
         staticmethod(delta_rule.expected_writes),
     )
-    per_channel = False
+    recurrence = "delta_rule"
 
     @classmethod
     def make_call(cls, lead, shape, **options):
         heads, value_dim, key_dim, groups = shape
-        gates = "kda" if cls.per_channel else "raw"
+        gates = "kda" if cls.recurrence == "kda" else "raw"
         return delta_rule.make_call(
             lead, (groups, heads, key_dim, value_dim), gates=gates, **options
         )
 
 
 class Kda(DeltaNet):
-    per_channel = True
+    recurrence = "kda"
 
 
 FAMILIES = [Mamba2, DeltaNet, Kda]
 SHAPE = (4, 40, 128, 2)
 
 
-def new_log(slots, shape, dtype=BF16, length=8, per_channel=False):
+def new_log(slots, shape, dtype=BF16, length=8, recurrence="mamba2"):
     """Empty, with NaN in every entry."""
-    size = plait.log_shape(*shape, dtype, length=length, per_channel=per_channel)
+    size = plait.log_shape(recurrence, *shape, dtype, length=length)
     log = torch.full((slots, *size), torch.nan, dtype=dtype)
     log[:, :, 0] = 0
     return log
@@ -77,7 +77,7 @@ class Pool:
         )
         first = family.make_call((1,), shape, **self.choices)
         self.inputs, self.model = first["out"].dtype, first["state"].double()
-        log = new_log(slots, shape, self.inputs, length, family.per_channel)
+        log = new_log(slots, shape, self.inputs, length, family.recurrence)
         self.live = copied({"state": first["state"], "log": log}, backend.device)
         #: A 16-bit state is rounded at each fold.
         self.tolerance = tolerance or max(torch.finfo(first["state"].dtype).eps, 2e-5)

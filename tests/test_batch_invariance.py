@@ -101,7 +101,8 @@ def test_fused_layers_need_no_mode(device, family, shape, logged, state):
     batch = 150 if device == "cuda" else 5
     call = family.make_call((batch,), shape, state=state)
     if logged:
-        call["log"] = new_log(batch, (*call["state"].shape[1:], 2), length=2)
+        recurrence = "mamba2" if family is layers.Mamba2 else "delta_rule"
+        call["log"] = new_log(batch, (*call["state"].shape[1:], 2), length=2, recurrence=recurrence)
     assert not differences(family.op, call, device, None, (), repeats=4)
 
 

@@ -27,7 +27,11 @@ from harness import (
 )
 from logs import FAMILIES, SHAPE, DeltaNet, Kda, Mamba2, Pool, acceptance, new_log
 
-BACKENDS = [*CPU_BACKENDS, Backend("cuda"), Backend("cuda", tuning={"eager": 0, "rows": 8})]
+BACKENDS = [
+    *CPU_BACKENDS,
+    Backend("cuda"),
+    Backend("cuda", tuning={"rows": 2, "tiles": 3, "in_bulk": 1}),
+]
 families = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 TREES = ints([[-1, 0, 0, 1, 2, 2], [-1, -1, 1, 0, 2, 3]])
 
@@ -49,15 +53,6 @@ def test_the_state_is_written_once_for_each_full_log_and_rounded_once(backend, f
     pool.flush([2, -1, 0, 3])
     assert not pool.live["log"][:, :, 0].view(torch.int16).any()
     assert torch.equal(pool.states()[[1, 3]], first[[1, 3]])
-
-
-@pytest.mark.gpu
-@families
-def test_blocks_that_look_ahead_to_other_sequences(family):
-    pool = Pool(Backend("cuda", tuning={"lead": 1}), family, slots=7, length=2)
-    for slots in ([6, 0, 1], [0, 1, -1, 2, 99, 3, 6], [5, 4, 3, 2, 1, 0, 6]):
-        pool.step(slots)
-    pool.flush(list(range(7)))
 
 
 @families
@@ -155,7 +150,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch(device, family):
                 call[name] = call[name].expand(batch, *call[name].shape[1:])
         call |= {name: call[name].contiguous() for name in ("state", "out")}
         live = copied(
-            call | {"log": new_log(batch, SHAPE, length=2, per_channel=family.per_channel)}, device
+            call | {"log": new_log(batch, SHAPE, length=2, recurrence=family.recurrence)}, device
         )
         results.append([family.op(**live)[0].clone() for _ in range(4)] + [live["state"][0]])
     assert all(map(torch.equal, *results))
@@ -165,7 +160,7 @@ def test_a_sequence_has_the_same_bits_in_any_batch(device, family):
 @families
 def test_one_graph_serves_sequences_that_fold_at_different_steps(family):
     call = family.make_call((3, 2), SHAPE, slots=4, state_batch_indices=ints([0, 1, 2]))
-    call |= {"log": new_log(4, SHAPE, length=5, per_channel=family.per_channel)} | acceptance(
+    call |= {"log": new_log(4, SHAPE, length=5, recurrence=family.recurrence)} | acceptance(
         [[0]] * 3, False
     )
     eager, live = copied(call, "cuda"), copied(call, "cuda")
@@ -190,9 +185,9 @@ def test_far_slots(device):
 
 
 def test_four_drafts_take_under_half_a_state_more():
-    for shape in [(64, 64, 128, 8), (32, 128, 128, 16)]:
+    for recurrence, shape in [("mamba2", (64, 64, 128, 8)), ("delta_rule", (32, 128, 128, 16))]:
         state = torch.empty(shape[:3], dtype=BF16)
-        assert new_log(1, shape, length=16).nbytes < state.nbytes / 2
+        assert new_log(1, shape, BF16, 16, recurrence).nbytes < state.nbytes / 2
 
 
 @pytest.mark.parametrize(
@@ -200,7 +195,8 @@ def test_four_drafts_take_under_half_a_state_more():
     [
         ({"log": new_log(3, SHAPE, F16)}, TypeError, "log has dtype float16; expected bfloat16"),
         ({"log": new_log(2, SHAPE)}, ValueError, "log has shape .* expected .slots=3"),
-        ({"log": new_log(3, SHAPE, per_channel=True)}, ValueError, "log_shape's width"),
+        ({"log": new_log(3, SHAPE, recurrence="kda")}, ValueError, "log_shape's width"),
+        ({"log": new_log(3, SHAPE, recurrence="delta_rule")}, ValueError, "log_shape's width"),
         ({"log": new_log(3, SHAPE)[0]}, ValueError, "expected .slots, groups, 1 . length, width"),
         (
             {"log": new_log(3, SHAPE, length=3)},
@@ -248,24 +244,32 @@ def test_the_cpu_says_when_a_log_does_not_pay():
         assert len(plait.explain(Mamba2.op, **call, target=target).notes) == count
 
 
+@given(st.integers(1, 9), st.integers(1, 40), st.integers(1, 4), st.sampled_from([BF16, F32]))
+def test_each_recurrence_has_its_own_width(heads, head_dim, eights, dtype):
+    sizes = heads, head_dim, 8 * eights, 1, dtype
+    assert len({plait.log_shape(family.recurrence, *sizes) for family in FAMILIES}) == 3
+
+
 def test_the_size_query_refuses():
+    with pytest.raises(ValueError, match=r"recurrence is 'mamba'; expected .*'kda'"):
+        plait.log_shape("mamba", *SHAPE, BF16)
     with pytest.raises(ValueError, match="length is 17; expected 1 to 16"):
-        plait.log_shape(*SHAPE, BF16, length=17)
+        plait.log_shape("mamba2", *SHAPE, BF16, length=17)
     with pytest.raises(ValueError, match="groups is 3; expected a divisor"):
-        plait.log_shape(4, 8, 8, 3, BF16)
+        plait.log_shape("mamba2", 4, 8, 8, 3, BF16)
     with pytest.raises(TypeError, match="dtype is 'bf16'"):
-        plait.log_shape(*SHAPE, "bf16")
+        plait.log_shape("mamba2", *SHAPE, "bf16")
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_plans_fit_are_listed_and_compile(target):
     for family, shape in [(Mamba2, (2, 64, 256, 1)), (Kda, (2, 256, 256, 1))]:
         calls = [family.make_call((1, tokens), shape, inputs=F32) for tokens in (1, 16)]
-        log = {"log": new_log(1, shape, F32, 16, family.per_channel)}
+        log = {"log": new_log(1, shape, F32, 16, family.recurrence)}
         plans = [plait.explain(family.op, **call | log, target=target) for call in calls]
         assert all(plan.shared_bytes <= SHARED_BYTES[target] for plan in plans)
         assert {plan.kernel for plan in plans} <= listed_kernels(family.op, calls[0] | log, target)
-    log = {"log": new_log(3, (2, 8, 16, 1))}
+    log = {"log": new_log(3, (2, 8, 16, 1), recurrence="delta_rule")}
     call = DeltaNet.make_call((3,), (2, 8, 16, 1)) | log
     assert_compiles(DeltaNet.op, [call], target)
     assert_compiles(

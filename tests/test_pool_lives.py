@@ -14,7 +14,7 @@ from steps import offsets_of
 SLOTS, HISTORY, DRAFTS = 5, 3, 5
 LAYERS = {
     "mamba2": (layers.Mamba2, {"shape": (4, 24, 32, 2)}),
-    "deltanet": (layers.DeltaRule, {"shape": (2, 4, 32, 24)}),
+    "delta_rule": (layers.DeltaRule, {"shape": (2, 4, 32, 24)}),
     "kda": (layers.DeltaRule, {"shape": (2, 2, 32, 24), "gates": "kda"}),
 }
 BACKENDS = [Backend("cpu"), Backend("cpu", "separate")]
@@ -26,7 +26,7 @@ class Engine:
         self.backend, (self.family, self.choices) = backend, LAYERS[name]
         first = self.call((SLOTS,))
         self.weights = {name: first[name] for name in ("conv_weight", "conv_bias")}
-        log = new_log(SLOTS, (*first["state"].shape[1:], 2), F32, 7, name == "kda")
+        log = new_log(SLOTS, (*first["state"].shape[1:], 2), F32, 7, name)
         self.pools = copied(
             {"state": first["state"], "conv_state": first["conv_state"], "log": log}, backend.device
         )

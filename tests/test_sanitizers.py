@@ -97,20 +97,18 @@ LAYER = """
 """
 
 DEFERRED = """
-    import test_deferred_writes as deferred
     import test_pool_lives as lives
     import test_small_states as small
     from harness import BF16, INT8, Backend, ints
     from logs import FAMILIES, Pool
 
     family = FAMILIES[{0}]
-    for eager in (0, 1):
-        backend = Backend("cuda", tuning={{"eager": eager}})
+    for tiles in (1, 3):
+        backend = Backend("cuda", tuning={{"tiles": tiles, "in_bulk": 1}})
         pool = Pool(backend, family, (6, 24, 72, 2), 2, 5, state=BF16)
         for _ in range(3):
             pool.step([1, 0], [3, 2], retrieve_parent_token=ints([[-1, 0, 0]] * 2))
     pool.flush([0, 1])
-    deferred.test_blocks_that_look_ahead_to_other_sequences(family)
     engine = lives.Engine(Backend("cuda"), list(lives.LAYERS)[{0}])
     for action in (engine.trees, engine.trees, engine.trees, engine.copy, engine.reuse):
         action([4, 0])

@@ -57,7 +57,8 @@ def with_scales(call):
 
 
 def with_log(call):
-    return with_slots(call) | {"log": new_log(len(call["state"]), SHAPE)}
+    recurrence = "mamba2" if "A" in call else "delta_rule"
+    return with_slots(call) | {"log": new_log(len(call["state"]), SHAPE, recurrence=recurrence)}
 
 
 def with_checkpoints(call, states):

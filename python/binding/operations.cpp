@@ -310,13 +310,13 @@ PLAIT_EXPORT(flush) {
 
 PLAIT_EXPORT(log_width) {
   LogSizes args{};
+  READ(recurrence);
   READ(heads);
   READ(head_dim);
   READ(dstate);
   READ(groups);
   READ(element_bytes);
   READ(length);
-  READ(per_channel);
   return own(PyLong_FromLong(log_shape(args)[2]));
 }
 

@@ -170,8 +170,8 @@ def _loop(model: Model, drafts: int, cache: str | None) -> Iterator[Call]:
     """examples/serving_layers.py"""
     layer, slots = _layer_of(model), _indices(_ROWS)
     log_shape = plait.log_shape(
-        *layer.one_state, layer.groups, layer.conv_state.dtype,
-        length=16 if drafts else 8, per_channel=model.per_channel,
+        model.log_kind, *layer.one_state, layer.groups, layer.conv_state.dtype,
+        length=16 if drafts else 8,
     )  # fmt: skip
     log = layer.empty(_ROWS, *log_shape)
     yield layer.step(

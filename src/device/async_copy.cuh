@@ -33,11 +33,17 @@ PLAIT_INLINE void copy_chunk(u32 to, const char* from, int bytes, const char* fa
   }
 }
 
-PLAIT_INLINE void copy_word(u32 to, const char* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+/// One word, or an aligned pair.
+template <int count>
+PLAIT_INLINE void copy_words(u32 to, const char* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(4 * count)
+               : "memory");
 }
 
-/// Until this thread's copies have landed, which must be before it ends.
-PLAIT_INLINE void wait_for_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+/// After a thread's last copy. It queues behind its loads, so later ones do not hold up the wait.
+PLAIT_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Until this thread's committed copies have landed, which must be before it ends.
+PLAIT_INLINE void wait_for_own_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
 
 }  // namespace plait

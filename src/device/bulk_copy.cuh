@@ -17,6 +17,17 @@ PLAIT_INLINE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+/// `streaming` makes an access's lines the first to leave L2.
+PLAIT_INLINE u64 cache_policy(bool streaming) {
+  u64 policy = 0;
+  if (streaming) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
 /// Global to shared. The barrier must be expecting the bytes.
 PLAIT_INLINE void bulk_load(void* to, const char* from, int bytes, Barrier& barrier) {
   asm volatile(
@@ -26,9 +37,10 @@ PLAIT_INLINE void bulk_load(void* to, const char* from, int bytes, Barrier& barr
       : "memory");
 }
 
-/// Global to L2.
+/// Global to L2, as lines that are the first to leave it.
 PLAIT_INLINE void bulk_prefetch(const char* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(cache_policy(true)));
 }
 
 /// Shared to global.
@@ -53,20 +65,14 @@ struct PageBoxPlace {
   int page, token, head, line;
 };
 
-/// A page outside the pool is zero. `streaming` makes the box's lines the first to leave L2.
+/// A page outside the pool is zero.
 PLAIT_INLINE void page_box_load(u32 to, const TensorMap& map, const PageBoxPlace& at,
                                 bool streaming, Barrier& barrier) {
-  u64 policy = 0;
-  if (streaming) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-  }
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(to),
       "l"(&map), "r"(at.token), "r"(at.line), "r"(at.head), "r"(at.page), "r"(barrier.address()),
-      "l"(policy)
+      "l"(cache_policy(streaming))
       : "memory");
 }
 

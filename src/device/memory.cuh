@@ -171,6 +171,35 @@ PLAIT_INLINE void store_chunk(char* address, const Chunk& chunk, int bytes = 16)
   }
 }
 
+/// As a streaming `load_chunk`, for a warp that reads the rest of the line with a later load.
+PLAIT_INLINE Chunk load_chunk_of_line(const char* address, int bytes) {
+  Chunk chunk{};
+  if (bytes <= 0) return chunk;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+               : "l"(address));
+  return chunk;
+}
+
+/// The first `bytes` of a chunk whose elements lie `stride` apart; the rest is zero.
+template <DType dtype>
+PLAIT_INLINE Chunk gather_chunk(const char* address, i64 stride, int bytes) {
+  Chunk chunk{};
+#pragma unroll
+  for (int offset = 0; offset < 16; offset += size_of(dtype), address += stride) {
+    if (offset < bytes) chunk.word[offset / 4] |= load_bits<dtype>(address) << offset % 4 * 8;
+  }
+  return chunk;
+}
+
+template <DType dtype>
+PLAIT_INLINE void scatter_chunk(char* address, i64 stride, const Chunk& chunk, int bytes) {
+#pragma unroll
+  for (int offset = 0; offset < 16; offset += size_of(dtype), address += stride) {
+    if (offset < bytes) store_bits<dtype>(address, chunk.word[offset / 4] >> offset % 4 * 8);
+  }
+}
+
 PLAIT_INLINE Chunk load_shared_chunk(u32 address) {
   Chunk chunk;
   asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"

@@ -68,15 +68,10 @@ class Workload:
         self.peer_tolerance = 2**-7
         self.bytes_moved = step.states[0][1:].nbytes
         groups = step.shape.groups if family is decode else step.shape.key_heads
+        kind = "mamba2" if family is decode else "kda" if row.model in KDA else "delta_rule"
         heads, head_dim, dstate = step.pools.shape[2:]
         shape = plait.log_shape(
-            heads,
-            head_dim,
-            dstate,
-            groups,
-            torch.bfloat16,
-            length=row.entries,
-            per_channel=row.model in KDA,
+            kind, heads, head_dim, dstate, groups, torch.bfloat16, length=row.entries
         )
         self.logs = step.mixed.new_zeros(self.layers, row.batch + 1, *shape)
         self.kept = max(row.tokens - 1, 1)

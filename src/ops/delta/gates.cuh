@@ -13,9 +13,9 @@ struct PendingDecay {
   Pending<form.A_log> A_log;
   Pending<form.dt_bias> dt_bias;
 
-  PLAIT_INLINE void aim(const Gates& gates, int sequence, i64 token, int group, int head,
-                        int channel) {
-    given = {gates.decay.at(sequence, token, head, channel) + group * gates.group_gap};
+  /// `address` is in `gates.decay`.
+  PLAIT_INLINE void aim(const Gates& gates, const char* address, int head, int channel) {
+    given = {address};
     A_log = {gates.A_log.at(head)};
     dt_bias = {gates.dt_bias.at(head, channel)};
   }

@@ -17,17 +17,17 @@ class Gates {
 
  public:
   PLAIT_INLINE void aim(const Params& p, const step::Block<c>& block, const Window& window) {
-    const i64 first = window.tokens.first;
-    for_rows(window, [&](int i, int token, int row) {
+    window.for_gates([&](int i, int token, int row) {
       const step::Place place = block.place(row);
-      const char* beta = p.gates.beta.at(block.sequence, first + token, place.head);
+      const char* beta = window.at(p.gates.beta, block.sequence, token, place.head);
       rows_[i] = {{beta + block.group * p.gates.group_gap}, place.head, place.rows > 0};
     });
     for_decays(window, [&](int i, int token, int item) {
       const int n = c.gates.per_channel ? item % c.padded_dstate() : 0;
       const int head =
           c.gates.per_channel ? block.place(0).head + item / c.padded_dstate() : rows_[i].head;
-      decays_[i].pending.aim(p.gates, block.sequence, first + token, block.group, head, n);
+      const char* decay = window.at(p.gates.decay, block.sequence, token, head, n);
+      decays_[i].pending.aim(p.gates, decay + block.group * p.gates.group_gap, head, n);
       decays_[i].live = c.gates.per_channel
                             ? n < c.dstate && head < (block.group + 1) * c.heads_per_group
                             : rows_[i].live;
@@ -39,7 +39,7 @@ class Gates {
     for_decays(window, [&](int i, int /*token*/, int /*item*/) {
       if (decays_[i].live) each(decays_[i].pending);
     });
-    for_rows(window, [&](int i, int /*token*/, int /*row*/) {
+    window.for_gates([&](int i, int /*token*/, int /*row*/) {
       if (rows_[i].live) each(rows_[i].beta);
     });
   }
@@ -51,22 +51,18 @@ class Gates {
       if constexpr (c.gates.per_channel) {
         staged.gates.decays[token][item / c.padded_dstate()][item % c.padded_dstate()] = alpha;
       } else {
-        staged.rows[token][item].decay = alpha;
+        staged.rows[token][item * c.gate_rows()].decay = alpha;
       }
     });
-    for_rows(window, [&](int i, int token, int row) {
+    window.for_gates([&](int i, int token, int row) {
       staged.rows[token][row].rate = p.gates.strength(c.gates, rows_[i].beta.value());
     });
   }
 
  private:
   static constexpr int decays =
-      c.gates.per_channel ? c.block_heads() * c.padded_dstate() : c.block_rows();
+      c.gates.per_channel ? c.block_heads() * c.padded_dstate() : Window::gates;
 
-  template <class Visit>
-  static PLAIT_INLINE void for_rows(const Window& window, Visit visit) {
-    window.template for_share<c.block_rows(), c.warps / 2>(visit);
-  }
   template <class Visit>
   static PLAIT_INLINE void for_decays(const Window& window, Visit visit) {
     window.template for_share<decays, c.warps / 2>(visit);
@@ -82,7 +78,7 @@ class Gates {
     bool live;
   };
 
-  Row rows_[Window::share_of(c.block_rows())];
+  Row rows_[Window::share_of(Window::gates)];
   Decay decays_[Window::share_of(decays)];
 };
 

@@ -12,6 +12,9 @@ struct Config : step::Config {
 
   PLAIT_FIELDS(step::Config(*this), gates)
 
+  constexpr step::LogKind log_kind() const {
+    return gates.per_channel ? step::LogKind::kda : step::LogKind::delta_rule;
+  }
   /// The most heads that a block's tiles can touch.
   constexpr int block_heads() const {
     if (head_tiles() % block_tiles() == 0) return 1;

@@ -8,13 +8,13 @@ namespace plait::delta_step {
 
 inline step::Appetite appetite_of(Config c, step::Load load) {
   using step::Load;
+  if (c.log > 0) return log_appetite(c, load);
   // A lane keeps its part of the state, of k and of q in fp32 all at once.
   c.lanes = step::usual_lanes(c);
   const int lane_elements = c.transposed ? 8 : 24;
   if (c.chunks_per_lane() * c.chunk() > lane_elements) {
     c.lanes = lesser(ceil_pow2(ceil_div(c.dstate, 8)), 32);
   }
-  if (c.log > 0) return log_appetite(c, load, c.lanes);
   const bool streams = c.tokens == 1 && c.rounds_plainly() && load >= Load::one_wave;
   const bool wide = c.state == DType::float32;
   const bool lean =

@@ -64,15 +64,6 @@ class Ends {
     });
   }
 
-  PLAIT_INLINE void look_ahead(const P& p, const Block& block, i64 slot) {
-    for_channels(block, [&](Owned& /*owned*/, const Item& item) {
-      if (!item.is_row && block.first_tile != 0) return;
-#pragma unroll
-      for (int i = 0; i < c.conv.history; ++i)
-        prefetch_line(p.pool.state.at(slot, input_of(p, block, item).channel, i));
-    });
-  }
-
   PLAIT_INLINE void aim(const P& p, const Block& block, const Window& window) {
     const step::Tokens& tokens = window.tokens;
     for_channels(block, [&](Owned& owned, const Item& item) {

@@ -51,7 +51,6 @@ struct Op {
     };
     if (problem.algorithm != Algorithm::split) {
       c.clustered = true;
-      plan_log_reads(c, load, tune);
       const bool lean = tile_cluster(c, c, load, appetite, tune);
       const char* reason = cluster_refusal({{c}, {c}}, c.shared_bytes(), target);
       if (reason != nullptr && forced) refuse_algorithm("cluster", target, reason, {"split"});

@@ -13,54 +13,65 @@ class Gates {
 
  public:
   PLAIT_INLINE void aim(const Params& p, const step::Block<c>& block, const Window& window) {
-    for_share(window, [&](int i, int token, int row) {
+    window.for_gates([&](int i, int token, int row) {
       const auto [head, channel, rows] = block.place(row);
-      const i64 t = window.tokens.first + token;
-      rows_[i] = {.dt = {p.dt.at(block.sequence, t, head, channel)},
-                  .dt_bias = {p.dt_bias.at(head, channel)},
-                  .A = {p.A.at(head, channel)},
-                  .D = {p.D.at(head, channel)},
-                  .z = {p.z.at(block.sequence, t, head, channel)},
+      steps_[i] = {.dt = {window.at(p.dt, block.sequence, token, head, channel)},
+                   .dt_bias = {p.dt_bias.at(head, channel)},
+                   .A = {p.A.at(head, channel)},
+                   .live = rows > 0};
+    });
+    for_rows(window, [&](int i, int token, int row) {
+      const auto [head, channel, rows] = block.place(row);
+      rows_[i] = {.D = {p.D.at(head, channel)},
+                  .z = {window.at(p.z, block.sequence, token, head, channel)},
                   .live = rows > 0};
     });
   }
 
   template <class Each>
   PLAIT_INLINE void for_operands(const Window& window, Each each) {
-    for_share(window, [&](int i, int /*token*/, int /*row*/) {
-      Row& row = rows_[i];
-      if (row.live) each(row.dt, row.dt_bias, row.A, row.D, row.z);
+    window.for_gates([&](int i, int /*token*/, int /*row*/) {
+      if (steps_[i].live) each(steps_[i].dt, steps_[i].dt_bias, steps_[i].A);
+    });
+    for_rows(window, [&](int i, int /*token*/, int /*row*/) {
+      if (rows_[i].live) each(rows_[i].D, rows_[i].z);
     });
   }
 
   template <class Staged>
   PLAIT_INLINE void publish(const Params& p, const Window& window, Staged& staged) const {
-    for_share(window, [&](int i, int token, int row) {
-      const Row& loaded = rows_[i];
+    window.for_gates([&](int i, int token, int row) {
+      const Step& loaded = steps_[i];
       auto& to = staged.rows[token][row];
       const float dt = p.step_size(loaded.dt.value(), loaded.dt_bias.value());
       to.rate = dt;
       if (c.tied) to.decay = mamba::decay_of(loaded.A.value(), dt);
-      if (c.D != DType::none) to.skip = loaded.D.value();
-      if (c.z != DType::none) staged.gates.output[token][row] = silu(loaded.z.value());
+    });
+    for_rows(window, [&](int i, int token, int row) {
+      if (c.D != DType::none) staged.rows[token][row].skip = rows_[i].D.value();
+      if (c.z != DType::none) staged.gates.output[token][row] = silu(rows_[i].z.value());
     });
   }
 
  private:
-  struct Row {
+  struct Step {
     Pending<c.dt> dt;
     Pending<c.dt_bias> dt_bias;
     Pending<c.tied ? c.A : DType::none> A;
+    bool live;
+  };
+  struct Row {
     Pending<c.D> D;
     Pending<c.z> z;
     bool live;
   };
 
   template <class Visit>
-  static PLAIT_INLINE void for_share(const Window& window, Visit visit) {
+  static PLAIT_INLINE void for_rows(const Window& window, Visit visit) {
     window.template for_share<c.block_rows(), c.warps / 2>(visit);
   }
 
+  Step steps_[Window::share_of(Window::gates)];
   Row rows_[Window::share_of(c.block_rows())];
 };
 

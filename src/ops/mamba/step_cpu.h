@@ -50,6 +50,7 @@ class CpuRule {
     const RowValues bias = read(c_.dt_bias, p_.dt_bias, gates, at.head, at.channel);
     for (int row = 0; row < gates; ++row) dt[row] = p_.step_size(dt[row], bias[row]);
     std::fill(dt.begin() + gates, dt.begin() + rows, dt[0]);
+    token.rate = dt[0];  // For a log, which has one for each head.
     if (c_.tied) {
       const RowValues A = read(c_.A, p_.A, gates, at.head, at.channel);
       for (int row = 0; row < gates; ++row) token.decay[row] = mamba::decay_of(A[row], dt[row]);

@@ -8,14 +8,14 @@ namespace plait::ssu {
 
 inline step::Appetite appetite_of(Config c, step::Load load) {
   using step::Load;
+  if (c.log > 0) return log_appetite(c, load);
   c.lanes = step::usual_lanes(c);
-  if (c.log > 0) return log_appetite(c, load, c.lanes);
   const bool plain_step = c.tokens == 1 && c.tied && c.rounds_plainly();
   int chunks = size_of(c.state);  // 16 elements
   if (plain_step && load == Load::moderate) chunks = 4;
   if (plain_step && load == Load::one_wave) chunks = 8;
   int warps = 4;
-  if (plain_step && load == Load::large && chunks < 4) {
+  if (plain_step && load >= Load::large && chunks < 4) {
     // Thin threads stream best, if their addresses are cheap.
     if (step::addresses_are_cheap(c)) {
       warps = 8;

@@ -10,11 +10,11 @@
 namespace plait::step {
 
 struct NoFollowUp {
-  PLAIT_INLINE void operator()(auto& /*ends*/) const {}
+  PLAIT_INLINE void operator()() const {}
 };
 
 /// Calls `aim()`, for arithmetic that does not need the slot; `request(slot)`, which starts loading
-/// the state without waiting; `follow_up(ends)`, which may wait, once no other load can be issued;
+/// the state without waiting; `follow_up()`, which may wait, once no other load can be issued;
 /// and when the operands are staged, `update(tokens)`. For a pad slot it only aims, and writes
 /// zeros.
 template <auto c, class P, class Rule, class Ends, class Aim, class Request, class Update,
@@ -62,7 +62,7 @@ PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, E
     resolve(source);
     if (slot != no_slot) {
       request_states();
-      follow_up(ends);
+      follow_up();
     }
   }
   wait_for_previous_kernel();
@@ -91,7 +91,7 @@ PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, E
       if (!c.early) request_states();
       issue_loads_now();
       if (c.state_first) fetch_first_window();
-      if (!c.early) follow_up(ends);
+      if (!c.early) follow_up();
       gates.publish(p, window, staged);
       ends.publish(p, block, window, staged);
 #pragma unroll 1

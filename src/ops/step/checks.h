@@ -55,7 +55,7 @@ void check_storage(const StateStorage& storage, const StepOptions& options, cons
                    Checker& checker, Config& c, Params& p);
 
 /// Once the inputs' dtype is set.
-void check_log(const StateStorage& storage, const Heads& shape, bool per_channel, Checker& checker,
+void check_log(const StateStorage& storage, const Heads& shape, LogKind kind, Checker& checker,
                Config& c, Params& p);
 
 }  // namespace plait::step

@@ -67,16 +67,19 @@ void CpuLog::enter(int sequence, i64 slot, int head, int channel, int rows) {
   for (int entry = cursor_.span - 1; entry >= 0; --entry) {
     if (!cursor_.has(entry)) continue;
     const char* first = log_ + layout_.entry_at(entry);
-    std::memcpy(values_[count_].value, first + layout_.value_at(in_group_, channel), 4L * rows);
+    CpuVector gates;
+    cpu::widen(DType::float32, first + layout_.decay_at(cursor_.side, in_group_), 4,
+               layout_.head_gates(), gates.value);
+    float* values = values_[count_].value;
+    cpu::widen(c_.log_values(), first + layout_.value_at(in_group_, channel), layout_.value_bytes(),
+               rows, values);
+    for (int row = 0; c_.factored_log && row < rows; ++row) values[row] *= gates.value[1];
     CpuVector& vector = vectors_[count_++];
     cpu::widen(c_.input, first + layout_.vector_at(cursor_.side), size_of(c_.input), c_.dstate,
                vector.value);
     pad(vector, c_.dstate);
     scale_by(vector, c_.dstate, decay_.value, c_.dstate);
-    CpuVector own;
-    cpu::widen(DType::float32, first + layout_.decay_at(cursor_.side, in_group_), 4,
-               layout_.head_decays(), own.value);
-    scale_by(decay_, c_.dstate, own.value, layout_.head_decays());
+    scale_by(decay_, c_.dstate, gates.value, layout_.head_decays());
   }
 }
 
@@ -180,10 +183,13 @@ void CpuLog::append(const CpuRows& work) const {
   const int values = layout_.value_at(in_group_, channel_);
   for (int t = 0; t < work.count; ++t) {
     char* entry = log_ + layout_.entry_at(next.span + t);
-    std::memcpy(entry + values, work.tokens[t].input, 4L * work.rows);
+    const CpuRows::Token& token = work.tokens[t];
+    cpu::narrow(c_.log_values(), c_.factored_log ? token.x : token.input, work.rows, entry + values,
+                layout_.value_bytes());
     if (channel_ != 0) continue;
-    std::memcpy(entry + layout_.decay_at(next.side, in_group_), work.tokens[t].decay,
-                4L * layout_.head_decays());
+    char* gates = entry + layout_.decay_at(next.side, in_group_);
+    std::memcpy(gates, token.decay, 4L * layout_.head_decays());
+    if (c_.factored_log) std::memcpy(gates + 4, &token.rate, 4);
     if (in_group_ != 0) continue;
     const int size = size_of(c_.input);
     cpu::narrow(c_.input, kept_[t].value, round_up(c_.dstate, size == 4 ? 4 : 8),

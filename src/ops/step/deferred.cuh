@@ -6,15 +6,17 @@
 //
 // through the live entries, then the token's ancestors and the token itself.
 //
-// Bound by reading the base. A warp owns a tile, and finds base . p for its rows. A team of eight
-// lanes owns an entry, and finds its scores, vector . p. After a barrier, a lane owns one token of
-// one of its warp's rows and runs the sum above; a row's tokens are neighbouring lanes, since the
-// delta rule's values depend on each other. Decays that are per channel go into the probes instead.
+// Bound by reading the base. A warp streams its tiles through its registers, finds base . p for
+// their rows (recall.cuh), and if the log is full folds each in passing (fold.cuh). The rest
+// happens while its next tile is on the way. Once for the block, a team of eight lanes owns an
+// entry and finds its scores, vector . p. Then a lane owns one token of one row and runs the sum
+// above; a row's tokens are neighbouring lanes, since the delta rule's values depend on each other.
+// Decays that are per channel go into the probes instead.
 #pragma once
 
 #include "ops/step/block.cuh"
-#include "ops/step/log.cuh"
-#include "ops/step/look_ahead.cuh"
+#include "ops/step/fold.cuh"
+#include "ops/step/recall.cuh"
 
 namespace plait::step {
 
@@ -50,16 +52,21 @@ class DeferredStep {
         next_(log.cursor().before(count, c.log)) {}
 
   PLAIT_INLINE void run(i64 slot, Tile<c>& tile) {
+    const bool folds = log_.cursor().folds_for(count_, c.log);
     if constexpr (c.per_channel_log) log_.accumulate_decays();
-    // What was requested first is used first.
-    if (!c.eager) recall(tile);
-    Log<c>::wait_for_entries();
-    score();
-    __syncthreads();
-    if (c.eager) recall(tile);
-    __syncwarp();
-    combine();
-    if (log_.cursor().folds_for(count_, c.log)) log_.fold(p_, slot, tile);
+#pragma unroll 1
+    for (int turn = 0; turn < c.tiles; ++turn) {
+      const int index = warp_id() * c.tiles + turn;
+      recall(index, tile);
+      if (folds) {
+        if (turn == 0 && !c.per_channel_log) Log<c>::share_entries();
+        Fold<c>(log_, index).into(p_, block_, slot, tile);
+      }
+      if (turn + 1 < c.tiles) TileSource<c>(p_, block_, turn + 1).request(p_, slot, tile);
+      issue_loads_now();
+      if (turn == 0) score();
+      combine(turn);
+    }
   }
 
  private:
@@ -82,63 +89,45 @@ class DeferredStep {
     return found;
   }
 
-  PLAIT_INLINE void recall(Tile<c>& tile) {
-    tile.arrange();
-    // Tokens side by side share the widening, and overlap their exchanges' latencies.
-    constexpr int room = 16 / (probes * ceil_pow2(c.rows));
-    constexpr int batch = clamped(room, 1, c.tokens);
-    constexpr int vectors = batch * probes;
+  PLAIT_INLINE void recall(int index, const Tile<c>& tile) {
+    constexpr int columns = c.tokens * probes;
 #pragma unroll 1
-    for (int first = 0; first < (batch == c.tokens ? batch : count_); first += batch) {
-      float sums[vectors * c.rows] = {};
+    for (int first = 0; first < (columns <= 8 ? columns : count_ * probes); first += 8) {
+      Recall<c> products;
+      const int given = first + Tile<c>::team() % columns;
 #pragma unroll
-      for (int k = 0; k < c.chunks_per_lane(); ++k) add_chunks<vectors>(tile, k, first, sums);
+      for (int k = 0; k < c.chunks_per_lane(); ++k) {
+        float with[c.chunk()];
+        probe_base(given / probes, given % probes, Tile<c>::chunk(k), with);
+        products.add(tile, k, with);
+      }
 #pragma unroll
-      for (int i = 0; c.scaled && i < vectors * c.rows; ++i) sums[i] *= tile.scales[i % c.rows];
-      team_sums<c.lanes, Tile<c>::apart>(sums, [&](u32 i, float sum) {
-        const u32 vector = i / c.rows;
-        memory_.recalled[first + vector / probes][vector % probes]
-                        [warp_id() * c.tile_rows() + Tile<c>::row(i % c.rows)] = sum;
-      });
+      for (int i = 0; i < 2 * c.rows; ++i) {
+        const int found = first + 2 * Tile<c>::member() + i % 2;
+        const int row = index * c.tile_rows() + Tile<c>::row(i / 2);
+        if (found < columns)
+          memory_.recalled[found / probes][found % probes][row] = products.sum(tile, i / 2, i % 2);
+      }
     }
   }
 
-  template <int vectors>
-  PLAIT_INLINE void add_chunks(Tile<c>& tile, int k, int first,
-                               float (&sums)[vectors * c.rows]) const {
-    constexpr int quads = c.chunk() / 4;
-    Quad with[vectors][quads];
+  // The part of a probe that meets one chunk of the base.
+  PLAIT_INLINE void probe_base(int token, int which, int chunk, float (&with)[c.chunk()]) const {
 #pragma unroll
-    for (int i = 0; i < vectors * quads; ++i) {
-      const int token = first + i / quads / probes;
-      const int quad = Tile<c>::chunk(k) * quads + i % quads;
-      Quad& to = with[i / quads][i % quads];
-      to = probe(token, i / quads % probes, quad,
-                 c.per_channel_log ? path_of(lesser(token, count_ - 1)) : 0);
-      if constexpr (c.per_channel_log) to = to * log_.later_decays(-1, quad);
+    for (int first = 0; first < c.chunk(); first += 4) {
+      const int quad = chunk * (c.chunk() / 4) + first / 4;
+      Quad found =
+          probe(token, which, quad, c.per_channel_log ? path_of(lesser(token, count_ - 1)) : 0);
+      if constexpr (c.per_channel_log) found = found * log_.later_decays(-1, quad);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) with[first + i] = found.value[i];
     }
-#pragma unroll
-    for (int r = 0; r < c.rows; ++r) {
-      // Or the whole tile would be widened before the loop, or kept so for the fold.
-#pragma unroll
-      for (u32& word : tile.bits[r][k].word) word = here(word);
-      float base[c.chunk()];
-      widen<c.state>(tile.bits[r][k], base);
-#pragma unroll
-      for (int i = 0; i < vectors * c.chunk(); ++i) {
-        const int n = i % c.chunk();
-        float& sum = sums[i / c.chunk() * c.rows + r];
-        sum = fmaf(base[n], with[i / c.chunk()][n / 4].value[n % 4], sum);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4 * c.rows; ++i)
-      tile.bits[i / 4][k].word[i % 4] = here(tile.bits[i / 4][k].word[i % 4]);
   }
 
   // A team takes a logged entry, or after those one of the step's tokens, which it also appends.
   PLAIT_INLINE void score() {
     const int span = log_.cursor().span;
+    Log<c>::wait_for_entries();
 #pragma unroll 1
     for (int first = warp_id() * (warp_size / entry_lanes); first < span + count_;
          first += c.threads() / entry_lanes) {
@@ -147,7 +136,7 @@ class DeferredStep {
       Quad vector[turns] = {};
       for_quads([&](int turn, int quad) {
         if (own >= count_) return;
-        vector[turn] = own < 0 ? logged_vector(entry, quad)
+        vector[turn] = own < 0 ? log_.decayed_quad(entry, quad)
                                : staged_.vectors[c.tokens == 1 ? 0 : own][0].quad(quad);
         if (own >= 0 && block_.first_tile == 0) append_vector(own, quad, vector[turn]);
       });
@@ -155,6 +144,8 @@ class DeferredStep {
       for (int token = 0; token < token_bound(); token += together)
         score_tokens(token, own, own < 0 ? entry : c.log + own, vector);
     }
+    if constexpr (c.per_channel_log) append_channel_decays();
+    __syncthreads();
   }
 
   // Of the lane's share of a vector.
@@ -191,14 +182,6 @@ class DeferredStep {
     });
   }
 
-  PLAIT_INLINE Quad logged_vector(int entry, int quad) const {
-    if constexpr (c.per_channel_log) {
-      return log_.vector(entry, quad) * log_.later_decays(entry, quad);
-    } else {
-      return log_.vector(entry, quad);
-    }
-  }
-
   PLAIT_INLINE char* appended(int token, int offset) const {
     return log_.at(layout.entry_at(next_.span + token) + offset);
   }
@@ -208,13 +191,17 @@ class DeferredStep {
     store_elements<c.input, 4>(to, narrow<c.input>(vector.value), true);
   }
 
-  PLAIT_INLINE void combine() const {
-    constexpr int items = c.tile_rows() * c.tokens;
+  // Of the tiles up to `turn`, as soon as they give every lane a token of a row.
+  PLAIT_INLINE void combine(int turn) const {
+    constexpr int tile_items = c.tile_rows() * c.tokens;
+    constexpr int items = c.tiles * tile_items;
+    if ((turn + 1) * tile_items % warp_size != 0 && turn + 1 < c.tiles) return;
 #pragma unroll 2
-    for (int first = 0; first < items; first += warp_size) {
+    for (int round = 0; round < ceil_div(tile_items, warp_size); ++round) {
+      const int first = (turn * tile_items / warp_size + round) * warp_size;
       const u32 item = first + lane_id();
       const int row =
-          warp_id() * c.tile_rows() + lesser(static_cast<int>(item / c.tokens), c.tile_rows() - 1);
+          warp_id() * c.warp_rows() + lesser(static_cast<int>(item / c.tokens), c.warp_rows() - 1);
       const auto token = static_cast<int>(item % c.tokens);
       const Place place = block_.place(row);
       float value = 0;
@@ -224,20 +211,22 @@ class DeferredStep {
       Ends::emit(
           staged_, token, row,
           Rule::output(p_, staged_, token, row, sum, memory_.scores[token][0][c.log + c.tokens]));
-      store_float<DType::float32>(appended(token, log_.value_at(place)), value);
+      const auto& own = staged_.rows[token][row];
+      store_float<c.log_values()>(appended(token, log_.value_at(place)),
+                                  c.factored_log ? own.x : value);
       if (!c.per_channel_log && place.channel == 0) {
-        store_float<DType::float32>(
-            appended(token, layout.decay_at(next_.side, log_.head_of(place))),
-            staged_.rows[token][row].decay);
+        char* gates = appended(token, layout.decay_at(next_.side, log_.head_of(place)));
+        if (c.factored_log) store_pair<DType::float32, true>(gates, {own.decay, own.rate});
+        if (!c.factored_log) store_float<DType::float32>(gates, own.decay);
       }
       if (token == count_ - 1) log_.store_cursor(place, next_.word(count_, path_of(token)));
     }
-    if constexpr (c.per_channel_log) append_channel_decays();
   }
 
   // Returns S . C after `token`, and sets that token's `value`. All the row's lanes must call it.
   PLAIT_INLINE float run_through(int row, int token, float& value) const {
     const auto& scores = memory_.scores[token];
+    const int tile = row / c.tile_rows();
     float sums[probes];
 #pragma unroll
     for (int which = 0; which < probes; ++which) sums[which] = memory_.recalled[token][which][row];
@@ -251,12 +240,16 @@ class DeferredStep {
 #pragma unroll
     for (int entry = 0; entry < c.log; ++entry) {
       if (entry % 8 == 0 && entry > 0 && entry >= log_.cursor().span) break;
-      take(log_.cursor().has(entry), entry, log_.decay(entry, warp_id()), log_.value(entry, row));
+      take(log_.cursor().has(entry), entry, log_.decay(entry, tile), log_.value(entry, tile, row));
     }
 
     const u32 path = path_of(token);
-    const auto decay_of = [&](int t) { return c.per_channel_log ? 1 : staged_.rows[t][row].decay; };
-    const auto own = staged_.rows[token][row];
+    const int gated = tile * c.tile_rows();
+    const auto decay_of = [&](int t) {
+      return c.per_channel_log ? 1 : staged_.rows[t][gated].decay;
+    };
+    const typename Operands<c>::Row own{.x = staged_.rows[token][row].x,
+                                        .rate = staged_.rows[token][gated].rate};
 #pragma unroll 4
     for (int t = 0; t < token_bound(); ++t) {
       // By now token t has taken all its ancestors.
@@ -292,19 +285,15 @@ class DeferredStep {
 template <auto c, int shared_bytes, class Rule, class Ends, class P>
 PLAIT_INLINE void run_deferred(const P& p) {
   using Step = DeferredStep<c, Rule, Ends, P>;
-  static_assert(c.tiles == 1 && sizeof(typename Step::Memory) <= shared_bytes);
+  static_assert(sizeof(typename Step::Memory) <= shared_bytes);
   auto& memory = shared<typename Step::Memory>();
   const Block<c> block;
   TileSource<c> source(p, block);
   Tile<c> tile;
   Log<c> log(block, memory.log);
-  LookAhead<c> later(block);
   i64 live_slot = no_slot;
 
-  const auto aim = [&] {
-    later.read_slot(p);
-    source.aim();
-  };
+  const auto aim = [&] { source.aim(); };
   const auto request = [&](i64 slot) {
     live_slot = slot;
     const u32 accepted =
@@ -312,11 +301,7 @@ PLAIT_INLINE void run_deferred(const P& p) {
     log.request(p, slot, accepted);
     source.request(p, slot, tile);
   };
-  const auto follow_up = [&](Ends& ends) {
-    later.request(p, ends);
-    log.follow_cursor();
-    later.follow_cursor();
-  };
+  const auto follow_up = [&] { log.follow_cursor(); };
   const auto update = [&](const Tokens& tokens) {
     if (tokens.count == 0) return Log<c>::wait_for_entries();
     Step(p, block, memory, log, tokens.count).run(live_slot, tile);

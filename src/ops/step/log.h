@@ -4,12 +4,13 @@
 //
 //   S = S * decay[j] + value[j] * vector[j]^T      for each live j in turn
 //
-// A value is dt * x, or the delta rule's corrected v times the scale of k. A vector is B, or k as
-// it came. A step appends its tokens, but if they do not fit it first folds the log into the base.
+// A value is the delta rule's corrected v times the scale of k, in fp32. Mamba's is dt * x, kept as
+// its two factors, which is as exact in half the bytes. A vector is B, or k as it came. A step
+// appends its tokens, but if they do not fit it first folds the log into the base.
 //
-// Blocks never wait for each other. Every four rows have a cursor of their own, and all of a slot's
-// are equal, so no block reads one that another moves. Vectors and decays serve several blocks, so
-// they have two sides: a fold reads one while the new tokens go to the other.
+// Blocks never wait for each other. Every eight rows have a cursor of their own, and all of a
+// slot's are equal, so no block reads one that another moves. Vectors and decays serve several
+// blocks, so they have two sides: a fold reads one while the new tokens go to the other.
 #pragma once
 
 #include "core/base.h"
@@ -17,27 +18,43 @@
 namespace plait::step {
 
 inline constexpr int max_log = 16;
-inline constexpr int cursor_rows = 4;
+inline constexpr int cursor_rows = 8;
+
+enum class LogKind : u8 { mamba2, delta_rule, kda };
 
 /// The bytes of one group's entry. The first entry's place has the cursors.
 struct LogLayout {
   int heads, head_dim, dstate, element_bytes;
-  bool per_channel;
+  LogKind kind;
 
+  constexpr int value_bytes() const { return kind == LogKind::mamba2 ? element_bytes : 4; }
   constexpr int vector_bytes() const { return round_up(dstate * element_bytes, 16); }
-  constexpr int head_decays() const { return per_channel ? dstate : 1; }
+  constexpr int head_decays() const { return kind == LogKind::kda ? dstate : 1; }
+  /// Mamba's dt follows its decay.
+  constexpr int head_gates() const { return kind == LogKind::mamba2 ? 2 : head_decays(); }
+  constexpr int row_of(int head, int channel) const {
+    return head * round_up(head_dim, cursor_rows) + channel;
+  }
   constexpr int value_at(int head, int channel) const {
-    return 4 * (head * round_up(head_dim, cursor_rows) + channel);
+    return value_bytes() * row_of(head, channel);
   }
   /// `channel` is a multiple of `cursor_rows`.
   constexpr int cursor_at(int head, int channel) const {
-    return head * round_up(head_dim, cursor_rows) + channel;
+    return row_of(head, channel) / (cursor_rows / 4);
   }
   constexpr int vector_at(int side) const { return value_at(heads, 0) + side * vector_bytes(); }
   constexpr int decay_at(int side, int head) const {
-    return vector_at(2) + side * round_up(4 * heads * head_decays(), 16) + 4 * head * head_decays();
+    return vector_at(2) + side * round_up(4 * heads * head_gates(), 16) + 4 * head * head_gates();
   }
-  constexpr int entry_bytes() const { return round_up(decay_at(2, 0), 32); }
+  /// Each kind's is more than the last one's, so that a log's width tells its kind.
+  constexpr int entry_bytes() const {
+    int bytes = 0;
+    for (int each = 0; each <= static_cast<int>(kind); ++each) {
+      const LogLayout other{heads, head_dim, dstate, element_bytes, static_cast<LogKind>(each)};
+      bytes = greater(round_up(other.decay_at(2, 0), 32), bytes + 32);
+    }
+    return bytes;
+  }
   constexpr int entry_at(int entry) const { return (1 + entry) * entry_bytes(); }
 };
 

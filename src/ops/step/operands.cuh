@@ -65,12 +65,7 @@ class Vector {
   PLAIT_INLINE float beside(int chunk, int element) const {
     return quads_[element / 4][chunk].value[element % 4];
   }
-  /// Zero past the end.
-  PLAIT_INLINE Quad quad(u32 index) const {
-    return c.padded_dstate() % 8 == 0 || 4 * index < c.padded_dstate()
-               ? quads_[index % planes][index / planes]
-               : Quad{};
-  }
+  PLAIT_INLINE Quad quad(u32 index) const { return quads_[index % planes][index / planes]; }
 
  private:
   static constexpr int planes = c.chunk() / 4;
@@ -95,11 +90,20 @@ struct Operands {
 template <auto c>
 struct Window {
   static constexpr int size = lesser(c.tokens, 4);
+  static constexpr int gates = c.block_rows() / c.gate_rows();  ///< For each token.
 
   Tokens tokens;
   int from;
 
   static constexpr int share_of(int per_token) { return ceil_div(size * per_token, c.threads()); }
+
+  /// An element of one of the call's tensors. Tokens past the sequence's end repeat its last, so
+  /// that all the tokens' addresses share their arithmetic, with no branch between them.
+  template <int rank, class... Index>
+  PLAIT_INLINE char* at(const View<rank>& view, int sequence, int token, Index... index) const {
+    char* first = view.at(static_cast<u32>(sequence), tokens.first, static_cast<u32>(index)...);
+    return size == 1 ? first : first + lesser<u32>(token, tokens.count - 1) * view.stride[1];
+  }
 
   /// Calls `visit(i, token, item)` for this thread's share of `per_token` items of each token. The
   /// first item goes to warp `first_warp`.
@@ -111,8 +115,15 @@ struct Window {
     for (int i = 0; i < share_of(per_token); ++i) {
       const u32 item = i * c.threads() + thread;
       const int token = from + (size == 1 ? 0 : static_cast<int>(item / per_token));
-      if (item < size * per_token && token < tokens.count) visit(i, token, item % per_token);
+      if (item < size * per_token && from < tokens.count) visit(i, token, item % per_token);
     }
+  }
+
+  /// As `for_share`, with the block's rows that have gates of their own.
+  template <class Visit>
+  PLAIT_INLINE void for_gates(Visit visit) const {
+    for_share<gates, c.warps / 2>(
+        [&](int i, int token, int item) { visit(i, token, item * c.gate_rows()); });
   }
 };
 
@@ -132,19 +143,16 @@ class DirectEnds {
   PLAIT_INLINE i64 admit(const Params& /*p*/, int /*sequence*/, i64 slot) { return slot; }
   /// Beside the request of the state.
   PLAIT_INLINE void request(const Params& /*p*/, const Block<c>& /*block*/) {}
-  /// Brings into L2 what `request` would read of another slot.
-  PLAIT_INLINE void look_ahead(const Params& /*p*/, const Block<c>& /*block*/, i64 /*slot*/) {}
 
   PLAIT_INLINE void aim(const Params& p, const Block<c>& block, const Window<c>& window) {
-    const i64 first = window.tokens.first;
     window.template for_share<c.padded_dstate()>([&](int i, int token, int n) {
-      vectors_[i][0] = {p.B.at(block.sequence, first + token, block.group, n)};
-      vectors_[i][1] = {p.C.at(block.sequence, first + token, block.group, n)};
+      vectors_[i][0] = {window.at(p.B, block.sequence, token, block.group, n)};
+      vectors_[i][1] = {window.at(p.C, block.sequence, token, block.group, n)};
     });
     window.template for_share<c.block_rows()>([&](int i, int token, int row) {
       const auto [head, channel, rows] = block.place(row);
-      rows_[i] = {.x = {p.x.at(block.sequence, first + token, head, channel)},
-                  .out = p.out.at(block.sequence, first + token, head, channel),
+      rows_[i] = {.x = {window.at(p.x, block.sequence, token, head, channel)},
+                  .out = window.at(p.out, block.sequence, token, head, channel),
                   .live = rows > 0};
     });
   }

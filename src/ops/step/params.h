@@ -18,6 +18,8 @@ namespace plait::step {
 
 inline constexpr int max_tokens = 16;
 inline constexpr int max_dstate = 256;
+/// With a log, a tile lies as tensor cores want it.
+inline constexpr int log_lanes = 4;
 /// Heads times head_dim. It keeps tile indices in 32 bits.
 inline constexpr i64 max_channels = i64{1} << 22;
 
@@ -62,7 +64,8 @@ struct Config : Protocol {
   bool transposed;       ///< In the pool and the snapshots, columns are contiguous, and not rows.
   bool dense;            ///< There, a head's contiguous lines follow each other.
   int alignment;         ///< Of every such line's start and end, in bytes.
-  bool per_channel_log;  ///< Its decays are.
+  bool per_channel_log;  ///< It is KDA's, with a decay for each channel.
+  bool factored_log;     ///< It is Mamba's, whose values are two factors.
   int philox_rounds;     ///< 0 to round to nearest.
 
   // From the plan.
@@ -72,12 +75,11 @@ struct Config : Protocol {
   int resident;  ///< Blocks that must fit on a multiprocessor, which caps their registers.
   bool state_first;    ///< The state is requested before the operands, and not after.
   bool release_first;  ///< The next kernel may start before this one's wait, and not after.
-  bool eager;  ///< A log's entries are all read beside its cursor, and not the live ones after it.
-  int ahead;   ///< A block brings the sequence this much further on into L2, unless it is 0.
+  bool in_bulk;        ///< A tile is also asked into L2 as one run, just before its loads.
 
   PLAIT_FIELDS(Protocol(*this), state, input, head_dim, dstate, heads_per_group, transposed, dense,
-               alignment, per_channel_log, philox_rounds, lanes, rows, warps, tiles, stages, skewed,
-               resident, state_first, release_first, eager, ahead)
+               alignment, per_channel_log, factored_log, philox_rounds, lanes, rows, warps, tiles,
+               stages, skewed, resident, state_first, release_first, in_bulk)
 
   constexpr int threads() const { return 32 * warps; }
   constexpr int blocks_per_sm() const { return resident; }
@@ -91,6 +93,7 @@ struct Config : Protocol {
   constexpr int head_tiles() const { return ceil_div(head_dim, tile_rows()); }
   constexpr int group_rows() const { return head_dim * heads_per_group; }
   constexpr int group_tiles() const { return head_tiles() * heads_per_group; }
+  constexpr int warp_rows() const { return tiles * tile_rows(); }
   constexpr int block_tiles() const { return warps * tiles; }
   constexpr int block_rows() const { return block_tiles() * tile_rows(); }
   constexpr int group_blocks() const { return ceil_div(group_tiles(), block_tiles()); }
@@ -98,17 +101,26 @@ struct Config : Protocol {
   constexpr bool rounds_plainly() const { return !scaled && philox_rounds == 0; }
 
   constexpr LogLayout log_layout() const {
-    return {heads_per_group, head_dim, dstate, size_of(input), per_channel_log};
+    const LogKind delta = per_channel_log ? LogKind::kda : LogKind::delta_rule;
+    return {heads_per_group, head_dim, dstate, size_of(input),
+            factored_log ? LogKind::mamba2 : delta};
   }
-  constexpr int log_sides() const { return eager ? 2 : 1; }
-  constexpr int log_decay_rows() const { return per_channel_log ? 1 + log : warps; }
+  /// A log needs one decay and rate for each head, so they are staged for a tile's first row alone.
+  constexpr int gate_rows() const { return log > 0 ? tile_rows() : 1; }
+  /// B and C have at most 11 bits where they meet the state.
+  constexpr bool vectors_are_short() const { return size_of(input) == 2 && !per_channel_log; }
+  constexpr bool multiplies_as_stored() const { return vectors_are_short() && state == input; }
+  constexpr DType log_values() const { return factored_log ? input : DType::float32; }
+  constexpr int log_decay_rows() const { return per_channel_log ? 1 + log : block_tiles(); }
   constexpr int log_decay_columns() const {
-    return per_channel_log ? padded_dstate() : round_up(log, 4);
+    return per_channel_log ? padded_dstate() : round_up(log * log_layout().head_gates(), 4);
   }
   constexpr int log_shared_bytes() const {
-    const int side = log * log_layout().vector_bytes() + 4 * log_decay_rows() * log_decay_columns();
+    const int shared =
+        log * log_layout().vector_bytes() + 4 * log_decay_rows() * log_decay_columns();
     const int per_token = 8 * (block_rows() + log + tokens + 4);
-    return log == 0 ? 0 : 4 * log * block_rows() + log_sides() * side + tokens * per_token;
+    return log == 0 ? 0
+                    : log * log_layout().value_bytes() * block_rows() + shared + tokens * per_token;
   }
 
   /// An upper bound that each kernel asserts of its struct.

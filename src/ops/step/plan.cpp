@@ -3,12 +3,9 @@
 namespace plait::step {
 namespace {
 
-int rows_for_chunks(const Config& c, int chunks) {
-  const int wanted = clamped(chunks / c.chunks_per_lane(), 1, greater(16 / c.teams(), 1));
-  for (int rows = wanted; rows * 2 >= wanted; --rows) {
-    if (c.head_dim % (rows * c.teams()) == 0) return rows;
-  }
-  return lesser(wanted, ceil_div(c.head_dim, c.teams()));
+int rows_with_log(const Config& c, int chunks) {
+  const bool thin = c.transposed || !c.rounds_plainly() || c.head_dim <= c.teams();
+  return thin || chunks < 2 * c.chunks_per_lane() ? 1 : 2;
 }
 
 }  // namespace
@@ -19,7 +16,8 @@ Load load_of(const Config& c, int groups, const Routing& p, const Target& target
   if (kib_per_sm < 8) return Load::tiny;
   if (kib_per_sm < 32) return Load::small;
   if (kib_per_sm < 64) return Load::moderate;
-  return kib_per_sm < 128 ? Load::one_wave : Load::large;
+  if (kib_per_sm < 128) return Load::one_wave;
+  return kib_per_sm < 256 ? Load::large : Load::streaming;
 }
 
 bool plan_protocol(Protocol& c, const Routing& p, const Target& target) {
@@ -38,53 +36,52 @@ int lanes_across_row(const Config& c, int most) {
 int usual_lanes(const Config& c) { return lanes_across_row(c, c.dstate < 256 ? 16 : 32); }
 
 int rows_per_team(const Config& c, int chunks) {
+  if (c.log > 0) return rows_with_log(c, chunks);
   if (c.transposed) return c.chunk();
-  // A tile has whole cursors, and a log's values move in runs of as many rows.
-  if (c.log > 0) return round_up(rows_for_chunks(c, chunks), greater(cursor_rows / c.teams(), 1));
-  return rows_for_chunks(c, chunks);
+  const int wanted = clamped(chunks / c.chunks_per_lane(), 1, greater(16 / c.teams(), 1));
+  for (int rows = wanted; rows * 2 >= wanted; --rows) {
+    if (c.head_dim % (rows * c.teams()) == 0) return rows;
+  }
+  return lesser(wanted, ceil_div(c.head_dim, c.teams()));
 }
 
-Appetite log_appetite(const Config& c, Load load, int lanes) {
-  // A block's work on the log is the same however few rows it has, so threads are fat.
-  const bool fattest = load >= (size_of(c.state) == 4 ? Load::large : Load::one_wave);
-  const bool lean = size_of(c.state) == 2 && c.tokens == 1 && load >= Load::one_wave &&
-                    c.alignment == 16 && c.rounds_plainly() && !c.per_channel_log;
-  int registers = lean ? 80 : 128;
-  if (c.transposed && c.state != DType::float32) registers = 192;
-  return {.lanes = lanes,
-          .chunks = (fattest ? 64 : 32) / c.chunk(),
+Appetite log_appetite(const Config& c, Load load) {
+  // A block's work on the log is the same however few rows it has, so blocks are large. But the
+  // last ones leave memory idle for as long as they live.
+  const bool wide = c.state == DType::float32;
+  int chunks = load == Load::tiny ? 4 : 8;
+  int tiles = load >= (wide ? Load::moderate : Load::one_wave) ? 2 : 1;
+  if (c.tokens > 1 || c.per_channel_log) tiles = load >= Load::one_wave ? 4 : tiles;
+  return {.lanes = log_lanes,
+          .chunks = chunks,
           .warps = 4,
+          .tiles = tiles,
           .most_chunks = 16,
-          .operands_first = false,
+          .operands_first = true,
           .last_to_release_late = usual_late_release(c),
-          .registers = registers};
+          .registers = 128};
 }
 
 void fit_log(Config& c) {
-  while (c.per_channel_log && c.heads_per_group > 1 && c.head_tiles() % c.warps != 0) --c.warps;
+  while (c.per_channel_log && c.heads_per_group > 1 && c.head_tiles() % c.block_tiles() != 0)
+    --(c.tiles > 1 ? c.tiles : c.warps);
 }
 
-void plan_log_reads(Config& c, Load load, const Tuning& tune) {
-  // It spares a memory latency, which an early load hides anyway.
-  c.eager = c.log > 0 && tune("eager", load <= Load::small && !c.early ? 1 : 0) != 0;
-}
-
-void plan_look_ahead(Config& c, int groups, Load load, const Target& target, const Tuning& tune) {
-  // Without a log, the blocks' own loads and stores keep memory busy.
-  if (c.log == 0 || target.arch < 90 || !c.dense || c.alignment < 16 || c.row_bytes() % 16 != 0)
-    return;
-  const i64 kib_per_sm = tune("lead", load >= Load::one_wave ? 48 : 0);
-  const i64 sequence_bytes = greater<i64>(i64{groups} * c.group_rows() * c.row_bytes(), 1);
-  const i64 bytes = kib_per_sm * 1024 * target.sm_count;
-  // A sequence that is larger than the lead would push itself out of L2.
-  if (sequence_bytes <= 2 * bytes) c.ahead = static_cast<int>(ceil_div(bytes, sequence_bytes));
+void plan_bulk_reads(Config& c, Load load, const Target& target, const Tuning& tune) {
+  // Memory serves one run up to 5% faster than loads that each take 64 bytes from eight rows. In a
+  // single wave, that only holds up the entries that a fold waits for.
+  c.in_bulk = c.log > 0 && target.arch >= 90 && c.dense && !c.transposed && c.alignment == 16 &&
+              tune("in_bulk", load == Load::streaming ? 1 : 0) != 0;
 }
 
 void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune) {
   c.lanes = tune("lanes", appetite.lanes);
   c.rows = tune("rows", rows_per_team(c, appetite.chunks));
-  c.warps = tune("warps", c.rows == 8 && c.log == 0 ? appetite.warps / 2 : appetite.warps);
+  c.warps = tune("warps", c.rows == 8 ? appetite.warps / 2 : appetite.warps);
   c.tiles = 1;
+  if (c.log == 0) return;
+  const int wanted = appetite.tiles * appetite.chunks / (c.rows * c.chunks_per_lane());
+  c.tiles = tune("tiles", clamped(wanted, 1, lesser(ceil_div(c.group_tiles(), c.warps), 4)));
 }
 
 void plan_schedule(Config& c, Load load, const Appetite& appetite, const Tuning& tune) {

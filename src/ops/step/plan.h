@@ -17,6 +17,7 @@ enum class Load {
   moderate,  ///< One wave of ordinary blocks.
   one_wave,  ///< Fits on chip only in fat blocks. That spares a second round of latencies.
   large,
+  streaming,  ///< Several waves even of the fattest blocks.
 };
 
 /// Planning sees the batch only through this, so a few batches stand for all of them in `traffic`.
@@ -44,7 +45,9 @@ inline Load usual_late_release(const Config& c) { return c.tokens == 1 ? Load::t
 /// What a family's recurrence asks of a tiling with direct loads.
 struct Appetite {
   int lanes;
-  int chunks, warps;    ///< For each lane, and for each block.
+  int chunks, warps;  ///< For each lane, and for each block.
+  int tiles =
+      1;  ///< Of that many chunks, for each warp in turn. Only a step with a log takes several.
   int most_chunks;      ///< That fit in a lane's registers.
   bool operands_first;  ///< They are requested while the slot is on its way.
   Load
@@ -52,17 +55,15 @@ struct Appetite {
   int registers;             ///< That a thread may have.
 };
 
-/// With a log, every family's is the same but for its lanes.
-Appetite log_appetite(const Config& c, Load load, int lanes);
+/// With a log, every family's is the same.
+Appetite log_appetite(const Config& c, Load load);
 
 /// Adjusts a tiling to what a log needs of it, if there is one.
 void fit_log(Config& c);
 
 void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune);
 
-void plan_log_reads(Config& c, Load load, const Tuning& tune);
-
-void plan_look_ahead(Config& c, int groups, Load load, const Target& target, const Tuning& tune);
+void plan_bulk_reads(Config& c, Load load, const Target& target, const Tuning& tune);
 
 /// Sets the rest of a tiled config: when it requests and releases, and its registers.
 void plan_schedule(Config& c, Load load, const Appetite& appetite, const Tuning& tune);
@@ -73,11 +74,10 @@ Launch launch_of(const char* algorithm, const KernelTemplate& source, C c, int g
                  const Routing& p, const Target& target, const Appetite& appetite,
                  const Tuning& tune) {
   const Load load = load_of(c, groups, p, target);
-  plan_log_reads(c, load, tune);
-  c.eager = c.eager && c.shared_bytes() <= target.shared_bytes;
+  while (c.log > 0 && c.shared_bytes() > target.shared_bytes && c.tiles > 1) c.tiles /= 2;
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
   fit_log(c);
-  plan_look_ahead(c, groups, load, target, tune);
+  plan_bulk_reads(c, load, target, tune);
   plan_schedule(c, load, appetite, tune);
   return {.algorithm = algorithm,
           .kernel = {source, c},

@@ -51,7 +51,7 @@ void check_rounding(const StateStorage& a, Checker& checker, Config& c, Params& 
 // It keeps a group's offsets in 32 bits.
 void require_small_group(const LogLayout& layout) {
   constexpr i64 most = i64{1} << 24;
-  if (const i64 size = i64{layout.heads} * (layout.head_dim + 3 + 2 * layout.head_decays());
+  if (const i64 size = i64{layout.heads} * (layout.head_dim + 7 + 2 * layout.head_gates());
       size > most) {
     fail<ValueError>("log would have ", size, " numbers in a group's entry; expected at most ",
                      most);
@@ -79,11 +79,12 @@ void check_storage(const StateStorage& storage, const StepOptions& options, cons
   if (storage.log) check_log_routing(*storage.log, options, c, p);
 }
 
-void check_log(const StateStorage& storage, const Heads& shape, bool per_channel, Checker& checker,
+void check_log(const StateStorage& storage, const Heads& shape, LogKind kind, Checker& checker,
                Config& c, Params& p) {
   if (!storage.log) return;
   const Tensor& log = *storage.log;
-  c.per_channel_log = per_channel;
+  c.per_channel_log = kind == LogKind::kda;
+  c.factored_log = kind == LogKind::mamba2;
   require_small_group(c.log_layout());
   const bool floats =
       c.input == DType::float32 || c.input == DType::bfloat16 || c.input == DType::float16;
@@ -108,6 +109,8 @@ std::array<std::int64_t, 3> log_shape(const LogSizes& sizes) {
   const auto require = [](const char* name, i64 value, i64 most) {
     if (value < 1 || value > most) fail<ValueError>(name, " is ", value, "; expected 1 to ", most);
   };
+  static constexpr std::array kinds{"mamba2", "delta_rule", "kda"};
+  const auto kind = static_cast<step::LogKind>(choose("recurrence", sizes.recurrence, kinds));
   require("dstate", sizes.dstate, step::max_dstate);
   require("head_dim", sizes.head_dim, step::max_channels);
   require("heads", sizes.heads, step::max_channels / sizes.head_dim);
@@ -122,7 +125,7 @@ std::array<std::int64_t, 3> log_shape(const LogSizes& sizes) {
   }
   const step::LogLayout layout{static_cast<int>(sizes.heads / sizes.groups),
                                static_cast<int>(sizes.head_dim), static_cast<int>(sizes.dstate),
-                               static_cast<int>(sizes.element_bytes), sizes.per_channel};
+                               static_cast<int>(sizes.element_bytes), kind};
   step::require_small_group(layout);
   return {sizes.groups, 1 + sizes.length, layout.entry_bytes() / sizes.element_bytes};
 }

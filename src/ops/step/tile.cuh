@@ -1,6 +1,7 @@
 // A warp's tile of state in registers, as it is stored.
 #pragma once
 
+#include "device/bulk_copy.cuh"
 #include "ops/step/operands.cuh"
 
 namespace plait::step {
@@ -20,20 +21,23 @@ PLAIT_INLINE Lines lines_at(char* state, const i64* strides, const Place& place)
 }
 
 /// A lane holds chunk `chunk(k)` of row `row(r)`. If the state is transposed, a lane's rows are a
-/// chunk's worth of neighbours: it moves squares, and transposes them in its registers.
+/// chunk's worth of neighbours: it moves squares, and transposes them in its registers. With a log,
+/// whose tiles have no room for squares, it moves elements.
 template <auto c>
 struct Tile {
-  static_assert(!c.transposed || (c.rows == c.chunk() && c.stages == 0));
+  static constexpr bool squares = c.transposed && c.log == 0;
+  static constexpr bool scattered = c.transposed && !squares;
+  static_assert(!squares || (c.rows == c.chunk() && c.stages == 0));
   /// Between a team's lanes. Neighbouring lanes have neighbouring bytes in either order.
-  static constexpr int apart = c.transposed ? c.teams() : 1;
+  static constexpr int apart = squares ? c.teams() : 1;
 
   Chunk bits[c.rows][c.chunks_per_lane()];
   float scales[c.scaled ? c.rows : 1];
 
-  static PLAIT_INLINE int team() { return c.transposed ? lane_id() % apart : lane_id() / c.lanes; }
+  static PLAIT_INLINE int team() { return squares ? lane_id() % apart : lane_id() / c.lanes; }
   static PLAIT_INLINE int member() { return lane_id() / apart % c.lanes; }
   static PLAIT_INLINE int row(int r) {
-    return c.transposed ? team() * c.rows + r : r * c.teams() + team();
+    return squares ? team() * c.rows + r : r * c.teams() + team();
   }
   static PLAIT_INLINE int turn(int k) {
     return c.skewed ? static_cast<int>(static_cast<u32>(k + team()) % c.chunks_per_lane()) : k;
@@ -42,8 +46,15 @@ struct Tile {
 
   /// The bytes from the tile's start to this lane's share of it.
   static PLAIT_INLINE i64 share(i64 stride) {
-    return c.transposed ? stride * member() * c.rows + team() * 16L
-                        : team() * stride + member() * 16L;
+    if (scattered) return stride * member() * c.chunk() + team() * i64{size_of(c.state)};
+    return squares ? stride * member() * c.rows + team() * 16L : team() * stride + member() * 16L;
+  }
+
+  /// From the lane's share.
+  static PLAIT_INLINE i64 offset_of(int r, int k, i64 stride) {
+    if (scattered) return stride * k * c.lanes * c.chunk() + i64{r} * c.teams() * size_of(c.state);
+    return squares ? stride * (k * c.lanes * c.rows + r)
+                   : stride * r * c.teams() + 16L * turn(k) * c.lanes;
   }
 
   /// Calls `visit(r, k)` for each of this lane's chunks.
@@ -63,13 +74,11 @@ struct Tile {
     constexpr bool whole_rows = c.padded_dstate() == c.dstate;
 #pragma unroll
     for (int r = 0; r < c.rows; ++r) {
-      const bool live = place.rows == c.tile_rows() || row(c.transposed ? 0 : r) < place.rows;
+      const bool live = place.rows == c.tile_rows() || row(squares ? 0 : r) < place.rows;
 #pragma unroll
       for (int k = 0; k < c.chunks_per_lane(); ++k) {
         const int bytes = whole_rows ? 16 : c.row_bytes() - chunk(k) * 16;
-        const i64 offset = c.transposed ? stride * (k * c.lanes * c.rows + r)
-                                        : stride * r * c.teams() + 16L * turn(k) * c.lanes;
-        visit(r, k, offset, live ? bytes : 0);
+        visit(r, k, offset_of(r, k, stride), live ? bytes : 0);
       }
     }
   }
@@ -77,13 +86,20 @@ struct Tile {
   /// Call `arrange` before using the tile.
   PLAIT_INLINE void load(const char* my_share, i64 stride, const Place& place) {
     for_chunks(place, stride, [&](int r, int k, i64 offset, int bytes) {
-      bits[r][k] = load_chunk<c.alignment, true>(my_share + offset, bytes);
+      const char* at = my_share + offset;
+      if constexpr (scattered) {
+        bits[r][k] = gather_chunk<c.state>(at, stride, bytes);
+      } else if constexpr (c.log > 0 && c.alignment == 16) {
+        bits[r][k] = load_chunk_of_line(at, bytes);
+      } else {
+        bits[r][k] = load_chunk<c.alignment, true>(at, bytes);
+      }
     });
   }
 
   /// From the order in memory to the order by rows, or back.
   PLAIT_INLINE void arrange() {
-    if constexpr (c.transposed) {
+    if constexpr (squares) {
 #pragma unroll
       for (int k = 0; k < c.chunks_per_lane(); ++k) {
         transpose<c.state>([&](int r) -> Chunk& { return bits[r][k]; });
@@ -95,8 +111,9 @@ struct Tile {
     Tile stored = *this;
     stored.arrange();
     for_chunks(place, to.stride, [&](int r, int k, i64 offset, int bytes) {
-      store_chunk<c.alignment, true>(to.first + share(to.stride) + offset, stored.bits[r][k],
-                                     bytes);
+      char* at = to.first + share(to.stride) + offset;
+      if (scattered) return scatter_chunk<c.state>(at, to.stride, stored.bits[r][k], bytes);
+      store_chunk<c.alignment, true>(at, stored.bits[r][k], bytes);
     });
   }
 
@@ -142,12 +159,12 @@ struct Tile {
   }
 };
 
-/// Where a warp's one tile comes from.
+/// Where one of a warp's tiles comes from.
 template <auto c>
 class TileSource {
  public:
-  PLAIT_INLINE TileSource(const Params& p, const Block<c>& block)
-      : place_(block.place(warp_id() * c.tile_rows())) {
+  PLAIT_INLINE TileSource(const Params& p, const Block<c>& block, int turn = 0)
+      : place_(block.place((warp_id() * c.tiles + turn) * c.tile_rows())) {
     const Lines in_slot_0 = lines_at<c>(p.state.data, p.state.stride + 1, place_);
     share_ = in_slot_0.first + Tile<c>::share(in_slot_0.stride);
     stride_ = in_slot_0.stride;
@@ -157,7 +174,11 @@ class TileSource {
   PLAIT_INLINE void aim() { share_ = here(share_); }
 
   PLAIT_INLINE void request(const Params& p, i64 slot, Tile<c>& tile) const {
-    tile.load(share_ + slot * p.state.stride[0], stride_, place_);
+    const char* share = share_ + slot * p.state.stride[0];
+    if constexpr (c.in_bulk) {
+      if (lane_id() == 0 && place_.rows > 0) bulk_prefetch(share, place_.rows * c.row_bytes());
+    }
+    tile.load(share, stride_, place_);
     tile.load_scales(p.scales.at(slot), p.scales.stride + 1, place_);
   }
 

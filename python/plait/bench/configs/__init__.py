@@ -39,6 +39,13 @@ class Model:
     per_channel: bool = False
     lower_bound: float | None = None
 
+    @property
+    def log_kind(self) -> str:
+        """As `plait.log_shape` names its recurrence."""
+        if isinstance(self.recurrence, Mamba2Shape):
+            return "mamba2"
+        return "kda" if self.per_channel else "delta_rule"
+
 
 def _model_of(values: object, tp: int) -> Model:
     if not isinstance(values, dict):

@@ -105,6 +105,7 @@ PLAIT_INLINE void stream(const Params& p) {
     });
     // No sooner, or the merge's blocks pile up on whichever multiprocessors have room.
     release_next_kernel();
+    commit_copies();
     wait_for_own_copies();
   } else {
     Registers<c>::take();

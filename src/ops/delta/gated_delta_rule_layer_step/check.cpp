@@ -78,7 +78,7 @@ Op::Problem Op::check(const Args& a) {
   layer::check_ends({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows, lead,
                      c.head_dim, true, true},
                     checker, c, p, c, p);
-  step::check_log(a.storage, s, c.gates.per_channel, checker, c, p);
+  step::check_log(a.storage, s, c.log_kind(), checker, c, p);
   problem.device = checker.device();
   return problem;
 }

@@ -38,7 +38,7 @@ PLAIT_INLINE void stage_token(const Params& p, const prefill::SequentialRow<c>& 
     k[i].fetch();
     q[i].fetch();
     if (!c.gates.per_channel && i > 0) return;
-    decays[i].aim(p.gates, 0, token, 0, row.head, n);
+    decays[i].aim(p.gates, p.gates.decay.at(0, token, row.head, n), row.head, n);
     decays[i].fetch();
   });
   if (live) beta.fetch();

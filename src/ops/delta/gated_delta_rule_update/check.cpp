@@ -23,7 +23,7 @@ Problem Op::check(const Args& a) {
   p.gates = delta::check_gates(a.gates, lead, s, checker, c.gates);
   p.out = checker.output("out", a.out, {a.v.dtype}, values, {&a.v});
   c.input = a.v.dtype;
-  step::check_log(a.storage, s, c.gates.per_channel, checker, c, p);
+  step::check_log(a.storage, s, c.log_kind(), checker, c, p);
   problem.device = checker.device();
   problem.groups = static_cast<int>(s.groups.size);
   return problem;

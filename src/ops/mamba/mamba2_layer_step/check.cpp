@@ -74,7 +74,7 @@ Op::Problem Op::check(const Args& a) {
   layer::check_ends({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows, lead,
                      a.norm_group_size.value_or(c.group_rows()), false, false},
                     checker, c, p, c, p);
-  step::check_log(a.storage, s, false, checker, c, p);
+  step::check_log(a.storage, s, step::LogKind::mamba2, checker, c, p);
   problem.device = checker.device();
   return problem;
 }

@@ -74,7 +74,7 @@ Problem Op::check(const Args& a) {
   check_operands(a, lead, shape, checker, p);
   c.input = a.x.dtype;
   if (a.storage.log) require_one_decay(p, shape);
-  step::check_log(a.storage, shape, false, checker, c, p);
+  step::check_log(a.storage, shape, step::LogKind::mamba2, checker, c, p);
   problem.device = checker.device();
   problem.groups = static_cast<int>(shape.groups.size);
 

@@ -1,6 +1,21 @@
 #include "ops/step/flush/operation.h"
 
 namespace plait::flush_log {
+namespace {
+
+// A log says what kind it is by its width. One that fits none is refused as the nearest.
+step::LogKind kind_of(const Tensor& log, const Config& c) {
+  using step::LogKind;
+  const auto exceeds = [&](LogKind kind) {
+    step::LogLayout layout = c.log_layout();
+    layout.kind = kind;
+    return log.shape[3] * size_of(c.input) > layout.entry_bytes();
+  };
+  if (c.dstate % 8 != 0 || !exceeds(LogKind::mamba2)) return LogKind::mamba2;
+  return exceeds(LogKind::delta_rule) ? LogKind::kda : LogKind::delta_rule;
+}
+
+}  // namespace
 
 Op::Problem Op::check(const Args& a) {
   require_rank("state", a.state, 4, 4, "[slots, heads, head_dim, dstate]");
@@ -32,10 +47,7 @@ Op::Problem Op::check(const Args& a) {
   Checker checker;
   step::check_recurrence(options, storage, a.state, lead, heads, true, checker, c, problem.params);
   c.input = a.log.dtype;
-  // A log says what kind it is by its width.
-  const bool per_channel =
-      c.dstate % 8 == 0 && a.log.shape[3] * size_of(c.input) > c.log_layout().entry_bytes();
-  step::check_log(storage, heads, per_channel, checker, c, problem.params);
+  step::check_log(storage, heads, kind_of(a.log, c), checker, c, problem.params);
   problem.device = checker.device();
   problem.groups = static_cast<int>(groups);
   return problem;

@@ -10,7 +10,8 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   Config c = problem.config;
   c.tokens = 1;
   // One tiling serves every batch.
-  tile_directly(c, log_appetite(c, step::Load::moderate, step::usual_lanes(c)), tune);
+  tile_directly(c, log_appetite(c, step::Load::moderate), tune);
+  c.tiles = 1;
   step::fit_log(c);
   c.resident = 1;
   return {.algorithm = "simple",

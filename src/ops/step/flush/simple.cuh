@@ -1,16 +1,16 @@
 // base = base and the log's live entries (ops/step/log.h);  log = empty
 //
-// Bound by memory. A warp owns one tile, as in a step. A slot whose log is empty is not touched.
+// Bound by memory. A warp owns one tile. A slot whose log is empty is not touched.
 #pragma once
 
 #include "ops/step/flush/params.h"
-#include "ops/step/log.cuh"
+#include "ops/step/fold.cuh"
 
 namespace plait::flush_log {
 
 template <Config c>
 PLAIT_INLINE void simple(const Params& p) {
-  static_assert(sizeof(step::LogMemory<c>) <= c.shared_bytes() && !c.eager);
+  static_assert(sizeof(step::LogMemory<c>) <= c.shared_bytes() && c.tiles == 1);
   const step::Block<c> block;
   if (block.sequence >= p.batch) return;
   const i64 slot = source_slot(c, p, block.sequence, read_source(c, p, block.sequence));
@@ -23,8 +23,7 @@ PLAIT_INLINE void simple(const Params& p) {
   step::Tile<c> tile;
   const bool empty = log.cursor().live == 0;
   if (!empty) step::TileSource<c>(p, block).request(p, slot, tile);
-  step::Log<c>::wait_for_entries();
-  __syncthreads();
+  step::Log<c>::share_entries();
 
   for (int row = thread_id(); row < c.block_rows(); row += c.threads()) {
     const step::Place place = block.place(row);
@@ -32,8 +31,7 @@ PLAIT_INLINE void simple(const Params& p) {
   }
   if (empty) return;
   if constexpr (c.per_channel_log) log.accumulate_decays();
-  tile.arrange();
-  log.fold(p, slot, tile);
+  step::Fold<c>(log, warp_id()).into(p, block, slot, tile);
 }
 
 }  // namespace plait::flush_log
