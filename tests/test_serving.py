@@ -201,7 +201,7 @@ def test_the_examples_command(device, capsys):
 
 
 @pytest.fixture
-def benchmark(monkeypatch):
+def script(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr(workload, "_module", ImportError)
     spec = importlib.util.spec_from_file_location("timed", ROOT / "benchmarks/serving.py")
@@ -209,28 +209,28 @@ def benchmark(monkeypatch):
     return module
 
 
-def table_of(benchmark, capsys, config, device, *options):
+def table_of(script, capsys, config, device, *options):
     sizes = ["--batch", "3", "--context", "70", "--tokens", "70", "--device", device]
-    benchmark.main(["--model", str(CONFIGS / f"{config}.json"), *sizes, *options])
+    script.main(["--model", str(CONFIGS / f"{config}.json"), *sizes, *options])
     printed = capsys.readouterr().out
     rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if config in line]
     return {(row[1].split(",")[0], row[2]): row[3:] for row in rows if len(row) > 1}, printed
 
 
 @pytest.mark.parametrize("config", ["small-mamba2", "small-delta"])
-def test_the_benchmark_lists_peers_that_cannot_run(config, device, benchmark, capsys):
-    rows, printed = table_of(benchmark, capsys, config, device, "--peers", "vllm", "flashinfer")
+def test_the_benchmark_lists_peers_that_cannot_run(config, device, script, capsys):
+    rows, printed = table_of(script, capsys, config, device, "--peers", "vllm", "flashinfer")
     assert {("decode", "plait"), ("prefill", "plait")} < rows.keys()
     assert all(float(layer) > 0 and gains == "-" for layer, _, gains in rows.values())
     assert re.search("decode, flashinfer.* scan not run: not installed", printed)
     assert "prefill, vllm conv not run: not installed" in printed
 
 
-def test_the_benchmark_times_only_peers_that_agree_with_plait(benchmark, monkeypatch, capsys):
-    conv, step, norm = benchmark.serving_peers.separate_steps(mamba2=True)
+def test_the_benchmark_times_only_peers_that_agree_with_plait(script, monkeypatch, capsys):
+    conv, step, norm = script.serving_peers.separate_steps(mamba2=True)
 
     def forgetful(layer, batch):
-        return benchmark.serving_peers._mamba_step(
+        return script.serving_peers._mamba_step(
             plait.selective_state_update, layer, batch, disable_state_update=True
         )
 
@@ -239,9 +239,9 @@ def test_the_benchmark_times_only_peers_that_agree_with_plait(benchmark, monkeyp
         "scan": {"fla": forgetful, "vllm": step},
         "norm": {"vllm": norm},
     }
-    monkeypatch.setattr(benchmark.serving_peers, "peers", lambda *_: stages)
+    monkeypatch.setattr(script.serving_peers, "peers", lambda *_: stages)
     options = "--passes", "decode", "--peers", "vllm", "fla", "fa3"
-    rows, printed = table_of(benchmark, capsys, "small-mamba2", "cpu", *options)
+    rows, printed = table_of(script, capsys, "small-mamba2", "cpu", *options)
     ours, theirs = (
         rows["decode", "plait"],
         rows["decode", "vllm conv + vllm scan + vllm norm + plait's attention"],

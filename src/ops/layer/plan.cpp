@@ -6,16 +6,20 @@ using step::Load;
 
 namespace {
 
-// Every block convolves its group's B and C anew, so blocks are larger than the step's own.
-void fatten(const step::Config& c, Load load, step::Appetite& appetite) {
-  if (c.log > 0) {
-    const bool wide = c.state == DType::float32;
-    if (wide && load >= Load::moderate) appetite.chunks = 16;
-    appetite.tiles = load < Load::one_wave ? 1 : 2;
-    if (!wide && load >= Load::large) appetite.tiles = 4;
-    if (wide && load == Load::one_wave) appetite.tiles = 1;
+void fatten_with_log(const step::Config& c, Load load, step::Appetite& appetite) {
+  if (c.state == DType::float32) {
+    if (load >= Load::moderate) appetite.chunks = 16;
+    appetite.tiles = load >= Load::one_wave ? 2 : 1;
     return;
   }
+  appetite.tiles = load >= Load::moderate ? 2 : 1;
+  if (load == Load::one_wave && !c.per_channel_log) appetite.warps = 8;
+  if (load == Load::streaming && !c.per_channel_log) appetite.tiles = 4;
+}
+
+// Every block convolves its group's B and C anew, so blocks are larger than the step's own.
+void fatten(const step::Config& c, Load load, step::Appetite& appetite) {
+  if (c.log > 0) return fatten_with_log(c, load, appetite);
   appetite.chunks = c.tokens == 1 && c.rounds_plainly() && load > Load::tiny ? 4 : size_of(c.state);
   appetite.operands_first = c.tokens == 1 && load >= Load::one_wave;
   appetite.warps = 8;

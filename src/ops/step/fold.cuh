@@ -42,7 +42,7 @@ class Fold {
   /// Folds into `tile`, and stores it.
   PLAIT_INLINE void into(const Params& p, const Block<c>& block, i64 slot, Tile<c>& tile) const {
     const Place place = block.place(first_row_);
-    if constexpr (c.state != DType::float32 && !c.multiplies_as_stored()) {
+    if constexpr (c.state == DType::bfloat16 && !c.multiplies_as_stored()) {
       // With a zero that it cannot see, the assembler does not keep the whole tile as it was
       // widened for the probes, which would spill.
       Tile<c>::for_each([&](int r, int k) {

@@ -4,7 +4,9 @@ namespace plait::step {
 namespace {
 
 int rows_with_log(const Config& c, int chunks) {
-  const bool thin = c.transposed || !c.rounds_plainly() || c.head_dim <= c.teams();
+  // Widening fp16 takes conversions, which the assembler does all at once, and so spills.
+  const bool converts = c.state == DType::float16 && !c.multiplies_as_stored();
+  const bool thin = converts || c.transposed || !c.rounds_plainly() || c.head_dim <= c.teams();
   return thin || chunks < 2 * c.chunks_per_lane() ? 1 : 2;
 }
 
@@ -49,17 +51,22 @@ Appetite log_appetite(const Config& c, Load load) {
   // A block's work on the log is the same however few rows it has, so blocks are large. But the
   // last ones leave memory idle for as long as they live.
   const bool wide = c.state == DType::float32;
-  int chunks = load == Load::tiny ? 4 : 8;
-  int tiles = load >= (wide ? Load::moderate : Load::one_wave) ? 2 : 1;
-  if (c.tokens > 1 || c.per_channel_log) tiles = load >= Load::one_wave ? 4 : tiles;
-  return {.lanes = log_lanes,
-          .chunks = chunks,
-          .warps = 4,
-          .tiles = tiles,
-          .most_chunks = 16,
-          .operands_first = true,
-          .last_to_release_late = usual_late_release(c),
-          .registers = 128};
+  const bool many = load >= Load::one_wave;
+  Appetite appetite{.lanes = log_lanes,
+                    .chunks = load == Load::tiny ? 4 : 8,
+                    .warps = 4,
+                    .tiles = load >= (wide ? Load::moderate : Load::one_wave) ? 2 : 1,
+                    .most_chunks = 16,
+                    .operands_first = c.tokens == 1,
+                    .last_to_release_late = usual_late_release(c),
+                    .registers = 128};
+  if (many && c.tokens > 1) appetite.tiles = 4;
+  if (many && wide && c.per_channel_log) {
+    // A warp's two rows share the work of decaying their probes.
+    appetite.chunks = 16;
+    appetite.warps = 2;
+  }
+  return appetite;
 }
 
 void fit_log(Config& c) {

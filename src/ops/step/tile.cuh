@@ -177,6 +177,7 @@ class TileSource {
     const char* share = share_ + slot * p.state.stride[0];
     if constexpr (c.in_bulk) {
       if (lane_id() == 0 && place_.rows > 0) bulk_prefetch(share, place_.rows * c.row_bytes());
+      issue_loads_now();  // After the loads, it would fetch the tile a second time.
     }
     tile.load(share, stride_, place_);
     tile.load_scales(p.scales.at(slot), p.scales.stride + 1, place_);
