@@ -74,7 +74,10 @@ class Pass:
         phases = torch.arange(len(self.batch.slots), device=self.setup.device) % self.steps
         for turn, layer in itertools.product(range(self.steps), self.layers):
             slots = self.batch.slots.where(phases > turn, example.PAD_SLOT)
-            self.mix(layer, self.projections[turn], changed(self.batch, slots=slots))
+            waiting = changed(
+                layer, dependent_launch=False
+            )  # Its slots have only just been written.
+            self.mix(waiting, self.projections[turn], changed(self.batch, slots=slots))
 
     def on(self, chain: Sequence[Candidate], layer: Any) -> Any:
         """The layer, with these three stages in the place of plait's calls."""
@@ -95,7 +98,8 @@ class Pass:
         pools = {name: getattr(first, name).clone() for name in ("state", "conv_state")}
         layer = convert(changed(first, **pools, log=torch.zeros_like(first.log)))
         inputs = [*self.projections, *self.projections[: 2 * self.decode]]
-        outputs = [self.mix(layer, projection) for projection in inputs]
+        # Each step ends before the next starts, which would otherwise load the state too early.
+        outputs = [self.mix(layer, projection).cpu() for projection in inputs]
         plait.flush(layer.state, layer.log, self.batch.slots)
         return outputs + [pool[self.batch.slots] for pool in pools.values()]
 

@@ -299,6 +299,7 @@ def in_place_call():
 @pytest.mark.parametrize(
     ("function", "make"), [(step_on_views, views_call), (prefill_in_place, in_place_call)]
 )
+@torch._inductor.config.patch(shape_padding=False)  # Or it may copy an odd-sized product's inputs.
 def test_inductor_passes_views_and_pools_as_they_lie(device, function, make):
     call = make()
     assert_as_eager(function, compiled(function), call, device)

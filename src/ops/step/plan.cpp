@@ -19,7 +19,7 @@ Load load_of(const Config& c, int groups, const Routing& p, const Target& target
   if (kib_per_sm < 32) return Load::small;
   if (kib_per_sm < 64) return Load::moderate;
   if (kib_per_sm < 128) return Load::one_wave;
-  return kib_per_sm < 256 ? Load::large : Load::streaming;
+  return kib_per_sm < 512 ? Load::large : Load::streaming;
 }
 
 bool plan_protocol(Protocol& c, const Routing& p, const Target& target) {
@@ -60,7 +60,11 @@ Appetite log_appetite(const Config& c, Load load) {
                     .operands_first = c.tokens == 1,
                     .last_to_release_late = usual_late_release(c),
                     .registers = 128};
-  if (many && c.tokens > 1) appetite.tiles = 4;
+  if (many && c.tokens > 1 && wide) appetite.chunks = 16;
+  if (many && c.tokens > 1 && !wide) {
+    appetite.tiles = 4;
+    appetite.registers = 168;  // Four such blocks would leave L1 too small for their loads.
+  }
   if (many && wide && c.per_channel_log) {
     // A warp's two rows share the work of decaying their probes.
     appetite.chunks = 16;
