@@ -111,7 +111,9 @@ std::vector<std::string> notes_of(const Config& c, const Routing& p, const Targe
                            " bytes only, so they move in pieces of that size, not of 16"));
   }
   if (target.arch != 0 && c.transposed) {
-    notes.emplace_back("the state is stored as [K, V], so it moves in shorter runs than as [V, K]");
+    notes.push_back(concat("the state is stored as [K, V], so it moves in ",
+                           c.log > 0 ? "single elements, unlike" : "shorter runs than as",
+                           " [V, K]"));
   }
   if (target.arch == 0 && c.log > 0 && p.tokens == 1) {
     notes.emplace_back("on the CPU a log makes a step of one token slower; it pays with drafts");
