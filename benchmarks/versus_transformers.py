@@ -67,8 +67,9 @@ DEFAULTS = {
 }
 PEERS = ("causal_conv1d", "fla", "mamba_ssm")
 SIDES: dict[str, Callable[[Any], object]] = {"stock": disable, "plait": enable}
-#: Of the prompt's last logits. In bf16 both sides round at every layer, and may pick other experts.
-MOST_DIFFERENCE = 0.2
+#: Of the first recurrent layer's output, the only one whose input is the same on both sides. With
+#: random weights, later layers soon pick other experts.
+MOST_DIFFERENCE = 0.02
 
 
 def workload(text: str) -> tuple[int, ...]:
@@ -86,15 +87,13 @@ def build(name: str, device: str, dtype: torch.dtype) -> Any:
         return models.from_config(config, dtype=dtype).eval()
 
 
-def generate(
-    model: Any, prompts: torch.Tensor, new: int, clock: Clock
-) -> tuple[list[float], torch.Tensor]:
-    """The seconds to the first token, for each later one and in all; and the first's logits."""
-    first: list[Any] = []
+def generate(model: Any, prompts: torch.Tensor, new: int, clock: Clock) -> list[float]:
+    """The seconds to the first token, for each later one and in all."""
+    first: list[float] = []
 
     def note_first(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         if not first:
-            first.extend((clock(), logits.clone()))
+            first.append(clock())
         return logits
 
     start = clock()
@@ -103,7 +102,20 @@ def generate(
         logits_processor=[note_first],
     )  # fmt: skip
     end = clock()
-    return [first[0] - start, (end - first[0]) / (new - 1), end - start], first[1]
+    return [first[0] - start, (end - first[0]) / (new - 1), end - start]
+
+
+def recurrent_layers(model: Any) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "A_log")]
+
+
+def first_layers_output(model: Any, prompts: torch.Tensor) -> torch.Tensor:
+    """For the prompts. It also warms up a step."""
+    outputs: list[torch.Tensor] = []
+    layer = recurrent_layers(model)[0]
+    with layer.register_forward_hook(lambda _, __, output: outputs.append(output.clone())):
+        generate(model, prompts, 2, time.perf_counter)
+    return outputs[0]
 
 
 def peers_called(model: Any) -> list[str]:
@@ -132,12 +144,12 @@ def recurrence_share(model: Any, prompts: torch.Tensor, new: int, clock: Clock) 
         seconds += sign * clock()
 
     with contextlib.ExitStack() as hooks:
-        for layer in (module for module in model.modules() if hasattr(module, "A_log")):
+        for layer in recurrent_layers(model):
             linear = [child for child in layer.children() if isinstance(child, torch.nn.Linear)]
             for module, sign in [(layer, 1), *((child, -1) for child in linear)]:
                 hooks.enter_context(module.register_forward_pre_hook(functools.partial(add, -sign)))
                 hooks.enter_context(module.register_forward_hook(functools.partial(add, sign)))
-        (*_, whole), _ = generate(model, prompts, new, clock)
+        *_, whole = generate(model, prompts, new, clock)
     return seconds / whole
 
 
@@ -145,18 +157,18 @@ def compare(model: Any, sizes: tuple[int, ...], rounds: int, clock: Clock) -> st
     """A row of the table. The sides take turns on one model, so that a busy spell hits both."""
     batch, prompt, new = sizes
     prompts = torch.randint(1, model.config.vocab_size, (batch, prompt), device=model.device)
-    logits, shares = {}, []
+    outputs, shares = {}, []
     for side, switch in SIDES.items():
         switch(model)
-        _, logits[side] = generate(model, prompts, 2, clock)
+        outputs[side] = first_layers_output(model, prompts)
         shares.append(recurrence_share(model, prompts, new, clock))
-    difference = relative_error(logits["plait"], logits["stock"].double())
+    difference = relative_error(outputs["plait"], outputs["stock"].double())
     verdict = "" if difference < MOST_DIFFERENCE else ", TOO FAR APART TO COMPARE"
 
     seconds: dict[str, list[list[float]]] = {side: [] for side in SIDES}
     for _, (side, switch) in itertools.product(range(rounds), SIDES.items()):
         switch(model)
-        seconds[side].append(generate(model, prompts, new, clock)[0])
+        seconds[side].append(generate(model, prompts, new, clock))
     medians = (map(statistics.median, zip(*seconds[side], strict=True)) for side in SIDES)
     cells = [f"{batch}x{prompt}+{new}"]
     for stock, ours in zip(*medians, strict=True):
@@ -205,7 +217,7 @@ def main() -> None:
         model = build(name, options.device, getattr(torch, DTYPES[options.dtype]))
         kernels = " and ".join(peers_called(model)) or "PyTorch alone"
         print(f"\n{name}, {model.num_parameters() / 1e6:,.0f}M weights; stock runs on {kernels}\n")
-        print("| Workload | Prefill | Gain | Step | Gain | In all | Gain | Recurrence | Logits |")
+        print("| Workload | Prefill | Gain | Step | Gain | In all | Gain | Recurrence | Error |")
         print("|---" + "|--:" * 8 + "|")
         for sizes in options.workload or map(workload, workloads):
             print(compare(model, sizes, options.rounds, clock), flush=True)

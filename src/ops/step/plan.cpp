@@ -58,7 +58,7 @@ Appetite log_appetite(const Config& c, Load load) {
                     .tiles = load >= (wide ? Load::moderate : Load::one_wave) ? 2 : 1,
                     .most_chunks = 16,
                     .operands_first = c.tokens == 1,
-                    .last_to_release_late = usual_late_release(c),
+                    .last_to_release_late = c.tokens == 1 ? Load::tiny : Load::one_wave,
                     .registers = 128};
   if (many && c.tokens > 1 && wide) appetite.chunks = 16;
   if (many && c.tokens > 1 && !wide) {
