@@ -191,7 +191,10 @@ class Workload:
 
         self.out.fill_(torch.nan)
         self.step.mixed.fill_(torch.nan)
-        return self.step.error_between(call, mixed.mT.squeeze(1), finish)
+        error = self.step.error_between(call, mixed.mT.squeeze(1), finish)
+        # Or a peer that copies its inputs beforehand would leave NaN in the states, for the next.
+        self.step.mixed.nan_to_num_()
+        return error
 
 
 def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
