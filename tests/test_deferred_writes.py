@@ -261,6 +261,26 @@ def test_the_size_query_refuses():
         plait.log_shape("mamba2", *SHAPE, "bf16")
 
 
+@given(
+    st.sampled_from(FAMILIES),
+    st.sampled_from(TARGETS),
+    st.tuples(st.integers(1, 9), st.integers(1, 32), st.integers(1, 32)),
+    st.integers(1, 16),
+    st.sampled_from([1, 30, 300, 3000]),
+)
+def test_the_blocks_of_any_batch_fit(family, target, sizes, tokens, batch):
+    shape = (sizes[0], 8 * sizes[1], 8 * sizes[2], 1)
+    call = family.make_call((1, tokens), shape, state=BF16)
+    for name in call.keys() & {"x", "dt", "B", "C", "z", "q", "k", "v", "a", "b"}:
+        call[name] = call[name].expand(batch, *call[name].shape[1:])
+    call |= {
+        "out": torch.empty(batch, *call["out"].shape[1:], dtype=BF16),
+        "log": new_log(1, shape, BF16, 16, family.recurrence),
+        "state_batch_indices": ints([0] * batch),
+    }
+    assert plait.explain(family.op, **call, target=target).shared_bytes <= SHARED_BYTES[target]
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_plans_fit_are_listed_and_compile(target):
     for family, shape in [(Mamba2, (2, 64, 256, 1)), (Kda, (2, 256, 256, 1))]:

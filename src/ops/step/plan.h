@@ -45,14 +45,13 @@ inline Load usual_late_release(const Config& c) { return c.tokens == 1 ? Load::t
 /// What a family's recurrence asks of a tiling with direct loads.
 struct Appetite {
   int lanes;
-  int chunks, warps;  ///< For each lane, and for each block.
-  int tiles =
-      1;  ///< Of that many chunks, for each warp in turn. Only a step with a log takes several.
+  int chunks, warps;    ///< For each lane, and for each block.
+  int tiles = 1;        ///< Of that many chunks, for a warp with a log to take in turn.
   int most_chunks;      ///< That fit in a lane's registers.
   bool operands_first;  ///< They are requested while the slot is on its way.
-  Load
-      last_to_release_late;  ///< Released too soon, small kernels pile up on a few multiprocessors.
-  int registers;             ///< That a thread may have.
+  /// Released too soon, small kernels pile up on a few multiprocessors.
+  Load last_to_release_late;
+  int registers;  ///< That a thread may have.
 };
 
 /// With a log, every family's is the same.
