@@ -74,9 +74,8 @@ class Pass:
         phases = torch.arange(len(self.batch.slots), device=self.setup.device) % self.steps
         for turn, layer in itertools.product(range(self.steps), self.layers):
             slots = self.batch.slots.where(phases > turn, example.PAD_SLOT)
-            waiting = changed(
-                layer, dependent_launch=False
-            )  # Its slots have only just been written.
+            # Its slots have only just been written.
+            waiting = changed(layer, dependent_launch=False)
             self.mix(waiting, self.projections[turn], changed(self.batch, slots=slots))
 
     def on(self, chain: Sequence[Candidate], layer: Any) -> Any:

@@ -139,16 +139,20 @@ def test_a_log_of_garbage_stays_inside_its_slot(backend, family):
     assert_same_bytes(before, after)
 
 
+def repeated(call, batch):
+    """A call of one sequence, with its inputs and output expanded to a batch."""
+    names = call.keys() & {"x", "dt", "B", "C", "z", "q", "k", "v", "a", "b", "out"}
+    call = call | {name: call[name].expand(batch, *call[name].shape[1:]) for name in names}
+    return call | {"out": call["out"].contiguous()}
+
+
 @families
 def test_a_sequence_has_the_same_bits_in_any_batch(device, family):
     results = []
     for batch in (1, 300):
         torch.manual_seed(1)
-        call = family.make_call((1,), SHAPE)
-        for name in ("state", "x", "dt", "B", "C", "z", "q", "k", "v", "a", "b", "out"):
-            if name in call:
-                call[name] = call[name].expand(batch, *call[name].shape[1:])
-        call |= {name: call[name].contiguous() for name in ("state", "out")}
+        call = repeated(family.make_call((1,), SHAPE), batch)
+        call["state"] = call["state"].repeat(batch, 1, 1, 1)
         live = copied(
             call | {"log": new_log(batch, SHAPE, length=2, recurrence=family.recurrence)}, device
         )
@@ -270,11 +274,7 @@ def test_the_size_query_refuses():
 )
 def test_the_blocks_of_any_batch_fit(family, target, sizes, tokens, batch):
     shape = (sizes[0], 8 * sizes[1], 8 * sizes[2], 1)
-    call = family.make_call((1, tokens), shape, state=BF16)
-    for name in call.keys() & {"x", "dt", "B", "C", "z", "q", "k", "v", "a", "b"}:
-        call[name] = call[name].expand(batch, *call[name].shape[1:])
-    call |= {
-        "out": torch.empty(batch, *call["out"].shape[1:], dtype=BF16),
+    call = repeated(family.make_call((1, tokens), shape, state=BF16), batch) | {
         "log": new_log(1, shape, BF16, 16, family.recurrence),
         "state_batch_indices": ints([0] * batch),
     }

@@ -25,8 +25,7 @@ struct Tf32Pair {
   }
 };
 
-template <DType dtype>
-inline constexpr bool fits_tf32 = dtype != DType::float32&& dtype != DType::int16;
+constexpr bool fits_tf32(DType dtype) { return dtype != DType::float32 && dtype != DType::int16; }
 
 class Tf32Product {
  public:

@@ -40,7 +40,8 @@ class Log {
   PLAIT_INLINE void follow_cursor() {
     cursor_ = Cursor::of(here(word_), c.log, accepted_);
     fetch_values();
-    fetch_vectors_and_decays();
+    fetch_vectors();
+    if constexpr (!c.per_channel_log) fetch_gates();
     commit_copies();
   }
 
@@ -160,7 +161,8 @@ class Log {
     }
   }
 
-  PLAIT_INLINE void fetch_vectors_and_decays() const {
+  // And their decays, if those are per channel.
+  PLAIT_INLINE void fetch_vectors() const {
     const int member = lane_id() % entry_lanes;
 #pragma unroll
     for (int first = 0; first < c.log; first += c.threads() / entry_lanes) {
@@ -178,9 +180,12 @@ class Log {
         copy_line(memory_.decays[1 + entry],
                   layout.decay_at(cursor_.side, head_of(block_.place(0))), 4 * c.dstate);
     }
-    constexpr int gates = c.factored_log ? 2 : 1;
+  }
+
+  PLAIT_INLINE void fetch_gates() const {
+    constexpr int gates = layout.head_gates();
 #pragma unroll
-    for (int first = 0; !c.per_channel_log && first < c.log * c.tiles; first += warp_size) {
+    for (int first = 0; first < c.log * c.tiles; first += warp_size) {
       const int entry = (first + lane_id()) / c.tiles;
       const int tile = warp_id() * c.tiles + (first + lane_id()) % c.tiles;
       const Place place = block_.place(tile * c.tile_rows());

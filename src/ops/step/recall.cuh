@@ -20,7 +20,7 @@ class Recall {
       widen<c.state>(tile.bits[r][k], base);
 #pragma unroll
       for (int n = 0; n < c.chunk(); n += 2) {
-        sums_[r][n / 2 % 2].add(Tf32Pair<fits_tf32<c.state>>(base[n], base[n + 1]),
+        sums_[r][n / 2 % 2].add(Tf32Pair<fits_tf32(c.state)>(base[n], base[n + 1]),
                                 Tf32Pair<c.vectors_are_short()>(probe[n], probe[n + 1]));
       }
     }
