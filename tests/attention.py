@@ -93,11 +93,12 @@ def make_call(
     return call | options
 
 
-def every_argument(cache=FP8):
+def every_argument(cache=FP8, head_dim=64):
     scales = {name: torch.rand(4, 2) + 0.5 for name in ("q_scale", "k_scale", "v_scale")}
     options = {"sliding_window": 200, "soft_cap": 5.0, "out_scale": torch.tensor([0.5, 2.0])}
     shape = {"tokens": [3, 0, 40, 9], "lengths": (150, 9, 65, 700), "spare_rows": 2}
-    return make_call(**shape, cache=cache, tree=True, sunk=True, **scales, **options)
+    heads = {"head_dim": head_dim, "cache": cache}
+    return make_call(**shape, **heads, tree=True, sunk=True, **scales, **options)
 
 
 def visibility(length, count, masks, window):

@@ -105,8 +105,9 @@ def test_lengths_and_scales_written_by_the_kernel_before_are_read_after_it(backe
     assert_right(call, live)
 
 
-def test_a_reused_ring_gives_the_same_bits_every_time(backend):
-    call = make_call((900, 64, 33, 1500), [1, 40, 4, 2], cache=FP8, tree=True)
+@pytest.mark.parametrize("heads", [{"cache": FP8}, {"head_dim": 256}], ids=str)
+def test_a_reused_ring_gives_the_same_bits_every_time(backend, heads):
+    call = make_call((900, 64, 33, 1500), [1, 40, 4, 2], **heads, tree=True)
     backend = type(backend)("cuda", backend.algorithm, backend.tuning | SPLIT | {"blocks": 3})
     live = run(backend, call)
     first = live["out"].clone()

@@ -66,6 +66,21 @@ def test_real_models_tiles(backend, head_dim, cache, tokens):
     check(backend, call, blocks=3)
 
 
+@pytest.mark.parametrize(("head_dim", "cache"), [(192, BF16), (256, BF16), (256, F16)])
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_long_queries_of_long_heads(backend, head_dim, cache, page_size):
+    """On Hopper, their keys and values go through the ring apart."""
+    shape = {"heads": 16, "head_dim": head_dim, "page_size": page_size, "cache": cache}
+    for window in (None, 70):
+        call = make_call((900, 200, 40, 0), [1, 150, 9, 2], **shape, sliding_window=window)
+        check(backend, call)
+        check(backend, call, **SPLIT, blocks=5)
+
+
+def test_every_argument_with_long_heads(backend):
+    check(backend, every_argument(BF16, head_dim=256), **SPLIT)
+
+
 @pytest.mark.parametrize("blocks", [2, 3, 5, 6, 10, 11, 36, 37, 72, 73, 144, 145, 300])
 def test_a_tile_in_any_number_of_parts(backend, blocks):
     call = make_call((10000,), 3, heads=16, kv_heads=1, head_dim=128, cache=FP8, sunk=True)

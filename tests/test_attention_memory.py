@@ -59,6 +59,11 @@ def test_a_cache_with_gaps_between_its_rows(backend, gap):
     check(backend, call | {name: restrided(call[name], strides) for name in ("k_cache", "v_cache")})
 
 
+def test_long_queries_on_a_misaligned_cache_of_long_heads(backend):
+    call = make_call((300, 70), [40, 3], head_dim=256)
+    check(backend, call | {name: shifted(call[name]) for name in ("k_cache", "v_cache")})
+
+
 def test_odd_strides(backend):
     call = every_argument()
     for name, tensor in tensors(call).items():

@@ -196,9 +196,8 @@ def _standard_rows() -> list[Row]:
         *(Row(main, "fp8", keys, 4, sinks=True) for keys in batches),
         *(Row(main, cache, SKEWED) for cache in dtypes),
         *(Row(main, cache, batches[1], page_size=16) for cache in dtypes),
-        Row(main, "bf16", (8192,), 512),
-        Row(main, "bf16", (8192,), 8192),
-        Row(main, "bf16", (4096,) * 64, 512, mixed=True),
+        *(Row(model, "bf16", (8192,), n) for model in (main, wide) for n in (512, 8192)),
+        *(Row(model, "bf16", (4096,) * 64, 512, mixed=True) for model in (main, wide)),
     ]
 
 

@@ -41,11 +41,19 @@ class Attender {
 #pragma unroll 1
     for (int slice = piece.slices.first + team; slice < piece.slices.end; slice += teams) {
       (wide ? shared_.widened.filled : shared_.stored.filled)[turn.stage].wait(turn.round);
+      Barrier& emptied = (wide ? shared_.widened.emptied : shared_.stored.emptied)[turn.stage];
       if (c.warpgroups || c.row_warps <= 2 || first_row < tile.rows) {
         const char* stage = shared_.stages[wide ? c.stages + 2 * turn.stage : turn.stage];
-        softmax.take(p_, piece, slice * c.slice, shared_address(stage));
+        softmax.take(
+            p_, piece, slice * c.slice, shared_address(stage),
+            [&] {
+              if (c.staggered()) emptied.arrive(teams);
+            },
+            [&] {
+              if (c.staggered()) shared_.values.filled[turn.stage].wait(turn.round);
+            });
       }
-      (wide ? shared_.widened.emptied : shared_.stored.emptied)[turn.stage].arrive(teams);
+      (c.staggered() ? shared_.values.emptied[turn.stage] : emptied).arrive(teams);
       turn.advance(teams);
     }
     finish(softmax, split);

@@ -26,7 +26,11 @@ class Feeder {
       issue_loads_now();
       if (turn.round > 0) shared_.stored.emptied[turn.stage].wait(turn.round - 1);
       throttle(turn);
-      fill(piece, slice, entry, turn.stage);
+      fill<true, !c.staggered()>(piece, slice, entry, turn.stage);
+      if constexpr (c.staggered()) {
+        if (turn.round > 0) shared_.values.emptied[turn.stage].wait(turn.round - 1);
+        fill<false, true>(piece, slice, entry, turn.stage);
+      }
       entry = next;
     }
   }
@@ -64,13 +68,14 @@ class Feeder {
     }
   }
 
+  template <bool with_keys, bool with_values>
   PLAIT_INLINE void fill(const Piece& piece, int slice, Indices::Raw entry, u32 stage) const {
     const int page = live_page(p_.cache, p_.batch.page_table.value(entry));
     const int token = p_.cache.page_size.remainder(key_of(slice));
     const int head = piece.label.tile.first_head;
     const u32 keys = shared_address(shared_.stages[stage]);
     const u32 values = keys + c.stage_bytes() / 2;
-    Barrier& filled = shared_.stored.filled[stage];
+    Barrier& filled = with_keys ? shared_.stored.filled[stage] : shared_.values.filled[stage];
 
     if constexpr (c.bulk) {
       // A slice at either end goes the other way, which puts zeros in place of stale keys.
@@ -79,19 +84,19 @@ class Feeder {
         const u32 offset = thread_id() % c.slice / granule * c.granule_stride();
         // Only a sequence of several tiles reads its keys again.
         const bool streaming = piece.sequence.tokens * c.group <= c.tile_rows();
-        filled.arrive_expecting(2 * c.granule_bytes());
+        filled.arrive_expecting((with_keys && with_values ? 2 : 1) * c.granule_bytes());
 #pragma unroll
         for (int line = 0; line < c.lines(); line += c.box_lines()) {
           const PageBoxPlace place{page, token, head / c.line_heads(), line};
-          page_box_load(keys + offset + line * c.line_stride(), p_.k_map, place, streaming, filled);
-          page_box_load(values + offset + line * c.line_stride(), p_.v_map, place, streaming,
-                        filled);
+          const u32 at = offset + line * c.line_stride();
+          if (with_keys) page_box_load(keys + at, p_.k_map, place, streaming, filled);
+          if (with_values) page_box_load(values + at, p_.v_map, place, streaming, filled);
         }
         return;
       }
     }
-    copy(keys, p_.cache.k, page, token, head);
-    copy(values, p_.cache.v, page, token, head);
+    if (with_keys) copy(keys, p_.cache.k, page, token, head);
+    if (with_values) copy(values, p_.cache.v, page, token, head);
     if constexpr (c.warpgroups && c.wideners() == 0 && !copies_are_asynchronous<c.alignment>)
       fence_for_copy_engine();
     copies_are_asynchronous<c.alignment> ? filled.arrive_after_copies() : filled.arrive();

@@ -51,6 +51,8 @@ struct Config {
   constexpr int cache_size() const { return size_of(cache) == 1 ? 1 : 2; }
   constexpr int wideners() const { return warpgroups && cache_size() == 1 ? 4 : 0; }
   constexpr int wide_stages() const { return wideners() > 0 ? 3 : 0; }
+  /// Only two stages of such long rows fit, so their keys and their values come and go apart.
+  constexpr bool staggered() const { return warpgroups && head_dim > 128; }
   constexpr int all_warps() const { return warps + feeders + wideners(); }
   constexpr int threads() const { return 32 * all_warps(); }
   constexpr int blocks_per_sm() const { return merging ? 768 / threads() : 1; }
@@ -95,7 +97,7 @@ struct Config {
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
     return (stages + 2 * wide_stages()) * (stage_bytes() + 16) + exchange_bytes() +
-           8 * warps * rows + 32 * block_rows() + 384;
+           8 * warps * rows + 32 * block_rows() + 432;
   }
 
   /// Of a part in the workspace.

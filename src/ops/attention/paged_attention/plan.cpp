@@ -47,10 +47,12 @@ Batching batching_of(const Problem& problem, const Target& target) {
   return 10 * sequences >= target.sm_count ? Batching::some : Batching::few;
 }
 
-// wgmma takes one head at a time, and rows of only 64 bytes read slowly like that.
 bool suits_warpgroups(const Config& c, int rows, const Tuning& tune) {
-  const bool enough = rows >= (c.row_bytes() < 128 ? 128 : 64);
-  return (c.head_dim == 64 || c.head_dim == 128) && tune("warpgroups", enough ? 1 : 0) != 0;
+  // Long rows leave no room to widen them in.
+  if (c.head_dim % 64 != 0 || (c.head_dim > 128 && c.cache_size() == 1)) return false;
+  // wgmma takes one head at a time, and rows of only 64 bytes read slowly like that.
+  const bool enough = rows >= (c.row_bytes() < 128 || c.head_dim > 128 ? 128 : 64);
+  return tune("warpgroups", enough ? 1 : 0) != 0;
 }
 
 // A lane can keep 128 outputs.

@@ -32,6 +32,7 @@ struct Shared {
   } rows[c.block_rows()];
   RingBarriers<c.stages> stored;
   RingBarriers<c.wide_stages()> widened;
+  RingBarriers<(c.staggered() ? c.stages : 0)> values;  ///< `stored` is then for the keys alone.
   Tally tallies[c.all_warps()];
   Start start;
 };

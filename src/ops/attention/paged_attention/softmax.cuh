@@ -30,10 +30,16 @@ class RunningSoftmax {
     });
   }
 
-  /// Takes the slice that starts at `first_key` from the ring's `stage`.
-  PLAIT_INLINE void take(const Params& p, const Piece& piece, int first_key, u32 stage) {
+  /// Takes the slice that starts at `first_key` from the ring's `stage`. The two calls come after
+  /// the last use of its keys, and before the first of its values.
+  template <class After, class Before>
+  PLAIT_INLINE void take(const Params& p, const Piece& piece, int first_key, u32 stage,
+                         After after_keys, Before before_values) {
     Scores<c> scores = {};
-    products_.score(stage, !c.bulk || !piece.sight.any.cover(first_key, c.slice), scores);
+    const bool by_threads = !c.bulk || !piece.sight.any.cover(first_key, c.slice);
+    products_.admit(by_threads);
+    products_.score(stage, scores);
+    after_keys();
     if constexpr (c.capped) {
       const float steepness = quotient(2 * log2_e, p.soft_cap);
       for_scores(scores, [&](int r, int /*key*/, float& score) {
@@ -54,6 +60,8 @@ class RunningSoftmax {
       score = power_of_2(fmaf(score, slope(p, r), -weights_[r].level));
       weights_[r].sum += score;
     });
+    before_values();
+    if (c.staggered()) products_.admit(by_threads);
     products_.accumulate(stage, scores, outputs_);
   }
 

@@ -26,6 +26,10 @@ PLAIT_INLINE void set_barriers_up(Shared<c>& shared) {
   for (int stage = warp_id() - 1; stage < c.stages; stage += warps - 1) {
     shared.stored.filled[stage].init(warp_size * c.crew());
     shared.stored.emptied[stage].init(Attender<c>::threads);
+    if constexpr (c.staggered()) {
+      shared.values.filled[stage].init(warp_size * c.crew());
+      shared.values.emptied[stage].init(Attender<c>::threads);
+    }
     if constexpr (c.wideners() > 0) {
       if (stage >= c.wide_stages()) continue;
       shared.widened.filled[stage].init(warp_size * c.wideners());

@@ -14,7 +14,9 @@ class WarpProducts {
         key_address_(slice_offset<c>(lane_id() / 4, member % c.heads, KeyChunks<c>::chunk(0))),
         value_address_(slice_offset<c>(lane_id() % 16, member % c.heads, lane_id() / 16)) {}
 
-  PLAIT_INLINE void score(u32 stage, bool /*by_threads*/, Scores<c>& scores) const {
+  static PLAIT_INLINE void admit(bool /*by_threads*/) {}
+
+  PLAIT_INLINE void score(u32 stage, Scores<c>& scores) const {
     const u32 keys = stage + key_address_;
     constexpr int per_line = KeyChunks<c>::per_line;
     constexpr int steps = 4 / size_of(c.cache);  // In a chunk.

@@ -13,9 +13,12 @@ class WarpgroupProducts {
   PLAIT_INLINE WarpgroupProducts(const Shared<c>& shared, int member)
       : queries_(shared_address(shared.queries[member / 4 * 8])) {}
 
-  /// `by_threads` says that the stage was not filled by the copy engine.
-  PLAIT_INLINE void score(u32 stage, bool by_threads, Scores<c>& scores) const {
+  /// After the wait for a stage. `by_threads` says that it was not filled by the copy engine.
+  static PLAIT_INLINE void admit(bool by_threads) {
     if (by_threads && c.wideners() == 0) Mma::share_writes();
+  }
+
+  PLAIT_INLINE void score(u32 stage, Scores<c>& scores) const {
     auto& product = reinterpret_cast<Accumulator&>(scores);
     Mma::begin();
     Mma::template multiply<Lie::transposed, false>(product, panel(queries_, 0), panel(stage, 0));
