@@ -19,6 +19,7 @@ struct Problem {
 
 struct Schedule : Launch {
   Config config{};
+  int ahead = 0;
   Launch copy;  ///< Runs first, if the config is `copying`.
 
   std::vector<Kernel> kernels() const {

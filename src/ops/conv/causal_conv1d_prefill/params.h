@@ -17,12 +17,13 @@ struct Config {
   // From the plan.
   int warps;
   int run;       ///< A thread's chunks, which lie side by side along the other axis.
+  int resident;  ///< Blocks to a multiprocessor, at least.
   bool copying;  ///< Only copies x to out.
 
-  PLAIT_FIELDS(conv, along_tokens, alignment, warps, run, copying)
+  PLAIT_FIELDS(conv, along_tokens, alignment, warps, run, resident, copying)
 
   constexpr int threads() const { return 32 * warps; }
-  static constexpr int blocks_per_sm() { return 1; }
+  constexpr int blocks_per_sm() const { return resident; }
   constexpr int chunk() const { return conv.input == DType::float32 ? 4 : 8; }
   constexpr int tile_tokens() const { return along_tokens ? 32 * chunk() : warps * run; }
   constexpr int tile_channels() const { return along_tokens ? warps * run : 32 * chunk(); }
@@ -35,6 +36,7 @@ struct Params : prefill::Params {
   View<3> x, out;  ///< [sequence, token, channel]; packed, they have stride 0 between sequences.
   conv::Filter filter;
   Divisor tiles;  ///< Along the token axis.
+  int ahead;      ///< A block asks L2 for the tile that is this many tokens after its own; or 0.
   int items;      ///< Of the grid: one for each sequence, then one for each tile of each row.
 };
 

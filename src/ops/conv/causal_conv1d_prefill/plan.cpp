@@ -25,12 +25,16 @@ Launch launch_of(const Config& c, const Problem& problem) {
 }  // namespace
 
 Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
-  if (target.arch == 0) return {cpu_launch("simple", tune), {}, {}};
+  if (target.arch == 0) return {cpu_launch("simple", tune), {}, 0, {}};
   const Params& p = problem.params;
   Config c = problem.config;
   c.warps = tune("warps", 4);
   c.run = tune("run", 8);
-  Schedule plan{launch_of(c, problem), c, {}};
+  const bool lean = c.alignment == 16 && c.conv.width <= 4;  // Others would spill registers.
+  c.resident = tune("resident", lean ? 4 : 1);
+  const i64 token_bytes = greater<i64>(p.filter.channels * i64{size_of(c.conv.input)}, 1);
+  const auto ahead = static_cast<int>(i64{tune("ahead_kib", 4096)} * 1024 / token_bytes);
+  Schedule plan{launch_of(c, problem), c, ahead, {}};
   // A tile needs the inputs before it, which another block would be overwriting.
   plan.config.copying = problem.in_place;
   plan.copy = launch_of(plan.config, problem);
@@ -45,6 +49,7 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
   const Config& c = plan.config;
   Params p = problem.params;
   p.tiles = Divisor::of(static_cast<int>(greater<i64>(tiles_of(c, p), 1)));
+  p.ahead = plan.ahead;
   p.items = static_cast<int>(items_of(c, problem));
   if (c.copying) {
     const i64 size = size_of(c.conv.input);

@@ -99,10 +99,13 @@ class Tile {
 
   // Elements outside the tensor are zero.
   PLAIT_INLINE Chunk load(int token, int channel) const {
+    return load(token, channel, p_.x.at(row_, token, channel));
+  }
+
+  PLAIT_INLINE Chunk load(int token, int channel, const char* from) const {
     const i64 left = c.along_tokens ? p_.packing.tokens - token : p_.filter.channels - channel;
     const bool inside = token >= 0 && token < p_.packing.tokens && channel < p_.filter.channels;
     const int count = inside ? static_cast<int>(lesser<i64>(left, chunk)) : 0;
-    const char* from = p_.x.at(row_, token, channel);
     if constexpr (c.alignment > 0) return load_chunk<greater(c.alignment, 4)>(from, count * size);
     Chunk values{};
 #pragma unroll
@@ -116,9 +119,7 @@ class Tile {
 
   // `wanted(i)` says whether to write element i. `whole` is true only if it does of all.
   template <class Wanted>
-  PLAIT_INLINE void store(int token, int channel, const float (&y)[chunk], bool whole,
-                          Wanted wanted) const {
-    char* to = p_.out.at(row_, token, channel);
+  PLAIT_INLINE void store(char* to, const float (&y)[chunk], bool whole, Wanted wanted) const {
     if (c.alignment > 0 && whole)
       return store_chunk<greater(c.alignment, 4), true>(to, narrow<input>(y));
     if (c.alignment == 16 && !c.along_tokens) return;
@@ -167,14 +168,29 @@ class Tile {
     return widen<input>(values.word[i * size / 4], i % (4 / size));
   }
 
+  // Too few blocks fit to keep memory busy with their own loads, while they also work and store.
+  PLAIT_INLINE void prefetch_ahead() const {
+#pragma unroll
+    for (int i = 0; i < c.tile_tokens(); i += c.threads() / 4) {
+      const int token = token_ + p_.ahead + i + thread_id() / 4;
+      const int channel = channel_ + thread_id() % 4 * 128 / size;
+      if (c.alignment > 0 && p_.ahead > 0 && i + thread_id() / 4 < c.tile_tokens() &&
+          token < p_.packing.tokens && channel < p_.filter.channels)
+        prefetch_line(p_.x.at(row_, token, channel));
+    }
+  }
+
   // A lane has a chunk of channels, and a warp a run of tokens.
   PLAIT_INLINE void run_along_channels() const {
     const int first = warp_id() * c.run;
     const int n = lane_id() * chunk;
     Chunk x[width - 1 + c.run];
+    const int earliest = token_ + first - (width - 1);
+    const char* from = p_.x.at(row_, earliest, channel_ + n);
 #pragma unroll
-    for (int t = 0; t < width - 1 + c.run; ++t)
-      x[t] = load(token_ + first + t - (width - 1), channel_ + n);
+    for (int t = 0; t < width - 1 + c.run; ++t, from = here(from + p_.x.stride[1]))
+      x[t] = load(earliest + t, channel_ + n, from);
+    prefetch_ahead();
     const Memory& memory = stage();
 
     float taps[width + 1][chunk];
@@ -182,6 +198,7 @@ class Tile {
     for (int i = 0; i < (width + 1) * chunk; ++i)
       taps[i / chunk][i % chunk] = memory.taps[i / chunk][n + i % chunk];
     const int left = p_.filter.channels - (channel_ + n);
+    char* to = p_.out.at(row_, token_ + first, channel_ + n);
 #pragma unroll
     for (int t = 0; t < c.run; ++t) {
       const Duty duty = memory.duties[first + t];
@@ -192,7 +209,8 @@ class Tile {
             duty, [&](int i) { return taps[i][j]; }, [&](int i) { return element(x[t + i], j); });
       }
       const int count = duty == Duty::none ? 0 : left;
-      store(token_ + first + t, channel_ + n, y, count >= chunk, [&](int j) { return j < count; });
+      store(to, y, count >= chunk, [&](int j) { return j < count; });
+      to = here(to + p_.out.stride[1]);
     }
   }
 
@@ -230,7 +248,7 @@ class Tile {
               return element(x[r][at / chunk], at % chunk);
             });
       }
-      store(token_ + first, channel_ + n + r, y, whole,
+      store(p_.out.at(row_, token_ + first, channel_ + n + r), y, whole,
             [&](int t) { return duties[t] != Duty::none; });
     }
   }
