@@ -38,6 +38,11 @@ GPU_BACKENDS = [
     Backend("cuda", "wgmma"),
     Backend("cuda", "wgmma", {"span": 128, "units": 2, "summary_units": 2}),
 ]
+CUTTING = [
+    *(backend for backend in GPU_BACKENDS if "span" in backend.tuning),
+    Backend("cuda", "wgmma", {"span": 128, "first_weight": 1}),
+    Backend("cuda", "wgmma", {"span": 128, "first_weight": 999, "twinned": 0}),
+]
 BACKENDS = CPU_BACKENDS + GPU_BACKENDS
 SHAPE = (1, 2, 128, 128)
 
@@ -131,6 +136,28 @@ def test_sequences_and_states(backend, scenario):
 def test_transposed_states_with_out_in_place(backend, state):
     call = make_scenario("checkpoints", state=state, transposed=True)
     check(backend, call | {"out": call["v"]})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", CUTTING, ids=str)
+@pytest.mark.parametrize(
+    "lengths",
+    [(130,), (300,), (1100,), (20, 700), (100, 28, 400, 0, 257), (*[3] * 20, 500, *[1] * 20, 260)],
+    ids=["two", "three", "nine", "short first", "few sequences", "more sequences than stations"],
+)
+def test_segments_of_cut_sequences(backend, lengths):
+    call = make_call(lengths)
+    check(backend, call)
+    check(backend, call | {"out": call["v"], "final_states": call["initial_states"]})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", CUTTING, ids=str)
+def test_checkpoints_in_the_first_a_middle_and_the_last_segment(backend):
+    call = make_call((10, 700))
+    call["checkpoint_offsets"] = ints([[0, 0, 4, 0], [3, 64, 350, 699]])
+    call["checkpoint_indices"] = ints([[-1, -1, 4, -1], [0, 1, 2, 3]])
+    check(backend, call | {"checkpoint_states": make_states(5, *SHAPE[1:], F32, False)})
 
 
 @pytest.mark.parametrize("gates", GATES)

@@ -44,7 +44,8 @@ DELTA_PREFILL = """
     from test_delta_rule_prefill import GPU_BACKENDS, check, make_call, make_scenario
 
     for call in [make_call([65], (1, 1, 72, 120)), make_scenario("checkpoints", (1, 1, 64, 128))]:
-        check(GPU_BACKENDS[{}], call)
+        check(GPU_BACKENDS[{0}], call)
+    check(GPU_BACKENDS[{0}], make_call([3, 330], (1, 1, 128, 128)))
 """
 
 ATTENTION = """
@@ -56,6 +57,7 @@ ATTENTION = """
     check(backend, make_call((65, 0, 1500)), **SPLIT)
     check(backend, make_call((65, 1200), head_dim=72, cache=FP8, page_size=1), blocks=2)
     check(backend, every_argument(), blocks=3)
+    check(backend, make_call((65, 300), [1, 40], head_dim=256), blocks=2)
     append.check("cuda", append.by_table((3, 5), (18, 2, 50)))
 """
 

@@ -30,4 +30,20 @@ PLAIT_INLINE void send_pair(u32 address, float first, float second, u32 barrier)
       : "memory");
 }
 
+/// Arrives at another block's Barrier, which is then to expect `bytes` more.
+PLAIT_INLINE void arrive_in_block(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
+               "r"(bytes)
+               : "memory");
+}
+
+/// As `send_pair`, for a multiple of 16 bytes of this block's shared memory, by the copy engine.
+PLAIT_INLINE void send_in_bulk(u32 address, const void* from, int bytes, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(address),
+      "r"(shared_address(from)), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 }  // namespace plait

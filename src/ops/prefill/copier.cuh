@@ -144,8 +144,8 @@ PLAIT_INLINE void prefetch_maps(const TiledParams& p) {
 template <auto c>
 PLAIT_INLINE void zero_dead_rows(const TiledParams& p) {
   wait_for_previous_kernel();
-  if (grid_item() < p.stations) return;
-  for_dead_rows(p, grid_item() - p.stations, [&](i64 token) {
+  if (item_of(p) < p.stations) return;
+  for_dead_rows(p, item_of(p) - p.stations, [&](i64 token) {
     const int item = thread_id() % warpgroup_size;
     const Unit<c> unit(item / tile);
     if (item / tile < c.units && item % tile < unit.channels) {

@@ -8,6 +8,9 @@ namespace plait::prefill {
 /// On tensor cores, tokens go in chunks of this many.
 inline constexpr int chunk_tokens = 64;
 
+/// The weight of each segment of a cut sequence but the first.
+inline constexpr int segment_weight = 32;
+
 struct Pool {
   View<4> view;  ///< The slot, then a state's axes; null if absent.
   i64 slots;
@@ -18,6 +21,10 @@ struct Params {
   /// A sequence of more than `span` tokens is cut into segments. There is a station at every
   /// multiple of it in the packed tokens, and each segment has one of its sequence's stations.
   int span, stations;
+  int first_weight;  ///< A segment's share of its sequence goes by its weight.
+  /// The rows of the grid that this launch leaves out, and whether it is for first segments only.
+  int skipped_items;
+  bool leading;
   int checkpoints;  ///< For each sequence.
   Indices source, destination, has_initial_state;
   i64 source_slots, pad_slot_id;

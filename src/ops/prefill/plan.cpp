@@ -108,6 +108,7 @@ void launch_all(const Layout& layout, const Schedule& plan, TiledParams& p, cons
 
   p.span = plan.split.span;
   p.stations = plan.split.stations;
+  p.first_weight = plan.split.first_weight;
   p.summaries = {layout.workspace.data,
                  {plan.summary_bytes * plan.summary_units, plan.summary_bytes}};
   if (c.bulk) {
@@ -120,14 +121,17 @@ void launch_all(const Layout& layout, const Schedule& plan, TiledParams& p, cons
 
   // The first launch waits for all earlier work, so the others may read their inputs while it runs.
   bool follows = false;
-  const auto enqueue = [&](Launch each) {
+  const auto enqueue = [&](Pass each) {
+    if (each.grid[1] == 0) return;
     each.dependent = std::exchange(follows, gpu.target.arch >= 90);
+    p.skipped_items = each.skipped_items;
+    p.leading = each.leading;
     launch(each, params, layout.device, stream);
   };
-  for (const Launch& each : plan.before) {
+  for (const Pass& each : plan.before) {
     if (p.stations > 0 && each.threads > 0) enqueue(each);
   }
-  enqueue(static_cast<const Launch&>(plan));
+  enqueue(static_cast<const Pass&>(plan));
 }
 
 }  // namespace plait::prefill

@@ -57,6 +57,7 @@ inline bool crowds(i64 units, const Target& target) {
 
 struct Split {
   int span = 0, stations = 0;
+  int first_weight = segment_weight;
 
   /// `span` is the most tokens that one block should run alone, or 0 for any number.
   static Split of(i64 tokens, int span) {
@@ -64,14 +65,20 @@ struct Split {
   }
 };
 
-struct Schedule : Launch {
+/// One launch, with its own fields of Params.
+struct Pass : Launch {
+  int skipped_items = 0;
+  bool leading = false;
+};
+
+struct Schedule : Pass {
   Config config{};
   Split split;
   i64 summary_bytes = 0;  ///< For each unit of each station.
   int summary_units = 0;
-  std::array<Launch, 2> before;  ///< Those that have threads run first, if there are stations.
+  std::array<Pass, 3> before;  ///< Those that have threads run first, if there are stations.
 
-  static Schedule of(const Launch& only) { return {only, {}, {}, 0, 0, {}}; }
+  static Schedule of(const Launch& only) { return {{only}, {}, {}, 0, 0, {}}; }
   std::vector<Kernel> kernels() const;
 };
 

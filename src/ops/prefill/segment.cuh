@@ -18,6 +18,9 @@ struct Segment {
   int count = 1;      ///< Of those.
 };
 
+/// The block's row, among all stations and sequences.
+PLAIT_INLINE int item_of(const Params& p) { return grid_item() + p.skipped_items; }
+
 /// The last sequence that starts at or before `token`. The warp tries 32 at a time.
 PLAIT_INLINE int find_sequence(const Packing& packing, i64 token) {
   int low = 0;
@@ -32,8 +35,8 @@ PLAIT_INLINE int find_sequence(const Packing& packing, i64 token) {
   return low;
 }
 
-/// A summary has the tokens of the segment before its own; the first has none.
-template <bool summary>
+/// With `previous`, it has the tokens of the segment before its own; the first has none.
+template <bool previous = false>
 PLAIT_INLINE Segment segment_of(const Params& p, int item) {
   const bool at_station = item < p.stations;
   const int index = at_station ? find_sequence(p.packing, i64{item} * p.span) : item - p.stations;
@@ -53,11 +56,24 @@ PLAIT_INLINE Segment segment_of(const Params& p, int item) {
   if (!at_station || ordinal < 0 || ordinal >= count) return {};
   // Spans are whole chunks, so there are at least as many chunks as segments.
   const int chunks = ceil_div(sequence.length, chunk_tokens);
+  const int fair = chunks * p.first_weight / (p.first_weight + segment_weight * (count - 1));
+  const int first = clamped(fair, 1, chunks - (count - 1));
   const auto boundary = [&](int i) {
-    return lesser(chunks * greater(i, 0) / count * chunk_tokens, sequence.length);
+    const int before = first + (chunks - first) * (i - 1) / (count - 1);
+    return i > 0 ? lesser(before * chunk_tokens, sequence.length) : 0;
   };
-  const int own = summary ? ordinal - 1 : ordinal;
+  const int own = previous ? ordinal - 1 : ordinal;
   return {sequence, boundary(own), boundary(own + 1), first_station, ordinal, count};
+}
+
+/// The station that a row of a `leading` launch looks for a first segment at. It has a row for each
+/// sequence if they are few, and otherwise for each station but the last.
+PLAIT_INLINE int leading_station(const Params& p, int row) {
+  if (p.packing.sequences >= p.stations) return row;
+  if (row >= p.packing.sequences) return p.stations;
+  const auto [first, end] = p.packing.span(row);
+  // Or a short sequence would find the next one's.
+  return end - first > p.span ? static_cast<int>(ceil_div<u32>(first, p.span)) : p.stations;
 }
 
 }  // namespace plait::prefill

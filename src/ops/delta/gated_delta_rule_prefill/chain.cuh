@@ -1,5 +1,5 @@
-// start(0) = the initial state;  start(i) = start(i - 1) * P(i) + Z(i), over a cut sequence's
-// summaries (chunked.cuh). Each start takes its Z's place in the workspace.
+// end(i) = end(i - 1) * P(i) + Z(i), over a cut sequence's summaries (chunked.cuh), from the end of
+// its first segment. Each end takes its Z's place in the workspace.
 //
 // Bound by latency, link after link. A block owns 16 rows of one head's state, and a warp 16
 // columns of those. Each factor is split into two bf16 parts, which keeps 16 bits of it.
@@ -18,17 +18,17 @@ class Chain {
   PLAIT_INLINE Chain(const Params& p, const prefill::Segment& segment) : p_(p), segment_(segment) {}
 
   PLAIT_INLINE void run() {
-    load_initial();
     wait_for_previous_kernel();
     char* summary = p_.summaries.at(segment_.first_station, head_ * c.covered_units());
     const i64 stride = p_.summaries.stride[0];
+    for_own(summary, [&](int i, char* from) { load_pair<DType::float32, true>(from, state_[i]); });
 #pragma unroll
     for (int step = 0; step < depth; ++step) fetch(summary + stride, step);
 #pragma unroll 1
-    for (int link = 1;; ++link, summary += stride) {
+    for (int link = 1; link + 1 < segment_.count; ++link) {
+      summary += stride;
+      advance(link, summary, link + 2 < segment_.count ? stride : 0);
       for_own(summary, [&](int i, char* to) { store_pair<DType::float32, true>(to, state_[i]); });
-      if (link == segment_.count) return;
-      advance(link, summary + stride, link + 1 < segment_.count ? stride : 0);
     }
   }
 
@@ -53,19 +53,6 @@ class Chain {
     char* first = summary + i64{first_row_ + row(0)} * c.summary_row_bytes() + 4L * column(0);
 #pragma unroll
     for (int i = 0; i < 4; ++i) visit(i, first + i % 2 * 8L * c.summary_row_bytes() + i / 2 * 32L);
-  }
-
-  PLAIT_INLINE void load_initial() {
-    const i64* stride = p_.initial.view.stride;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int channel = first_row_ + row(i);
-      if (segment_.sequence.initial == nullptr || channel >= c.head_dim || column(i) >= c.dstate)
-        continue;
-      const char* from = segment_.sequence.initial + head_ * stride[1] + channel * stride[2] +
-                         column(i) * stride[3];
-      load_pair<c.initial, false>(from, state_[i], stride[3]);
-    }
   }
 
   PLAIT_INLINE void fetch(const char* summary, int step) {
@@ -113,15 +100,15 @@ class Chain {
   const prefill::Segment& segment_;
   int head_ = static_cast<int>(grid_across() / head_blocks);
   int first_row_ = static_cast<int>(grid_across() % head_blocks) * chain_rows;
-  float state_[4][2] = {};
+  float state_[4][2];
   Chunk ahead_[depth][2];
 };
 
 template <Config c>
 PLAIT_INLINE void chain(const Params& p) {
   release_next_kernel();
-  const prefill::Segment segment = prefill::segment_of<false>(p, grid_item());
-  if (grid_item() < p.stations && segment.sequence.live && segment.ordinal == 0)
+  const auto segment = prefill::segment_of(p, prefill::leading_station(p, grid_item()));
+  if (segment.sequence.live && segment.ordinal == 0 && segment.count > 2)
     return Chain<c>(p, segment).run();
   // If every block left at once, the launch after this one could overtake the one before.
   if (grid_item() == 0) wait_for_previous_kernel();

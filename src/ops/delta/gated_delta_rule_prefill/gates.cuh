@@ -12,9 +12,11 @@ namespace plait::delta_prefill {
 struct Gates {
   /// A pair of neighbouring tokens, as a lane holds them.
   struct alignas(16) Tokens {
-    float sum[2];  ///< Of the log decays up to and including this token.
-    float beta[2];
+    float sum[2];   ///< Of the log decays up to and including this token.
+    float beta[2];  ///< The solver multiplies it by the scale of k.
   };
+
+  static constexpr int solved_bytes = 3 * tile * 4;
 
   Tokens tokens[tile / 2];
   // From the solver.
@@ -53,6 +55,13 @@ struct Solved {
 };
 
 template <Config c>
+PLAIT_INLINE u32 count_chunks(const Params& p, const Segment& segment) {
+  u32 chunks = 0;
+  prefill::for_chunks<c>(p, segment, [&](int /*token*/, int /*length*/) { ++chunks; });
+  return chunks;
+}
+
+template <Config c>
 PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segment& segment) {
   const int head = prefill::Unit<c>(0).head;
   const int end = segment.sequence.first + segment.end;
@@ -60,12 +69,14 @@ PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segmen
 
   Pending<c.gates.decay> decays[2];
   Pending<c.gates.beta> strengths[2];
+  const char* head_decays = p.gates.decay.at(0, 0, head);
+  const char* head_strengths = p.gates.beta.at(0, 0, head);
   const auto fetch = [&](int first) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int token = lesser(first + 2 * lane_id() + i, end - 1);
-      decays[i].address = p.gates.decay.at(0, token, head);
-      strengths[i].address = p.gates.beta.at(0, token, head);
+      const u32 token = lesser(first + 2 * lane_id() + i, end - 1);
+      decays[i].address = head_decays + token * p.gates.decay.stride[1];
+      strengths[i].address = head_strengths + token * p.gates.beta.stride[1];
       decays[i].fetch();
       strengths[i].fetch();
     }

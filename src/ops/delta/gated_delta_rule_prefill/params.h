@@ -20,11 +20,14 @@ inline constexpr int T_parts = 2, M_panel = 2;
 struct Config : prefill::Config {
   delta::GateForm gates;
   int solvers;    ///< Warpgroups that take the chunks in turn.
-  bool chaining;  ///< The second pass of a split.
+  bool twinned;   ///< Two blocks do that instead, with one solver each.
+  bool chaining;  ///< The chain of a split.
 
-  PLAIT_FIELDS(prefill::Config(*this), gates, solvers, chaining)
+  PLAIT_FIELDS(prefill::Config(*this), gates, solvers, twinned, chaining)
 
   constexpr int threads() const { return 128 * (chaining ? panels() : 1 + solvers + units); }
+  /// A solver takes one chunk in this many.
+  constexpr int turns() const { return twinned ? 2 : solvers; }
   /// A summary also carries the identity through the segment, as key_dim more rows that have no v.
   constexpr int covered_units() const { return head_units() + (summary ? panels() : 0); }
   static constexpr int gaters() { return 1; }
@@ -37,7 +40,7 @@ struct Config : prefill::Config {
   constexpr int shared_bytes() const {
     if (chaining) return 8 * chain_rows * (panels() * tile + 8);
     const int panel_count = stages * loaded_panels() + solved_places() * solved_panels();
-    if (units > 0) return panel_count * tile * tile * 2 + stages * 1328 + solvers * 6656;
+    if (units > 0) return panel_count * tile * tile * 2 + stages * 1328 + solvers * 6656 + 16;
     return sequential_tile * (12 * round_up(dstate, 32) + 4 * sequential_tile + 16);
   }
 

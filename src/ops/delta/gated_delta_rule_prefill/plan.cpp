@@ -16,6 +16,9 @@ constexpr std::array<KernelTemplate, 4> templates{{
 }};
 constexpr KernelTemplate chain{"ops/delta/gated_delta_rule_prefill/chain.cuh", scope, "chain"};
 
+// The second of two segments could only wait for the first.
+constexpr int least_segments = 3;
+
 Launch launch_of(Algorithm algorithm, const Config& c, i64 across, i64 items) {
   return prefill::launch_of(algorithm, templates[static_cast<int>(algorithm)], c, across, items);
 }
@@ -34,54 +37,129 @@ bool can_pair(Algorithm algorithm, const Config& c) {
   return algorithm == Algorithm::wgmma && c.panels() <= 2 && c.covered_units() % 2 == 0;
 }
 
+// Microseconds for a chunk, with one unit to a block and with two.
+constexpr std::array scan_time{1.65, 3.1}, summary_time{1.25, 1.8};
+
+// The first segment and the summaries, which run side by side and should end together.
+struct Opening {
+  int scan_units, summary_units;
+  bool fits;
+
+  double first_share() const { return summary_time[summary_units - 1] / scan_time[scan_units - 1]; }
+};
+
+Opening opening_of(Algorithm algorithm, const Problem& problem, const Target& target,
+                   int segments) {
+  Config summary = problem.config;
+  summary.summary = true;
+  const auto with = [&](bool paired_scan, bool paired_summaries) {
+    const int scan_units = paired_scan && can_pair(algorithm, problem.config) ? 2 : 1;
+    const int summary_units = paired_summaries && can_pair(algorithm, summary) ? 2 : 1;
+    const i64 blocks = problem.config.covered_units() / scan_units +
+                       i64{segments - 2} * summary.covered_units() / summary_units;
+    return Opening{scan_units, summary_units, blocks * problem.heads <= target.sm_count};
+  };
+  if (with(false, false).fits) return with(false, false);
+  return with(!with(false, true).fits, true);
+}
+
+// Two units share the solve, but halve the blocks.
+int units_of(Algorithm algorithm, const Problem& problem, const Target& target, i64 busy_items) {
+  const i64 units = busy_items * problem.heads * problem.config.covered_units();
+  return can_pair(algorithm, problem.config) && prefill::crowds(units, target) ? 2 : 1;
+}
+
 // Microseconds, if one sequence has all the tokens and is cut into that many segments.
 double estimate(Algorithm algorithm, const Problem& problem, const Target& target, int segments) {
-  Config c = problem.config;
-  const auto pass = [&](bool summary, i64 items, double chunk_alone, double chunk_paired) {
-    c.summary = summary;
-    const i64 units = items * problem.heads * c.covered_units();
-    const bool paired = can_pair(algorithm, c) && prefill::crowds(units, target);
-    const i64 waves = ceil_div<i64>(units, i64{target.sm_count} * (paired ? 2 : 1));
-    return static_cast<double>(waves) * (paired ? chunk_paired : chunk_alone);
-  };
-  const double chunks = static_cast<double>(problem.params.packing.tokens) / tile / segments;
-  const double chain_time = segments > 1 ? 10 + 1.2 * segments : 0;
-  return chunks * (pass(true, segments - 1, 1.45, 2.55) + pass(false, segments, 1.8, 3.1)) +
-         chain_time;
+  const int items = greater(segments - 1, 1);
+  const int units = units_of(algorithm, problem, target, items);
+  const i64 blocks = i64{items} * problem.heads * problem.config.covered_units() / units;
+  const double scan =
+      static_cast<double>(ceil_div<i64>(blocks, target.sm_count)) * scan_time[units - 1];
+  const double chunks = static_cast<double>(problem.params.packing.tokens) / tile;
+  if (segments == 1) return chunks * scan;
+  const Opening opening = opening_of(algorithm, problem, target, segments);
+  return chunks / (opening.first_share() + items) *
+             (summary_time[opening.summary_units - 1] + scan) +
+         13.5 + 1.5 * segments;
+}
+
+// Microseconds, if short sequences fill the GPU. Each costs a few chunks to start and to end.
+double even_time(const Problem& problem, const Target& target) {
+  const Packing& packing = problem.params.packing;
+  const double chunks = static_cast<double>(packing.tokens) / tile + 2.5 * packing.sequences;
+  return chunks * scan_time[1] / 2 * problem.heads * problem.config.covered_units() /
+         target.sm_count;
 }
 
 // How many segments to cut the tokens into.
 int segments_of(Algorithm algorithm, const Problem& problem, const Target& target) {
   if (target.batch_invariant) return 1;
   const auto time = [&](int segments) { return estimate(algorithm, problem, target, segments); };
-  // Each segment adds a state to the workspace.
-  const int most = lesser(target.sm_count / greater(problem.heads, 1), 16);
+  // Each segment but the last adds a state to the workspace.
+  const int most = lesser(target.sm_count / greater(problem.heads, 1), 16) + 1;
   int best = 1;
-  for (int more = 2; more <= most; ++more) best = time(more) < time(best) ? more : best;
+  for (int more = least_segments; more <= most; ++more) {
+    if (opening_of(algorithm, problem, target, more).fits && time(more) < time(best)) best = more;
+  }
   if (best > 1 && problem.segments > 0) return problem.segments;
 
   const int sequences = problem.params.packing.sequences;
   const double gain = time(1) / time(best);
-  // Among several sequences there may be no long one, and the launches would be for nothing.
-  if (sequences > 1 && gain < 1.5) return 1;
+  // Among several sequences there may be no long one, and the launches would cost 11 us for
+  // nothing.
+  if (sequences > 1 && gain < 1.5 && even_time(problem, target) < 150) return 1;
   // Even sequences that do as well side by side stay whole.
-  return sequences >= gain ? lesser(best, sequences) : best;
+  if (sequences >= gain) best = lesser(best, sequences);
+  return best >= least_segments ? best : 1;
 }
 
-// Two units share the solve, but halve the blocks. One leaves registers for a second solver.
-Launch plan_pass(Algorithm algorithm, Config& c, int heads, i64 busy_items, i64 items,
+// The scanners keep up with two solvers: those of twin blocks, or two in a block of one unit.
+Launch plan_pass(Algorithm algorithm, Config& c, int units, int heads, i64 items,
                  const Target& target, const Tuning& tune) {
   const bool hopper = algorithm == Algorithm::wgmma;
-  const int units = heads * c.covered_units();
-  c.units = can_pair(algorithm, c) ? tune(c.summary ? "summary_units" : "units",
-                                          prefill::crowds(units * busy_items, target) ? 2 : 1)
-                                   : 1;
-  c.solvers = hopper && c.units == 1 && c.panels() <= 2 ? tune("solvers", 2) : 1;
+  c.units = can_pair(algorithm, c) ? tune(c.summary ? "summary_units" : "units", units) : 1;
+  const bool lean = hopper && c.panels() <= 2;
+  c.twinned = lean && c.covered_units() / c.units % 2 == 0 && tune("twinned", 1) != 0;
+  c.solvers = lean && c.units == 1 && !c.twinned ? tune("solvers", 2) : 1;
   c.stages = tune("stages", 4);
   while (c.stages > 1 && c.shared_bytes() > target.shared_bytes) --c.stages;
   // A solver that is a whole lap ahead would mistake the lap that it waits for.
   c.solvers = lesser(c.solvers, c.stages);
-  return launch_of(algorithm, c, units / c.units, items);
+  c.twinned = c.twinned && c.stages % 2 == 0;
+  Launch launch = launch_of(algorithm, c, heads * c.covered_units() / c.units, items);
+  // Even blocks that are not twins go in pairs. Two neighbouring multiprocessors share a cache of
+  // instructions, which one of these kernels fills.
+  if (hopper && launch.grid[0] % 2 == 0) launch.cluster = 2;
+  return launch;
+}
+
+// The launches before the last, as chunked.cuh describes them.
+void plan_opening(Algorithm algorithm, const Problem& problem, Config c, const Target& target,
+                  const Tuning& tune, Schedule& plan) {
+  const int stations = plan.split.stations;
+  const int leaders = lesser(problem.params.packing.sequences, stations - 1);
+  const Opening opening = opening_of(algorithm, problem, target, stations);
+  plan.split.first_weight =
+      tune("first_weight", static_cast<int>(opening.first_share() * prefill::segment_weight));
+  plan.before[1] = {
+      plan_pass(algorithm, c, opening.scan_units, problem.heads, leaders, target, tune), 0, true};
+
+  c.summary = true;
+  c.initial = c.kept = DType::none;
+  c.paired = true;
+  plan.before[0] = {
+      plan_pass(algorithm, c, opening.summary_units, problem.heads, stations - 2, target, tune), 1};
+  plan.summary_bytes = i64{tile} * c.summary_row_bytes();
+  plan.summary_units = problem.heads * c.covered_units();
+  plan.workspace_bytes = plan.summary_bytes * plan.summary_units * (stations - 1);
+
+  Config links{};
+  links.head_dim = c.head_dim;
+  links.dstate = c.dstate;
+  links.summary = links.chaining = true;
+  const i64 across = i64{problem.heads} * c.head_units() * (tile / chain_rows);
+  plan.before[2] = {prefill::launch_of(algorithm, chain, links, across, leaders), 0, true};
 }
 
 Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target& target,
@@ -92,29 +170,15 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   const int segments = segments_of(algorithm, problem, target);
   const i64 span = segments > 1 ? round_up<i64>(ceil_div<i64>(packing.tokens, segments), tile) : 0;
   const auto split = prefill::Split::of(packing.tokens, tune("span", static_cast<int>(span)));
-  Schedule plan = Schedule::of(
-      plan_pass(algorithm, c, problem.heads, greater(packing.sequences, split.stations),
-                split.stations + packing.sequences_to_visit(), target, tune));
+  const int skipped = split.stations > 0 ? 1 : 0;  // No later segment has the first station.
+  const int later = split.stations - skipped;
+  const int units = units_of(algorithm, problem, target, greater(packing.sequences, later));
+  Schedule plan = Schedule::of(plan_pass(algorithm, c, units, problem.heads,
+                                         later + packing.sequences_to_visit(), target, tune));
+  plan.skipped_items = skipped;
   plan.config = static_cast<const prefill::Config&>(c);
   plan.split = split;
-
-  c.summary = true;
-  c.initial = c.kept = DType::none;
-  c.paired = true;
-  plan.before[0] =
-      plan_pass(algorithm, c, problem.heads, split.stations - 1, split.stations, target, tune);
-  plan.summary_bytes = i64{tile} * c.summary_row_bytes();
-  plan.summary_units = problem.heads * c.covered_units();
-  plan.workspace_bytes = plan.summary_bytes * plan.summary_units * split.stations;
-
-  Config links{};
-  links.initial = problem.config.initial;
-  links.head_dim = c.head_dim;
-  links.dstate = c.dstate;
-  links.summary = links.chaining = true;
-  plan.before[1] =
-      prefill::launch_of(algorithm, chain, links,
-                         i64{problem.heads} * c.head_units() * (tile / chain_rows), split.stations);
+  if (split.stations > 0) plan_opening(algorithm, problem, c, target, tune, plan);
   return plan;
 }
 
@@ -143,7 +207,7 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*
   // The longest sequences have the most segments, and the fewest may need other kernels.
   for (std::size_t i = problems.size(); i-- > 0;) {
     problems.push_back(problems[i]);
-    problems.back().segments = 2;
+    problems.back().segments = least_segments;
   }
   return problems;
 }

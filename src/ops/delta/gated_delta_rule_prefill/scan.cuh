@@ -2,7 +2,7 @@
 #pragma once
 
 #include "device/parts.cuh"
-#include "ops/delta/gated_delta_rule_prefill/gates.cuh"
+#include "ops/delta/gated_delta_rule_prefill/twin.cuh"
 #include "ops/prefill/carry.cuh"
 
 namespace plait::delta_prefill {
@@ -10,8 +10,9 @@ namespace plait::delta_prefill {
 template <Config c, class Mma>
 class Scanner {
  public:
-  PLAIT_INLINE Scanner(const Params& p, RingMemory<c>& memory, const Solved<c>& solved, int unit)
-      : p_(p), cursor_(memory), solved_(solved), in_block_(unit), unit_(unit) {}
+  PLAIT_INLINE Scanner(const Params& p, RingMemory<c>& memory, const Solved<c>& solved,
+                       Twin<c>& twin, int unit)
+      : p_(p), cursor_(memory), solved_(solved), twin_(twin), in_block_(unit), unit_(unit) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
     start(segment);
@@ -19,7 +20,7 @@ class Scanner {
     prefill::for_chunks<c>(
         p_, segment,
         [&](int /*token*/, int length) {
-          cursor_->mixed.wait(cursor_.lap());
+          (c.twinned ? cursor_->filled : cursor_->mixed).wait(cursor_.lap());
           if (!c.bulk || length < tile) Mma::share_writes();
           scan_chunk();
           cursor_->done.arrive();
@@ -29,9 +30,10 @@ class Scanner {
         [&](char* slot, const prefill::Pool& pool) {
           if constexpr (c.kept != DType::none) state_.store(slot, pool, unit_);
         });
-    if (!c.summary) return;
-    if (unit_.channel >= c.head_units() * tile) return store_transition(segment);
-    for_summary(segment,
+    if (!c.summary && !p_.leading) return;
+    const int station = segment.first_station + segment.ordinal;
+    if (c.summary && unit_.channel >= c.head_units() * tile) return store_transition(station);
+    for_summary(station,
                 [](float(&pair)[2], char* to) { store_pair<DType::float32, true>(to, pair); });
   }
 
@@ -44,14 +46,15 @@ class Scanner {
   static constexpr bool spare_registers = rounds_ahead && !reads_out_late;
   static constexpr bool reads_out_early = !reads_out_late && !c.summary;
 
-  PLAIT_INLINE char* summary(const Segment& segment) const {
+  // A segment's summary, and in the end the state after it, are at its station.
+  PLAIT_INLINE char* summary(int station) const {
     const int unit = unit_.head * (c.head_units() + c.panels()) + unit_.channel / tile;
-    return p_.summaries.at(segment.first_station + segment.ordinal, unit);
+    return p_.summaries.at(station, unit);
   }
 
   // As the chain's right operand: blocks of 16 x 16, each in two parts, as its lanes hold them.
-  PLAIT_INLINE void store_transition(const Segment& segment) const {
-    Chunk* blocks = reinterpret_cast<Chunk*>(summary(segment) +
+  PLAIT_INLINE void store_transition(int station) const {
+    Chunk* blocks = reinterpret_cast<Chunk*>(summary(station) +
                                              i64{Fragment::first_row()} * c.summary_row_bytes()) +
                     lane_id();
 #pragma unroll
@@ -70,9 +73,9 @@ class Scanner {
   }
 
   template <class Visit>
-  PLAIT_INLINE void for_summary(const Segment& segment, Visit visit) {
+  PLAIT_INLINE void for_summary(int station, Visit visit) {
     char* first =
-        summary(segment) + i64{Fragment::row(0)} * c.summary_row_bytes() + 4L * Fragment::column(0);
+        summary(station) + i64{Fragment::row(0)} * c.summary_row_bytes() + 4L * Fragment::column(0);
     state_.for_pairs([&](float(&pair)[2], int panel, int i) {
       visit(pair, first + i % 2 * 8L * c.summary_row_bytes() + 4L * (panel * tile + i / 2 * 8));
     });
@@ -89,18 +92,22 @@ class Scanner {
       });
     } else {
       if constexpr (c.initial != DType::none) {
-        if (segment.ordinal < 0 && segment.sequence.initial != nullptr)
+        if (segment.ordinal <= 0 && segment.sequence.initial != nullptr)
           state_.load(segment.sequence.initial, p_.initial, unit_);
       }
+      if (p_.leading) return;
       wait_for_previous_kernel();  // Every write of this launch comes after a scanner's.
-      if (segment.ordinal >= 0)
-        for_summary(segment, [](float(&pair)[2], char* from) {
+      if (segment.ordinal > 0)
+        for_summary(segment.first_station + segment.ordinal - 1, [](float(&pair)[2], char* from) {
           load_pair<DType::float32, true>(from, pair);
         });
     }
   }
 
   PLAIT_INLINE const Gates& gates() const { return cursor_->gates[0]; }
+
+  // The assembler cannot know that, and moves no product across a branch on it.
+  PLAIT_INLINE bool never() const { return p_.stations < 0; }
 
   PLAIT_INLINE void round_state(int panel) {
     rounded_[panel] = pack<c.input>(state_.panels[panel]);
@@ -165,6 +172,8 @@ class Scanner {
     Packed left = load_packed<Lie::transposed>(cursor_.x(in_block_));
     Mma::template wait<(rounds_ahead && reads_out_early ? 1 : 0)>();
     Mma::pin(recalled);
+    // Or S * Q^T would start early after all, and for lack of registers no product would overlap.
+    if (reads_out_late && never()) return left;
     Fragment::for_pairs([&](int i) {
       const auto residual = [&](int j) {
         return fmaf(-factors[i].value[j], recalled.value[i][j], widen<c.input>(left.word[i], j));
@@ -175,10 +184,10 @@ class Scanner {
     return left;
   }
 
-  // Any sooner, and the assembler would first wait for every product. The branch is always taken:
-  // it keeps the assembler from putting the arithmetic after the next wait.
+  // Any sooner, and the assembler would first wait for every product. Without the branch, it would
+  // put the arithmetic after the next wait.
   PLAIT_INLINE void decay_beside_product(Accumulator& y) {
-    if (spare_registers && p_.stations < 0) return;
+    if (spare_registers && never()) return;
     state_.scale(gates().decay);
     state_.template pin<Mma>();
     if constexpr (!c.summary) {
@@ -198,6 +207,7 @@ class Scanner {
     Accumulator y;
     recall(recalled, y);
     cursor_->stocked.wait(cursor_.lap());
+    if constexpr (c.twinned) twin_.wait_for_solution(cursor_, chunk_);
     const Packed residual = residuals(recalled);
     if constexpr (reads_out_late) {
       start_projection<true>(y);
@@ -249,6 +259,7 @@ class Scanner {
   const Params& p_;
   Cursor<c> cursor_;
   const Solved<c>& solved_;
+  Twin<c>& twin_;
   u32 chunk_ = 0;
   int in_block_;
   prefill::Unit<c> unit_;

@@ -5,23 +5,26 @@
 // either takes hundreds of cycles.
 #pragma once
 
-#include "ops/delta/gated_delta_rule_prefill/gates.cuh"
 #include "ops/delta/gated_delta_rule_prefill/invert.cuh"
+#include "ops/delta/gated_delta_rule_prefill/twin.cuh"
 
 namespace plait::delta_prefill {
 
 template <Config c, class Mma>
 class Solver {
  public:
-  PLAIT_INLINE Solver(const Params& p, RingMemory<c>& memory, Solved<c>& solved,
+  PLAIT_INLINE Solver(const Params& p, RingMemory<c>& memory, Solved<c>& solved, Twin<c>& twin,
                       Triangle<1>& triangle, int index)
-      : p_(p), memory_(memory), solved_(solved), triangle_(triangle), chunk_(index) {}
+      : p_(p),
+        memory_(memory),
+        solved_(solved),
+        twin_(twin),
+        triangle_(triangle),
+        chunk_(index + twin.rank()) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
     triangle_.init();
-    u32 chunks = 0;
-    prefill::for_chunks<c>(p_, segment, [&](int /*token*/, int /*length*/) { ++chunks; });
-    for (; chunk_ < chunks; chunk_ += c.solvers) {
+    for (const u32 chunks = count_chunks<c>(p_, segment); chunk_ < chunks; chunk_ += c.turns()) {
       const Cursor<c> cursor = stage();
       // The stage's last chunk may have been the other solver's. A wait for this one must not start
       // before that was filled, since a barrier tells only odd laps from even ones.
@@ -38,9 +41,9 @@ class Solver {
   // that amplifies the inverse's roundings, so such a chunk is solved to twice the digits.
   static constexpr float reflecting = 1.05F;
 
-  /// K * K^T and Q * K^T, which `decay` turns into -N and M but for the scales.
+  /// K * K^T and Q * K^T, and D * beta with the scale of each column's k.
   struct Products {
-    Accumulator keys, scores;
+    Accumulator keys, scores, weights;
   };
 
   PLAIT_INLINE Cursor<c> stage() const { return Cursor<c>(memory_, chunk_); }
@@ -105,28 +108,31 @@ class Solver {
   }
 
   // Returns whether one of the lane's tokens is `reflecting`.
-  PLAIT_INLINE bool scale_keys(const Accumulator& keys, const float (&beta)[2]) const {
+  PLAIT_INLINE bool scale_keys(const Accumulator& keys) const {
     bool reflects = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const int row = Fragment::row(half);
+      float& place = gates().tokens[row / 2].beta[row % 2];
+      const float beta = on_diagonal() ? place : 0;
       const float squares = diagonal_of(keys, half);
       // A key of zeros writes nothing, but its scale of 1,000 could overflow fp16 on the way.
       const float scale = squares == 0 ? 0 : delta::unit_scale(c.gates, squares);
-      if (c.gates.l2_norm && on_diagonal()) key_scales()[Fragment::row(half)] = scale;
-      reflects |= beta[half] * (c.gates.l2_norm ? 1 : squares) > reflecting;
+      if (c.gates.l2_norm && on_diagonal()) {
+        key_scales()[row] = scale;
+        place = beta * scale;
+      }
+      reflects |= beta * (c.gates.l2_norm ? 1 : squares) > reflecting;
     }
-    return reflects && on_diagonal();
+    return reflects;
   }
 
-  // D * beta, and zero above the diagonal. Also gives the `beta` of the lane's rows.
-  PLAIT_INLINE Accumulator weights(float (&beta)[2]) const {
+  // Zero above the diagonal.
+  PLAIT_INLINE Accumulator weights() const {
     float rows[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Gates::Tokens& pair = gates().tokens[Fragment::row(half) / 2];
-      rows[half] = pair.sum[Fragment::row(half) % 2];
-      beta[half] = pair.beta[Fragment::row(half) % 2];
-    }
+    for (int half = 0; half < 2; ++half)
+      rows[half] = gates().tokens[Fragment::row(half) / 2].sum[Fragment::row(half) % 2];
     const int last_visible = here(Fragment::row(0) - Fragment::column(0));
     Accumulator found;
     Fragment::for_pairs([&](int i) {
@@ -143,14 +149,6 @@ class Solver {
     return found;
   }
 
-  static PLAIT_INLINE void decay(Accumulator& matrix, const Accumulator& weight) {
-    Fragment::for_pairs([&](int i) {
-      matrix.value[i][0] *= weight.value[i][0];
-      matrix.value[i][1] *= weight.value[i][1];
-    });
-    Mma::pin(matrix);
-  }
-
   // Stores N, and returns M.
   template <int parts>
   PLAIT_INLINE Packed weigh(const Products& products, Triangle<parts>& triangle) const {
@@ -162,9 +160,8 @@ class Solver {
       Block N;
 #pragma unroll
       for (int i = 4 * block; i < 4 * block + 4; ++i) {
-        const Pair columns = c.gates.l2_norm ? Pair::at(key_scales(), i) : Pair{{1, 1}};
         const auto weighed = [&](const Accumulator& matrix, const float(&rows)[2], int j) {
-          return matrix.value[i][j] * rows[i % 2] * columns.value[j];
+          return matrix.value[i][j] * products.weights.value[i][j] * rows[i % 2];
         };
         N.value[i % 4][0] = weighed(products.keys, key_rows, 0);
         N.value[i % 4][1] = weighed(products.keys, key_rows, 1);
@@ -187,8 +184,7 @@ class Solver {
     const Gates::Tokens& pair = gates().tokens[token / 2];
     const float entry = power_of_2(pair.sum[token % 2]);
     const float exit = power_of_2(gates().log_decay - pair.sum[token % 2]);
-    return {entry * key_scale(token), entry * query_scale(token),
-            exit * pair.beta[token % 2] * key_scale(token)};
+    return {entry * key_scale(token), entry * query_scale(token), exit * pair.beta[token % 2]};
   }
 
   PLAIT_INLINE void publish(const Factors& factors) const {
@@ -203,6 +199,7 @@ class Solver {
     if (chunk_ < c.solved_places()) return;
     const Cursor<c> evicted(memory_, chunk_ - c.solved_places());
     evicted->done.wait(evicted.lap());
+    if constexpr (c.twinned) twin_.wait_for_place(chunk_ - c.solved_places());
   }
 
   PLAIT_INLINE void store(const HalfRow& diagonal, const Packed& M) const {
@@ -256,23 +253,19 @@ class Solver {
   }
 
   PLAIT_INLINE void solve() {
-    own_ = here(own_);  // Or what follows from it would be worked out before the loop, and spilled.
+    // With few registers, what follows from it would be worked out before the loop, and spilled.
+    if (c.threads() > 384) own_ = here(own_);
     Products products;
     against_keys(products.keys, [&](int i) { return stage().B(i); });
     if constexpr (!c.summary) start_scores(products.scores);
-    if (!c.summary)
-      Mma::template wait<0>();  // Until then, the queries have the weights' registers.
-    float beta[2];
-    const Accumulator weight = weights(beta);
-    if (c.summary) Mma::template wait<0>();
+    Mma::template wait<0>();
     Mma::pin(products.keys);
     if (!c.summary) Mma::pin(products.scores);
 
-    const bool own_reflects = scale_keys(products.keys, beta);
-    decay(products.keys, weight);
-    if (!c.summary) decay(products.scores, weight);
+    const bool own_reflects = scale_keys(products.keys);
     // After this, every warp is also done with the last chunk's triangle.
     const bool reflects = sync_threads_and_vote<warpgroup_size>(barrier(), own_reflects);
+    products.weights = weights();
     // The inverse needs a few more digits than the inputs have.
     if (c.input == DType::float16 || reflects) {
       static_assert(sizeof(Triangle<2>) <= sizeof(solved_.panels[0]));
@@ -285,6 +278,7 @@ class Solver {
   const Params& p_;
   RingMemory<c>& memory_;
   Solved<c>& solved_;
+  Twin<c>& twin_;
   Triangle<1>& triangle_;
   u32 chunk_;
   int own_ = uniform_warp_id() % 4;

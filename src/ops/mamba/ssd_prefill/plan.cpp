@@ -54,7 +54,7 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   const int across = units / c.units;
   const auto split =
       prefill::Split::of(packing.tokens, tune("span", span_of(packing.tokens, across, target)));
-  Schedule plan{launch_of(algorithm, c, across, split.stations + packing.sequences_to_visit()),
+  Schedule plan{{launch_of(algorithm, c, across, split.stations + packing.sequences_to_visit())},
                 c,
                 split,
                 c.summary_bytes(),
@@ -65,7 +65,7 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   c.summary = true;
   c.D = c.z = c.kept = DType::none;
   c.stages = stages_that_fit(c, target);
-  plan.before[0] = launch_of(algorithm, c, across, split.stations);
+  plan.before[0] = {launch_of(algorithm, c, across, split.stations)};
   return plan;
 }
 
