@@ -30,9 +30,12 @@ def measure() -> None:
         return (time.perf_counter() - start) / calls
 
     first = seconds(1)
+    print(f"first decode {first * 1e3:.1f} ms", end="")
     # Few enough calls at a time that the launch queue never fills.
-    warm = statistics.median(seconds(500) for _ in range(21))
-    print(f"first decode {first * 1e3:.1f} ms, later ones {warm * 1e6:.2f} us", end="")
+    for gradients in ("off", "on"):
+        with torch.set_grad_enabled(gradients == "on"):
+            warm = statistics.median(seconds(500) for _ in range(21))
+        print(f", later with gradients {gradients} {warm * 1e6:.2f} us", end="")
 
     rows: dict[str, Row] = {
         "prefill": prefill.Row("nemotron-3-nano", "fp32", (8192,)),
