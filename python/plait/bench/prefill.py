@@ -105,7 +105,12 @@ def _transformers(workload: Workload) -> list[Call]:
     scan = peer_function("transformers.models.mamba2.modeling_mamba2", "mamba2_chunk_scan")
     if len(set(workload.row.lengths)) > 1:
         raise NotRun("takes prompts of one length only")
-    return _batched(workload, scan, len(workload.row.lengths), return_final_states=True)
+
+    def with_fp32_steps(x: torch.Tensor, dt: torch.Tensor, *rest: Any, **options: Any) -> Any:
+        """It adds the bias in dt's dtype, and in bf16 that alone is off by the tolerance."""
+        return scan(x, dt.float(), *rest, **options)
+
+    return _batched(workload, with_fp32_steps, len(workload.row.lengths), return_final_states=True)
 
 
 def _vllm(workload: Workload) -> list[Call]:
