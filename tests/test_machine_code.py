@@ -9,6 +9,7 @@ from harness import run_python
 
 CALLS = {
     "mamba": ("ssd", "[2100], heads=64"),
+    "mamba, from bf16 states": ("ssd", "[64] * 8, heads=64, state=torch.bfloat16"),
     "delta, cut": ("test_delta_rule_prefill", "[4096], (16, 32, 128, 128)"),
     "delta, in pairs": (
         "test_delta_rule_prefill",
@@ -18,6 +19,7 @@ CALLS = {
     "attention, long heads": ("attention", "tokens=40, head_dim=256"),
 }
 COMPILE = """
+    import torch
     from harness import assert_compiles
     from {} import make_call, op
     assert_compiles(op, [make_call({})], "sm_90")

@@ -19,6 +19,8 @@ class Scanner {
       D_[i] = live ? load_float<c.D>(p_.D.at(unit_.head, unit_.channel + Fragment::row(i))) : 0;
     }
     start(segment);
+    // Or a 16-bit initial state is spilled, and each product waits for the one before.
+    state_.template pin<Mma>();
     round_ahead();
     for_chunks<c>(
         p_, segment,
