@@ -16,6 +16,7 @@ class Scanner {
 
   PLAIT_INLINE void run(const Segment& segment) {
     start(segment);
+    if (rounds_ahead) state_.template pin<Mma>();  // Or a 16-bit initial state is spilled.
     round_ahead();
     prefill::for_chunks<c>(
         p_, segment,
