@@ -1,3 +1,4 @@
+import importlib
 import json
 import re
 from pathlib import Path
@@ -55,6 +56,14 @@ def test_bench_prefill(device, capsys):
     assert row["prompts"] == "2 x 70" and 0 < row["error"]["plait"] < 5e-3
     assert main(["bench", *small]) == 1
     assert "--length does not apply to --op decode" in capsys.readouterr().err
+
+
+def test_the_cpu_prefill_peer_gets_steps_that_it_does_not_round(capsys, monkeypatch):
+    monkeypatch.setattr(workload, "_module", importlib.import_module)
+    small = ["--model", "granite-4-small-tp8", "--length", "70"]
+    assert main(["bench", "--op", "prefill", *small, "--device", "cpu", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert row["error"]["transformers"] < 1e-5
 
 
 def test_bench_norm(device, capsys):
