@@ -14,8 +14,8 @@
 #include "ops/mamba/ssd_prefill/operation.h"
 #include "ops/norm/gated_rms_norm/operation.h"
 #include "ops/states/copy_states/operation.h"
+#include "ops/states/flush/operation.h"
 #include "ops/states/reset_states/operation.h"
-#include "ops/step/flush/operation.h"
 
 #define READ(field) in.read(#field, args.field)
 #define READ_WRITABLE(field) in.read_writable(#field, args.field)

@@ -1,8 +1,8 @@
 // Checks that every convolution shares, alone or in a fused layer.
 #pragma once
 
+#include "ops/common/step/checks.h"
 #include "ops/conv/params.h"
-#include "ops/step/checks.h"
 #include "plait/conv.h"
 
 namespace plait::conv {

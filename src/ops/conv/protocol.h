@@ -6,8 +6,8 @@
 // a tree the accepted ones are not neighbours, so the window is gathered.
 #pragma once
 
+#include "ops/common/step/protocol.h"
 #include "ops/conv/params.h"
-#include "ops/step/protocol.h"
 
 namespace plait::conv {
 

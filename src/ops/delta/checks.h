@@ -1,8 +1,8 @@
 // Limits and checks that the family's operations share, so that prefill and decode agree.
 #pragma once
 
+#include "ops/common/step/checks.h"
 #include "ops/delta/recurrence.h"
-#include "ops/step/checks.h"
 #include "plait/delta_rule.h"
 
 namespace plait::delta {

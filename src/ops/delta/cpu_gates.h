@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "cpu/numbers.h"
+#include "ops/common/step/params.h"
 #include "ops/delta/recurrence.h"
-#include "ops/step/params.h"
 
 namespace plait::delta {
 

@@ -1,12 +1,13 @@
-// The delta rule's part of a decode step (ops/step/walk.cuh): its gates, and its update of a tile.
+// The delta rule's part of a decode step (ops/common/step/walk.cuh): its gates, and its update of a
+// tile.
 //
 // The rows of S are independent, so a team needs only its own: S . k is one sum across its lanes.
 // The norms of q and k ride on the same exchange, and scale sums, never vectors.
 #pragma once
 
+#include "ops/common/step/walk.cuh"
 #include "ops/delta/gates.cuh"
 #include "ops/delta/step_params.h"
-#include "ops/step/walk.cuh"
 
 namespace plait::delta_step {
 

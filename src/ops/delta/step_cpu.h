@@ -1,10 +1,10 @@
-// The delta rule's part of a decode step on the CPU (ops/step/cpu_worker.h).
+// The delta rule's part of a decode step on the CPU (ops/common/step/cpu_worker.h).
 #pragma once
 
+#include "ops/common/step/cpu_worker.h"
 #include "ops/delta/cpu_gates.h"
 #include "ops/delta/step_cpu_simd.h"
 #include "ops/delta/step_params.h"
-#include "ops/step/cpu_worker.h"
 #include "runtime/launch.h"
 
 namespace plait::delta_step {

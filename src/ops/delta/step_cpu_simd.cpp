@@ -1,6 +1,6 @@
 #include "ops/delta/step_cpu_simd.h"
 
-#include "ops/step/cpu_walk.h"
+#include "ops/common/step/cpu_walk.h"
 
 namespace plait::delta_step::PLAIT_ISA {
 namespace {

@@ -2,7 +2,7 @@
 // `rate` is beta.
 #pragma once
 
-#include "ops/step/cpu_rows.h"
+#include "ops/common/step/cpu_rows.h"
 
 namespace plait::delta_step {
 

@@ -2,8 +2,8 @@
 // x is v.
 #pragma once
 
+#include "ops/common/step/params.h"
 #include "ops/delta/recurrence.h"
-#include "ops/step/params.h"
 
 namespace plait::delta_step {
 

@@ -1,8 +1,8 @@
 // The tiling that suits the delta rule.
 #pragma once
 
+#include "ops/common/step/plan.h"
 #include "ops/delta/step_params.h"
-#include "ops/step/plan.h"
 
 namespace plait::delta_step {
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "core/checks.h"
+#include "ops/common/step/params.h"
 #include "ops/mamba/recurrence.h"
-#include "ops/step/params.h"
 
 namespace plait::mamba {
 

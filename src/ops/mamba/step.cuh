@@ -1,8 +1,8 @@
-// Mamba's part of a decode step (ops/step/walk.cuh): its gates, and its update of a tile.
+// Mamba's part of a decode step (ops/common/step/walk.cuh): its gates, and its update of a tile.
 #pragma once
 
+#include "ops/common/step/walk.cuh"
 #include "ops/mamba/step_params.h"
-#include "ops/step/walk.cuh"
 
 namespace plait::ssu {
 

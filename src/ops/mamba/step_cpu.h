@@ -1,9 +1,9 @@
-// Mamba's part of a decode step on the CPU (ops/step/cpu_worker.h).
+// Mamba's part of a decode step on the CPU (ops/common/step/cpu_worker.h).
 #pragma once
 
+#include "ops/common/step/cpu_worker.h"
 #include "ops/mamba/step_cpu_simd.h"
 #include "ops/mamba/step_params.h"
-#include "ops/step/cpu_worker.h"
 #include "runtime/launch.h"
 
 namespace plait::ssu {

@@ -1,7 +1,7 @@
 #include "ops/mamba/step_cpu_simd.h"
 
+#include "ops/common/step/cpu_walk.h"
 #include "ops/mamba/recurrence.h"
-#include "ops/step/cpu_walk.h"
 
 namespace plait::ssu::PLAIT_ISA {
 namespace {

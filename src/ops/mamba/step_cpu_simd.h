@@ -1,7 +1,7 @@
 // The CPU's inner loop. A token's `input` is dt * x.
 #pragma once
 
-#include "ops/step/cpu_rows.h"
+#include "ops/common/step/cpu_rows.h"
 
 namespace plait::ssu {
 

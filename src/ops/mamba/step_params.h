@@ -1,8 +1,8 @@
 // What a Mamba decode step adds to every step's Config and Params.
 #pragma once
 
+#include "ops/common/step/params.h"
 #include "ops/mamba/recurrence.h"
-#include "ops/step/params.h"
 
 namespace plait::ssu {
 

@@ -1,8 +1,8 @@
 // The tiling with direct loads that suits Mamba's recurrence.
 #pragma once
 
+#include "ops/common/step/plan.h"
 #include "ops/mamba/step_params.h"
-#include "ops/step/plan.h"
 
 namespace plait::ssu {
 

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "core/checks.h"
-#include "ops/step/log.h"
+#include "ops/common/step/log.h"
 
 namespace plait::states {
 

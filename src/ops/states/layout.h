@@ -10,7 +10,7 @@ namespace plait::states {
 /// unit also divides `step`.
 std::array<Pool, 2> flatten(const Tensor& first, const Tensor& second, i64 step = 0);
 
-/// A log's cursors and its entries (ops/step/log.h).
+/// A log's cursors and its entries (ops/common/step/log.h).
 std::array<Tensor, 2> split_log(const char* name, const Tensor& log);
 
 /// For a kernel whose longest slot has `units`.

@@ -1,6 +1,6 @@
+#include "ops/common/prefill/checks.h"
 #include "ops/conv/causal_conv1d_prefill/operation.h"
 #include "ops/conv/checks.h"
-#include "ops/prefill/checks.h"
 
 namespace plait::conv_prefill {
 namespace {

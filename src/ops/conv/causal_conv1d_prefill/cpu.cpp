@@ -1,8 +1,8 @@
 // The CPU back end. A thread takes a run of channels through a sequence, token by token.
 #include "cpu/numbers.h"
+#include "ops/common/prefill/protocol.h"
 #include "ops/conv/causal_conv1d_prefill/operation.h"
 #include "ops/conv/cpu_channels.h"
-#include "ops/prefill/protocol.h"
 #include "runtime/threads.h"
 
 namespace plait::conv_prefill {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/divisor.h"
+#include "ops/common/prefill/params.h"
 #include "ops/conv/params.h"
-#include "ops/prefill/params.h"
 
 namespace plait::conv_prefill {
 

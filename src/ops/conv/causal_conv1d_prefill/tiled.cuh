@@ -7,9 +7,9 @@
 #pragma once
 
 #include "device/grid.cuh"
+#include "ops/common/prefill/protocol.h"
 #include "ops/conv/causal_conv1d_prefill/params.h"
 #include "ops/conv/channel.cuh"
-#include "ops/prefill/protocol.h"
 
 namespace plait::conv_prefill {
 

@@ -1,8 +1,8 @@
 // What host and device share: a kernel's compile-time Config and its run-time Params.
 #pragma once
 
+#include "ops/common/step/params.h"
 #include "ops/conv/params.h"
-#include "ops/step/params.h"
 
 namespace plait::conv_update {
 

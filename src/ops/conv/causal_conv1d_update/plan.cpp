@@ -1,4 +1,4 @@
-#include "ops/step/plan.h"
+#include "ops/common/step/plan.h"
 
 #include "ops/conv/causal_conv1d_update/operation.h"
 

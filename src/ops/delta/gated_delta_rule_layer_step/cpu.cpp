@@ -1,4 +1,4 @@
-#include "ops/layer/cpu.h"
+#include "ops/common/layer/cpu.h"
 
 #include "ops/delta/gated_delta_rule_layer_step/operation.h"
 #include "ops/delta/step_cpu.h"

@@ -1,9 +1,9 @@
 // gated_delta_rule_layer_step, as runtime/operation.h drives it.
 #pragma once
 
+#include "ops/common/layer/plan.h"
 #include "ops/delta/gated_delta_rule_layer_step/params.h"
 #include "ops/delta/step_plan.h"
-#include "ops/layer/plan.h"
 #include "plait/delta_rule.h"
 #include "runtime/operation.h"
 

@@ -1,8 +1,8 @@
 // What host and device share: a kernel's compile-time Config and its run-time Params.
 #pragma once
 
+#include "ops/common/layer/params.h"
 #include "ops/delta/step_params.h"
-#include "ops/layer/params.h"
 
 namespace plait::delta_layer {
 

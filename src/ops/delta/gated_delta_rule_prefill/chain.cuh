@@ -7,8 +7,8 @@
 
 #include "device/memory.cuh"
 #include "device/parts.cuh"
+#include "ops/common/prefill/segment.cuh"
 #include "ops/delta/gated_delta_rule_prefill/params.h"
-#include "ops/prefill/segment.cuh"
 
 namespace plait::delta_prefill {
 

@@ -1,6 +1,6 @@
+#include "ops/common/prefill/checks.h"
 #include "ops/delta/checks.h"
 #include "ops/delta/gated_delta_rule_prefill/operation.h"
-#include "ops/prefill/checks.h"
 
 namespace plait::delta_prefill {
 

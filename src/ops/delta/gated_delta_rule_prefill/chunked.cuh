@@ -12,9 +12,9 @@
 // The state never leaves the chip. A block owns one or two units of one head, for a sequence or a
 // segment of it, and has specialised warps:
 //
-//   warpgroup 0   copiers (ops/prefill/copier.cuh), the gater (gates.cuh) and a courier (twin.cuh)
-//   1 or 2 more   solvers, which do not need S and so run ahead (solve.cuh)
-//   the others    scanners, a warpgroup for each unit, with S in its accumulators (scan.cuh)
+//   warpgroup 0   copiers (ops/common/prefill/copier.cuh), the gater (gates.cuh) and a courier
+//   (twin.cuh) 1 or 2 more   solvers, which do not need S and so run ahead (solve.cuh) the others
+//   scanners, a warpgroup for each unit, with S in its accumulators (scan.cuh)
 //
 // On Hopper the three roles' loops only just fit the 32 KiB cache of instructions.
 //
@@ -27,9 +27,9 @@
 //   4. The other segments, and the sequences that are not cut.
 #pragma once
 
+#include "ops/common/prefill/copier.cuh"
 #include "ops/delta/gated_delta_rule_prefill/scan.cuh"
 #include "ops/delta/gated_delta_rule_prefill/solve.cuh"
-#include "ops/prefill/copier.cuh"
 
 namespace plait::delta_prefill {
 

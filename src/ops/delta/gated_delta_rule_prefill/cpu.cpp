@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "ops/common/prefill/protocol.h"
 #include "ops/delta/cpu_gates.h"
 #include "ops/delta/gated_delta_rule_prefill/cpu_window.h"
 #include "ops/delta/gated_delta_rule_prefill/operation.h"
-#include "ops/prefill/protocol.h"
 #include "runtime/threads.h"
 
 namespace plait::delta_prefill {

@@ -1,7 +1,7 @@
 // The CPU's inner loop: 16 rows of a state, side by side, through a window of tokens.
 #pragma once
 
-#include "ops/step/params.h"
+#include "ops/common/step/params.h"
 
 namespace plait::delta_prefill {
 

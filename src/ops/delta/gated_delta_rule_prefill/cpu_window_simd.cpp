@@ -1,5 +1,5 @@
+#include "ops/common/step/cpu_walk.h"
 #include "ops/delta/gated_delta_rule_prefill/cpu_window.h"
-#include "ops/step/cpu_walk.h"
 
 namespace plait::delta_prefill::PLAIT_ISA {
 namespace {

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "device/reduce.cuh"
+#include "ops/common/prefill/ring.cuh"
 #include "ops/delta/gated_delta_rule_prefill/params.h"
 #include "ops/delta/gates.cuh"
-#include "ops/prefill/ring.cuh"
 
 namespace plait::delta_prefill {
 

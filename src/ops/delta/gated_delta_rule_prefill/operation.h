@@ -1,8 +1,8 @@
 // gated_delta_rule_prefill, as runtime/operation.h drives it.
 #pragma once
 
+#include "ops/common/prefill/plan.h"
 #include "ops/delta/gated_delta_rule_prefill/params.h"
-#include "ops/prefill/plan.h"
 #include "plait/delta_rule.h"
 #include "runtime/operation.h"
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "device/parts.cuh"
+#include "ops/common/prefill/carry.cuh"
 #include "ops/delta/gated_delta_rule_prefill/twin.cuh"
-#include "ops/prefill/carry.cuh"
 
 namespace plait::delta_prefill {
 

@@ -6,9 +6,9 @@
 #pragma once
 
 #include "device/reduce.cuh"
+#include "ops/common/prefill/sequential.cuh"
 #include "ops/delta/gated_delta_rule_prefill/params.h"
 #include "ops/delta/gates.cuh"
-#include "ops/prefill/sequential.cuh"
 
 namespace plait::delta_prefill {
 

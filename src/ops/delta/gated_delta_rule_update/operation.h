@@ -1,8 +1,8 @@
 // gated_delta_rule_update, as runtime/operation.h drives it.
 #pragma once
 
+#include "ops/common/step/checks.h"
 #include "ops/delta/step_params.h"
-#include "ops/step/checks.h"
 #include "plait/delta_rule.h"
 #include "runtime/operation.h"
 

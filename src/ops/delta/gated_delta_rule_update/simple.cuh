@@ -1,6 +1,6 @@
 // S = S * alpha;  S += beta * (v - S . k) * k^T;  o = S . (scale * q)
 //
-// A warp owns one tile of rows, which it loads straight into registers (ops/step/walk.cuh).
+// A warp owns one tile of rows, which it loads straight into registers (ops/common/step/walk.cuh).
 #pragma once
 
 #include "ops/delta/step.cuh"

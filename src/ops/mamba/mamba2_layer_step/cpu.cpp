@@ -1,4 +1,4 @@
-#include "ops/layer/cpu.h"
+#include "ops/common/layer/cpu.h"
 
 #include "ops/mamba/mamba2_layer_step/operation.h"
 #include "ops/mamba/step_cpu.h"

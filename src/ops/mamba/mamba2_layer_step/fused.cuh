@@ -1,9 +1,10 @@
 // x, B, C = conv(x, B, C);  s = s * exp(A * dt) + dt * x * B;  y = norm(s . C + D * x, z)
 //
-// The step's tiling (ops/step/walk.cuh), between a fused layer's ends (ops/layer/params.h).
+// The step's tiling (ops/common/step/walk.cuh), between a fused layer's ends
+// (ops/common/layer/params.h).
 #pragma once
 
-#include "ops/layer/ends.cuh"
+#include "ops/common/layer/ends.cuh"
 #include "ops/mamba/mamba2_layer_step/params.h"
 #include "ops/mamba/step.cuh"
 

@@ -1,7 +1,7 @@
 // mamba2_layer_step, as runtime/operation.h drives it.
 #pragma once
 
-#include "ops/layer/plan.h"
+#include "ops/common/layer/plan.h"
 #include "ops/mamba/mamba2_layer_step/params.h"
 #include "ops/mamba/step_plan.h"
 #include "plait/mamba.h"

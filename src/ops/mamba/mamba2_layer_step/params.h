@@ -1,7 +1,7 @@
 // What host and device share: a kernel's compile-time Config and its run-time Params.
 #pragma once
 
-#include "ops/layer/params.h"
+#include "ops/common/layer/params.h"
 #include "ops/mamba/step_params.h"
 
 namespace plait::mamba2_layer {

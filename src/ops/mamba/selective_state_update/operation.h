@@ -1,8 +1,8 @@
 // selective_state_update, as runtime/operation.h drives it.
 #pragma once
 
+#include "ops/common/step/checks.h"
 #include "ops/mamba/step_params.h"
-#include "ops/step/checks.h"
 #include "plait/mamba.h"
 #include "runtime/operation.h"
 

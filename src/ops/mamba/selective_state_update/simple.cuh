@@ -1,6 +1,6 @@
 // s = s * exp(A * dt) + dt * x * B;  y = s . C + D * x
 //
-// A warp owns one tile of rows, which it loads straight into registers (ops/step/walk.cuh).
+// A warp owns one tile of rows, which it loads straight into registers (ops/common/step/walk.cuh).
 #pragma once
 
 #include "ops/mamba/step.cuh"

@@ -1,6 +1,6 @@
+#include "ops/common/prefill/checks.h"
 #include "ops/mamba/checks.h"
 #include "ops/mamba/ssd_prefill/operation.h"
-#include "ops/prefill/checks.h"
 
 namespace plait::ssd {
 namespace {

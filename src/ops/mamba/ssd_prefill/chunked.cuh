@@ -8,7 +8,7 @@
 // Bound by memory: the state never leaves the chip, so each input is read once. A block owns one or
 // two units of one group, for a sequence or a segment of it, and has specialised warps:
 //
-//   warpgroup 0   copiers (ops/prefill/copier.cuh) and gaters (gates.cuh)
+//   warpgroup 0   copiers (ops/common/prefill/copier.cuh) and gaters (gates.cuh)
 //   warpgroup 1   mixers: C * B^T once for the block, and from it each unit's M (mix.cuh)
 //   the others    scanners, a warpgroup for each unit, with S in its accumulators (scan.cuh)
 //
@@ -18,9 +18,9 @@
 // its total decay. In the second, each segment folds the summaries before it into its start.
 #pragma once
 
+#include "ops/common/prefill/copier.cuh"
 #include "ops/mamba/ssd_prefill/mix.cuh"
 #include "ops/mamba/ssd_prefill/scan.cuh"
-#include "ops/prefill/copier.cuh"
 
 namespace plait::ssd {
 

@@ -4,9 +4,9 @@
 #include <cstring>
 
 #include "cpu/numbers.h"
+#include "ops/common/prefill/protocol.h"
 #include "ops/mamba/ssd_prefill/cpu_chunk.h"
 #include "ops/mamba/ssd_prefill/operation.h"
-#include "ops/prefill/protocol.h"
 #include "runtime/threads.h"
 
 namespace plait::ssd {

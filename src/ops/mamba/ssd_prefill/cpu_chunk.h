@@ -1,8 +1,8 @@
 // The CPU's inner loop: one chunk of one unit, as the matrix products of chunked.cuh, in fp32.
 #pragma once
 
+#include "ops/common/step/params.h"
 #include "ops/mamba/ssd_prefill/params.h"
-#include "ops/step/params.h"
 
 namespace plait::ssd {
 

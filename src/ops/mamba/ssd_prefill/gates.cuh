@@ -2,8 +2,8 @@
 #pragma once
 
 #include "device/reduce.cuh"
+#include "ops/common/prefill/ring.cuh"
 #include "ops/mamba/ssd_prefill/params.h"
-#include "ops/prefill/ring.cuh"
 
 namespace plait::ssd {
 

@@ -1,8 +1,8 @@
 // ssd_prefill, as runtime/operation.h drives it.
 #pragma once
 
+#include "ops/common/prefill/plan.h"
 #include "ops/mamba/ssd_prefill/params.h"
-#include "ops/prefill/plan.h"
 #include "plait/mamba.h"
 #include "runtime/operation.h"
 

@@ -1,8 +1,8 @@
 // What host and device share: a kernel's compile-time Config and its run-time Params.
 #pragma once
 
+#include "ops/common/prefill/tiles.h"
 #include "ops/mamba/recurrence.h"
-#include "ops/prefill/tiles.h"
 
 namespace plait::ssd {
 

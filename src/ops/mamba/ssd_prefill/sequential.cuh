@@ -6,8 +6,8 @@
 #pragma once
 
 #include "device/reduce.cuh"
+#include "ops/common/prefill/sequential.cuh"
 #include "ops/mamba/ssd_prefill/params.h"
-#include "ops/prefill/sequential.cuh"
 
 namespace plait::ssd {
 

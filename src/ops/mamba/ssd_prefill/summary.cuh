@@ -2,8 +2,8 @@
 // over the segment's tokens.
 #pragma once
 
+#include "ops/common/prefill/carry.cuh"
 #include "ops/mamba/ssd_prefill/params.h"
-#include "ops/prefill/carry.cuh"
 
 namespace plait::ssd {
 

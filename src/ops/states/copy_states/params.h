@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/drafts.h"
+#include "ops/common/step/log.h"
 #include "ops/states/pool.h"
-#include "ops/step/log.h"
 
 namespace plait::copy {
 

@@ -1,0 +1,106 @@
+// The plan and launches of a fused layer, for a family whose Config has an `appetite_of`. The
+// figures behind each choice are in docs/performance.md.
+#pragma once
+
+#include "ops/common/layer/checks.h"
+#include "ops/common/step/plan.h"
+#include "plait/error.h"
+
+namespace plait::layer {
+
+struct Schedule : Launch {
+  Launch finish;  ///< Of a split.
+
+  std::vector<Kernel> kernels() const {
+    return cluster > 0 ? std::vector{kernel} : std::vector{kernel, finish.kernel};
+  }
+};
+
+/// Tiles a group for at most eight blocks, the most that every GPU with clusters takes.
+/// Returns whether its threads are as lean as the step's own, so that it streams as well.
+bool tile_cluster(step::Config& c, const LayerConfig& layer, step::Load load,
+                  step::Appetite& appetite, const Tuning& tune);
+
+void tile_split(step::Config& c, step::Load load, step::Appetite& appetite, const Tuning& tune);
+
+/// Why a cluster that is tiled so cannot serve the call, or null if it can.
+const char* cluster_refusal(const Config& c, int shared_bytes, const Target& target);
+
+/// `c` is the step's config, as planned.
+Launch plan_finish(Config c, int groups, const step::Routing& p, const Target& target);
+
+/// All of an operation but its check and its CPU back end.
+template <class C, class P, const KernelTemplate& source>
+struct Op {
+  using Problem = layer::Problem<C, P>;
+
+  static Schedule plan(const Problem& problem, const Target& target, const Tuning& tune) {
+    const auto& p = problem.params;
+    const bool forced = problem.algorithm == Algorithm::cluster;
+    if (target.arch == 0 && forced)
+      refuse_algorithm("cluster", target, "it needs a GPU", {"split"});
+    if (target.arch == 0) return {cpu_launch("split", tune), {}};
+
+    Fused<C> c = problem.config;
+    plan_protocol(c, p, target);
+    const step::Load load = load_of(c, problem.groups, p, target);
+    const step::Appetite step_alone = appetite_of(c, load);
+    step::Appetite appetite = step_alone;
+    const auto launch_as = [&](const char* name) {
+      return launch_of(name, source, c, problem.groups, p, target, appetite, tune);
+    };
+    if (problem.algorithm != Algorithm::split) {
+      c.clustered = true;
+      const bool lean = tile_cluster(c, c, load, appetite, tune);
+      const char* reason = cluster_refusal({{c}, {c}}, c.shared_bytes(), target);
+      if (reason != nullptr && forced) refuse_algorithm("cluster", target, reason, {"split"});
+      if (reason == nullptr && (forced || lean || load <= step::Load::small)) {
+        Schedule plan{launch_as("cluster"), {}};
+        plan.cluster = c.group_blocks();
+        return plan;
+      }
+      c.clustered = false;
+    }
+    appetite = step_alone;
+    tile_split(c, load, appetite, tune);
+    return {launch_as("split"), plan_finish({{c}, {c}}, problem.groups, p, target)};
+  }
+
+  static void run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
+    if (plan.cluster > 0) return launch(plan, &problem.params, problem.device, stream);
+    FusedParams<P> p = problem.params;
+    const Params finish{{p}, {p}};
+    p.dependent = true;  // So that it releases the finish.
+    launch(plan, &p, problem.device, stream);
+    launch(plan.finish, &finish, problem.device, stream);
+  }
+
+  static std::vector<std::string> notes(const Problem& problem, const Target& target) {
+    std::vector<std::string> found = notes_of(problem.config, problem.params, target);
+    if (target.arch != 0 && !problem.config.norm.aligned) {
+      found.emplace_back(
+          "some groups of z, norm_weight or out are not whole aligned 16-byte chunks, so all move "
+          "by the element");
+    }
+    return found;
+  }
+
+  static std::vector<Problem> traffic(const Problem& problem, const Target& target) {
+    std::vector<Problem> problems;
+    for (Problem variant : step::traffic_of(problem)) {
+      norm::Config& norm = variant.config.norm;
+      for (const bool aligned : {false, norm.size % norm.chunk() == 0}) {
+        norm.aligned = aligned;
+        try {
+          plan(variant, target, {});
+          problems.push_back(variant);
+        } catch (const ValueError&) {
+          // A forced cluster has no room for so many tokens, so such a call needs no kernel.
+        }
+      }
+    }
+    return problems;
+  }
+};
+
+}  // namespace plait::layer

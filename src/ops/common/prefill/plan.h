@@ -1,0 +1,123 @@
+// What the recurrent prefills share of their plans and launches.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/checks.h"
+#include "ops/common/prefill/tiles.h"
+#include "runtime/launch.h"
+
+namespace plait::prefill {
+
+enum class Algorithm { automatic, sequential, mma, wgmma };
+inline constexpr std::array algorithm_names{"auto", "sequential", "mma", "wgmma"};
+
+inline const char* name_of(Algorithm algorithm) {
+  return algorithm_names[static_cast<int>(algorithm)];
+}
+
+/// What a plan needs of a call, beside its Config and Params.
+struct Layout {
+  Device device;
+  int heads, groups;
+  const char* streams;     ///< The names of x, B, C, z and out, for messages.
+  const char* untileable;  ///< The operation's own reason why tensor cores cannot serve, or null.
+  bool strided;            ///< One of those has a last axis that is not contiguous.
+  int alignment;           ///< Of their rows.
+  bool mappable;           ///< They all fit tensor maps.
+  bool paired;             ///< States' rows are contiguous, and aligned to two elements.
+  Workspace workspace;
+  Algorithm algorithm;
+  int segments;  ///< In a listing of kernels, how many to cut the tokens into. Otherwise 0.
+};
+
+/// The Params are without the tensor maps and the split, and the Config has the call's fields only.
+template <class C, class P>
+struct Problem : Layout {
+  C config;
+  P params;
+};
+
+/// Sets the fields from `strided` to `paired`.
+void describe_layout(const Config& c, const TiledParams& p, Layout& layout);
+
+/// `automatic` on the CPU. Throws if a forced algorithm cannot serve.
+Algorithm choose_algorithm(const Config& c, const Layout& layout, const Target& target);
+
+/// Sets the plan's fields that follow from the layout.
+void plan_copies(Config& c, const Layout& layout, Algorithm algorithm, const Tuning& tune);
+
+std::vector<std::string> notes_of(const Config& c, const Layout& layout, const Target& target);
+
+/// Whether that many units are better run in pairs. The batch-invariant mode keeps to one kernel.
+inline bool crowds(i64 units, const Target& target) {
+  return !target.batch_invariant && units > target.sm_count;
+}
+
+struct Split {
+  int span = 0, stations = 0;
+  int first_weight = segment_weight;
+
+  /// `span` is the most tokens that one block should run alone, or 0 for any number.
+  static Split of(i64 tokens, int span) {
+    return {span, span > 0 && tokens > span ? static_cast<int>(ceil_div<i64>(tokens, span)) : 0};
+  }
+};
+
+/// One launch, with its own fields of Params.
+struct Pass : Launch {
+  int skipped_items = 0;
+  bool leading = false;
+};
+
+struct Schedule : Pass {
+  Config config{};
+  Split split;
+  i64 summary_bytes = 0;  ///< For each unit of each station.
+  int summary_units = 0;
+  std::array<Pass, 3> before;  ///< Those that have threads run first, if there are stations.
+
+  static Schedule of(const Launch& only) { return {{only}, {}, {}, 0, 0, {}}; }
+  std::vector<Kernel> kernels() const;
+};
+
+template <class C>
+Launch launch_of(Algorithm algorithm, const KernelTemplate& source, const C& c, i64 across,
+                 i64 items) {
+  return {.algorithm = name_of(algorithm),
+          .kernel = {source, c},
+          .grid = grid_of(across, items),
+          .threads = c.threads(),
+          .shared_bytes = c.shared_bytes()};
+}
+
+/// Completes `p` from the plan, and launches the kernels with `params`, of which it is part.
+void launch_all(const Layout& layout, const Schedule& plan, TiledParams& p, const void* params,
+                Stream stream);
+
+/// The problem at each class of alignment, tokens and sequences.
+template <class C, class P>
+std::vector<Problem<C, P>> traffic_of(const Problem<C, P>& problem) {
+  std::vector<Problem<C, P>> problems;
+  Problem<C, P> variant = problem;
+  const bool stateless =
+      problem.config.initial == DType::none && problem.config.kept == DType::none;
+  for (const int alignment : {2, 4, 8, 16}) {
+    variant.alignment = alignment;
+    for (const int layout : {0, 1, 2, 3}) {
+      variant.paired = layout % 2 == 0 || stateless;
+      variant.mappable = layout / 2 == 0 && alignment == 16;
+      for (const i64 tokens : {i64{1}, i64{1024}, i64{2048}, max_batch}) {
+        variant.params.packing.tokens = tokens;
+        for (const i64 sequences : {i64{1}, max_batch}) {
+          variant.params.packing.sequences = static_cast<int>(sequences);
+          problems.push_back(variant);
+        }
+      }
+    }
+  }
+  return problems;
+}
+
+}  // namespace plait::prefill

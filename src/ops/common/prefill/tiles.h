@@ -1,0 +1,50 @@
+// What host and device share for every recurrent prefill. The names are Mamba's, as in
+// ops/common/step/params.h: for the delta rule, x is v, B is k and C is q.
+#pragma once
+
+#include "core/tensor_map.h"
+#include "ops/common/prefill/params.h"
+
+namespace plait::prefill {
+
+/// On tensor cores, tokens go in chunks and a head's channels in units, both of this size.
+inline constexpr int tile = chunk_tokens;
+
+/// A sequential kernel's tokens per window, and channels per block.
+inline constexpr int sequential_tile = 16;
+
+/// An operation's own Config adds `matrices()` and `gaters()`, the panels and the sets of gates
+/// that its warps make for each chunk, and `covered_units()`, those that the grid has for each
+/// head.
+struct Config {
+  // From the call. An absent tensor has DType::none; `kept` is for final states and checkpoints.
+  DType input, z, initial, kept;
+  int head_dim, dstate, heads_per_group;
+
+  // From the plan. All are zero for a sequential kernel.
+  int units;      ///< To a block. They are of one group, and share its B and C.
+  int stages;     ///< Chunks in the block's ring.
+  int alignment;  ///< Of the rows of x, B, C, z and out, in bytes.
+  bool paired;    ///< Two state elements that are neighbours along dstate can move as one access.
+  bool bulk;      ///< Whole chunks move by tensor map.
+  bool summary;   ///< The first pass of a split: no initial states, and no outputs.
+
+  PLAIT_FIELDS(input, z, initial, kept, head_dim, dstate, heads_per_group, units, stages, alignment,
+               paired, bulk, summary)
+
+  static constexpr int blocks_per_sm() { return 1; }
+  constexpr int head_units() const { return ceil_div(head_dim, tile); }
+  constexpr int panels() const { return ceil_div(dstate, tile); }
+  constexpr bool gated() const { return z != DType::none && !summary; }
+  /// A stage has B and each unit's x; unless it is a summary, C and each unit's z.
+  constexpr int group_panels() const { return (summary ? 1 : 2) * panels(); }
+  constexpr int loaded_panels() const { return group_panels() + (gated() ? 2 : 1) * units; }
+};
+
+struct TiledParams : Params {
+  View<3> x, B, C, z, out;
+  View<2> summaries;  ///< [station, unit]
+  TensorMap x_map, B_map, C_map, z_map, out_map;
+};
+
+}  // namespace plait::prefill
