@@ -22,11 +22,11 @@ from torch import Tensor
 import plait
 from plait._cli import _count
 from plait.bench.command import _device_name
-from plait.bench.configs import read_model
 from plait.bench.measure import WrongResult
 from plait.bench.reference import worst_error
 from plait.bench.timing import microseconds
 from plait.bench.workload import NotRun
+from plait.models import read_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 sys.path.append(str(EXAMPLES))

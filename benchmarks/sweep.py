@@ -28,10 +28,10 @@ import torch
 
 from plait._native import instead_of_running, tuned
 from plait.bench.attention import SKEWED
-from plait.bench.shapes import RAGGED
 from plait.bench.step import StepWorkload
 from plait.bench.timing import microseconds
 from plait.bench.workload import Call, Row, Workload
+from plait.models.shapes import RAGGED
 
 Setting = dict[str, str]
 

@@ -15,8 +15,8 @@ import torch
 import transformers
 
 from plait.bench.reference import relative_error
-from plait.bench.shapes import DTYPES
 from plait.integrations.transformers import disable, enable
+from plait.models.shapes import DTYPES
 
 Clock = Callable[[], float]
 

@@ -13,7 +13,7 @@ import torch
 from serving_layers import PAD_SLOT, Batch, Setup, Stack, pages_for
 from torch import Tensor
 
-from plait.bench.configs import read_model
+from plait.models import read_model
 
 CONFIGS = Path(__file__).with_name("serving_configs")
 

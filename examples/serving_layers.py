@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm, silu
 
 import plait
-from plait.bench.configs import Model
-from plait.bench.shapes import CACHE_DTYPES, DTYPES, DeltaRuleShape, Mamba2Shape
+from plait.models import Model
+from plait.models.shapes import CACHE_DTYPES, DTYPES, DeltaRuleShape, Mamba2Shape
 
 #: No request has this slot, so rows that only pad a batch can name it.
 PAD_SLOT = 0

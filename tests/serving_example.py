@@ -5,7 +5,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from plait.bench.configs import read_model
+from plait.models import read_model
 
 ROOT = Path(__file__).parents[1]
 CONFIGS = ROOT / "examples/serving_configs"

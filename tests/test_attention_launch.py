@@ -10,7 +10,7 @@ import plait
 from attention import GPU_BACKENDS, SPLIT, assert_right, every_argument, make_call, op, run
 from harness import BF16, FP8, INT8, TARGETS, captured, copied, ints, shifted, tensors
 from plait._native import instead_of_running, library
-from plait.bench.shapes import ATTENTION
+from plait.models.shapes import ATTENTION
 
 BACKENDS = GPU_BACKENDS
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from plait.bench.configs import read_model
-from plait.bench.configs._families import FAMILIES
-from plait.bench.shapes import ATTENTION, DELTA_RULE, MAMBA2
+from plait.models import read_model
+from plait.models._families import FAMILIES
+from plait.models.shapes import ATTENTION, DELTA_RULE, MAMBA2
 from serving_example import CONFIGS
 
 _STACK = {"hidden_size": 96, "vocab_size": 200000, "num_hidden_layers": 3}

@@ -27,7 +27,7 @@ from harness import (
     shifted,
 )
 from plait.bench.reference import delta_rule_scan, relative_error
-from plait.bench.shapes import DELTA_RULE, KDA
+from plait.models.shapes import DELTA_RULE, KDA
 from prefills import SCENARIOS, prefill_writes, with_states
 from steps import offsets_of
 

@@ -30,7 +30,7 @@ from harness import (
     tensors,
 )
 from plait.bench.reference import delta_rule_step
-from plait.bench.shapes import DELTA_RULE
+from plait.models.shapes import DELTA_RULE
 from steps import SCENARIOS, SNAPSHOTS
 
 op = plait.gated_delta_rule_update

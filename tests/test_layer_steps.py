@@ -26,7 +26,7 @@ from harness import (
     shifted,
 )
 from layers import WINDOWS, DeltaRule, Mamba2, expected_writes, make_scenario, run_separately
-from plait.bench.shapes import DELTA_RULE, MAMBA2
+from plait.models.shapes import DELTA_RULE, MAMBA2
 from steps import SCENARIOS, SNAPSHOTS
 
 BACKENDS = [Backend("cpu"), Backend("cuda", "split"), Backend("cuda", "cluster")]

@@ -11,8 +11,8 @@ from harness import BF16, run_python
 from listing import watch
 from plait import _precompile
 from plait._cli import main
-from plait.bench.configs import read_model
 from plait.integrations.transformers import enable
+from plait.models import read_model
 from serving_example import CONFIGS, layers
 from transformers_models import build, left_padded, logits_in_pieces
 

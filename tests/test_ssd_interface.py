@@ -6,7 +6,7 @@ import torch
 import plait
 from harness import BF16, F16, F32, TARGETS, assert_refused, copied, ints, shifted
 from plait._native import instead_of_running, library
-from plait.bench.shapes import MAMBA2
+from plait.models.shapes import MAMBA2
 from ssd import expected_writes, make_call, op, within_rounding
 
 zeros = torch.zeros

@@ -7,7 +7,7 @@ import torch
 
 import plait
 from harness import BF16, CPU_BACKENDS, F16, F32, FLOATS, Backend, copied
-from plait.bench.shapes import MAMBA2
+from plait.models.shapes import MAMBA2
 from ssd import GPU_BACKENDS, check, expected_writes, make_call, op, within_rounding
 from ssu import tied
 

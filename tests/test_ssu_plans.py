@@ -5,7 +5,7 @@ import pytest
 import plait
 from harness import BF16, F16, F32, SHARED_BYTES, TARGETS, assert_same_bytes, copied, ints, shifted
 from plait._native import instead_of_running, library
-from plait.bench.shapes import MAMBA2
+from plait.models.shapes import MAMBA2
 from ssu import make_call, make_ragged, op, with_snapshots
 
 PLANNED = [(target, "simple") for target in TARGETS]

@@ -7,7 +7,7 @@ import torch
 
 from harness import BF16, CPU_BACKENDS, F16, F32, FLOATS, Backend, assert_rounds_to, copied, ints
 from plait.bench.reference import mamba_step, relative_error
-from plait.bench.shapes import MAMBA2
+from plait.models.shapes import MAMBA2
 from ssu import GPU_BACKENDS, check, expected_writes, make_call, op, tied, without_head_axis
 
 BACKENDS = CPU_BACKENDS + GPU_BACKENDS

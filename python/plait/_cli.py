@@ -9,7 +9,7 @@ from pathlib import Path
 
 import plait
 from plait._native import library
-from plait.bench.shapes import ATTENTION, CACHE_DTYPES, DELTA_RULE, DTYPES, MAMBA2
+from plait.models.shapes import ATTENTION, CACHE_DTYPES, DELTA_RULE, DTYPES, MAMBA2
 
 #: Each module of `plait.bench` that has a workload, and the options that only some of them take.
 _BENCHMARKS = {

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 import plait
-from plait.bench.configs import Model
-from plait.bench.shapes import CACHE_DTYPES, DTYPES, AttentionShape, DeltaRuleShape, Mamba2Shape
 from plait.compat._shared import STEP_TOKENS
+from plait.models import Model
+from plait.models.shapes import CACHE_DTYPES, DTYPES, AttentionShape, DeltaRuleShape, Mamba2Shape
 
 Call = functools.partial[Any]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from plait._model_calls import Call, calls_of
 from plait._native import instead_of_running, library
-from plait.bench.configs import Model, read_model
+from plait.models import Model, read_model
 
 
 def _model(options: argparse.Namespace) -> Model:

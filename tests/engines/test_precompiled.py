@@ -9,9 +9,9 @@ from harness import BF16
 from listing import watch
 from plait._model_calls import calls_of
 from plait._precompile import _kernels
-from plait.bench.configs import Model
-from plait.bench.shapes import DeltaRuleShape, Mamba2Shape
 from plait.integrations import _serving
+from plait.models import Model
+from plait.models.shapes import DeltaRuleShape, Mamba2Shape
 
 ENGINE = "vllm" if importlib.util.find_spec("vllm") else "sglang"
 tests = importlib.import_module(f"test_{ENGINE}")

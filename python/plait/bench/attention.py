@@ -12,9 +12,9 @@ import torch
 import plait
 from plait.bench.floor import read_floor_microseconds
 from plait.bench.reference import attention, relative_error
-from plait.bench.shapes import ATTENTION, CACHE_DTYPES
 from plait.bench.timing import layers_for
 from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function, returning
+from plait.models.shapes import ATTENTION, CACHE_DTYPES
 
 OPERATION = "paged_attention"
 

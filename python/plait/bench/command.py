@@ -12,10 +12,10 @@ import torch
 
 from plait._native import library
 from plait.bench import report
-from plait.bench.configs import read_model
 from plait.bench.measure import measure
-from plait.bench.shapes import ATTENTION, DELTA_RULE, KDA, MAMBA2, Mamba2Shape
 from plait.bench.workload import Row
+from plait.models import read_model
+from plait.models.shapes import ATTENTION, DELTA_RULE, KDA, MAMBA2, Mamba2Shape
 
 _BUILT_IN = [*(MAMBA2 | DELTA_RULE | ATTENTION)]
 

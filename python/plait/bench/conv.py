@@ -13,9 +13,9 @@ import torch
 import plait
 from plait.bench.floor import PIECE, floor_microseconds
 from plait.bench.reference import causal_conv1d, worst_error
-from plait.bench.shapes import DELTA_RULE, MAMBA2, RAGGED
 from plait.bench.timing import layers_for
 from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function, prompts
+from plait.models.shapes import DELTA_RULE, MAMBA2, RAGGED
 
 OPERATION = "causal_conv1d_prefill"
 _WIDTH = 4

@@ -9,9 +9,9 @@ import torch
 
 import plait
 from plait.bench.reference import mamba_step
-from plait.bench.shapes import MAMBA2
 from plait.bench.step import StepRow, StepWorkload, step_rows
 from plait.bench.workload import Call, NotRun, peer_function, returning
+from plait.models.shapes import MAMBA2
 
 OPERATION = "selective_state_update"
 

@@ -13,9 +13,9 @@ import plait
 from plait.bench import decode, delta_decode, layer
 from plait.bench.floor import read_floor_microseconds
 from plait.bench.reference import relative_error
-from plait.bench.shapes import DELTA_RULE, KDA, MAMBA2
 from plait.bench.step import EARLY, StepRow, step_rows
 from plait.bench.workload import Call, peer_function
+from plait.models.shapes import DELTA_RULE, KDA, MAMBA2
 
 OPERATION = "deferred writes"
 

@@ -9,9 +9,9 @@ import torch
 
 import plait
 from plait.bench.reference import delta_rule_step
-from plait.bench.shapes import DELTA_RULE, KDA
 from plait.bench.step import StepRow, StepWorkload, step_rows
 from plait.bench.workload import Call, NotRun, peer_function, returning
+from plait.models.shapes import DELTA_RULE, KDA
 
 OPERATION = "gated_delta_rule_update"
 

@@ -12,8 +12,8 @@ import torch
 import plait
 from plait.bench.reference import delta_rule_scan
 from plait.bench.scan import ScanRow, ScanWorkload
-from plait.bench.shapes import DELTA_RULE, KDA, RAGGED
 from plait.bench.workload import Call, NotRun, models, peer_function, prompts
+from plait.models.shapes import DELTA_RULE, KDA, RAGGED
 
 OPERATION = "gated_delta_rule_prefill"
 

@@ -12,9 +12,9 @@ import torch
 import plait
 from plait.bench import decode, delta_decode
 from plait.bench.reference import causal_conv1d, gated_rms_norm
-from plait.bench.shapes import DELTA_RULE, MAMBA2
 from plait.bench.step import EARLY, StepRow, step_rows
 from plait.bench.workload import Call, NotRun, peer_function
+from plait.models.shapes import DELTA_RULE, MAMBA2
 
 OPERATION = "fused layer step"
 _WIDTH = 4

@@ -12,9 +12,9 @@ import torch
 import plait
 from plait.bench.floor import PIECE, floor_microseconds
 from plait.bench.reference import gated_rms_norm, relative_error
-from plait.bench.shapes import DELTA_RULE, MAMBA2
 from plait.bench.timing import layers_for
 from plait.bench.workload import Call, models, peer_function
+from plait.models.shapes import DELTA_RULE, MAMBA2
 
 OPERATION = "gated_rms_norm"
 

@@ -11,8 +11,8 @@ import torch
 import plait
 from plait.bench.reference import mamba_scan
 from plait.bench.scan import ScanRow, ScanWorkload
-from plait.bench.shapes import MAMBA2, RAGGED
 from plait.bench.workload import Call, NotRun, models, peer_function, prompts
+from plait.models.shapes import MAMBA2, RAGGED
 
 OPERATION = "ssd_prefill"
 

@@ -11,8 +11,8 @@ import torch
 
 from plait.bench.floor import floor_microseconds
 from plait.bench.reference import worst_error
-from plait.bench.shapes import DTYPES
 from plait.bench.workload import Call, lengths_label
+from plait.models.shapes import DTYPES
 
 _H100_BYTES_PER_MICROSECOND = 3e6
 

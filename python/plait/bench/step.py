@@ -15,9 +15,9 @@ import torch
 import plait
 from plait.bench.floor import floor_microseconds
 from plait.bench.reference import worst_error
-from plait.bench.shapes import DTYPES
 from plait.bench.timing import layers_for
 from plait.bench.workload import Call, models
+from plait.models.shapes import DTYPES
 
 EARLY = {"enable_pdl": True, "early_state_load": True}
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from plait.bench.configs._fields import MOST_LAYERS, Fields
-from plait.bench.shapes import AttentionShape, DeltaRuleShape, Mamba2Shape
+from plait.models._fields import MOST_LAYERS, Fields
+from plait.models.shapes import AttentionShape, DeltaRuleShape, Mamba2Shape
 
 _MOST_HEADS = 1024
 _MOST_NORMED = 16384

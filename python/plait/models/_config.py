@@ -1,4 +1,4 @@
-"""Reads a model's sizes from its config.json. Importing this needs no PyTorch."""
+"""Reads a model's sizes from its config.json."""
 
 import dataclasses
 import importlib
@@ -6,9 +6,9 @@ import json
 import re
 from pathlib import Path
 
-from plait.bench.configs._families import FAMILIES
-from plait.bench.configs._fields import Fields
-from plait.bench.shapes import DTYPES, AttentionShape, DeltaRuleShape, Mamba2Shape
+from plait.models._families import FAMILIES
+from plait.models._fields import Fields
+from plait.models.shapes import DTYPES, AttentionShape, DeltaRuleShape, Mamba2Shape
 
 _MOST_BYTES = 64 << 20
 
