@@ -13,7 +13,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 
 function(plait_compile_settings target)
-  target_compile_features(${target} PUBLIC cxx_std_20)
+  target_compile_features(${target} PRIVATE cxx_std_20)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src"
                                                "${PROJECT_SOURCE_DIR}/include")
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-psabi)
@@ -58,6 +58,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/core/*.cpp src/cpu/*.cpp src/run
 add_library(plait STATIC "${embedded}")
 add_library(plait::plait ALIAS plait)
 plait_sources(plait ${sources})
+target_compile_features(plait PUBLIC cxx_std_20)
 # Most of a small file's time goes on the standard headers, so a few large ones build much sooner.
 option(PLAIT_UNITY "Compile the library's sources in batches" ON)
 set_target_properties(plait PROPERTIES UNITY_BUILD ${PLAIT_UNITY} UNITY_BUILD_BATCH_SIZE 16)
@@ -65,12 +66,31 @@ target_include_directories(plait PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
                                         $<INSTALL_INTERFACE:include>)
 target_link_libraries(plait PRIVATE OpenMP::OpenMP_CXX Threads::Threads ${CMAKE_DL_LIBS})
 
+# The C API, for engines in other languages and in older C++. It exports nothing else.
+file(GLOB c_api_sources CONFIGURE_DEPENDS src/c_api/*.cpp)
+add_library(plait_c SHARED ${c_api_sources})
+add_library(plait::plait_c ALIAS plait_c)
+plait_compile_settings(plait_c)
+target_compile_definitions(plait_c PRIVATE PLAIT_VERSION="${PROJECT_VERSION}")
+target_include_directories(plait_c PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+                                          $<INSTALL_INTERFACE:include>)
+target_link_libraries(plait_c PRIVATE plait)
+set(exports "${PROJECT_SOURCE_DIR}/src/c_api/exports.map")
+target_link_options(plait_c PRIVATE "LINKER:--version-script=${exports}" LINKER:--no-undefined)
+set_target_properties(plait_c PROPERTIES SOVERSION 1 UNITY_BUILD ${PLAIT_UNITY}
+                                         LINK_DEPENDS "${exports}")
+configure_file(cmake/plait_c.pc.in plait_c.pc @ONLY)
+
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(plaitConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(TARGETS plait EXPORT plait ARCHIVE DESTINATION lib COMPONENT library)
 install(DIRECTORY include/plait DESTINATION include COMPONENT library)
 install(EXPORT plait FILE plaitTargets.cmake NAMESPACE plait:: DESTINATION lib/cmake/plait
         COMPONENT library)
+install(TARGETS plait_c EXPORT plait_c LIBRARY DESTINATION lib COMPONENT library)
+install(EXPORT plait_c FILE plait_cTargets.cmake NAMESPACE plait:: DESTINATION lib/cmake/plait
+        COMPONENT library)
+install(FILES "${PROJECT_BINARY_DIR}/plait_c.pc" DESTINATION lib/pkgconfig COMPONENT library)
 install(FILES cmake/plaitConfig.cmake "${PROJECT_BINARY_DIR}/plaitConfigVersion.cmake"
         DESTINATION lib/cmake/plait COMPONENT library)
 

@@ -17,7 +17,8 @@ require() {
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "$package" >&2
 }
 
-# install_plait EXTRAS: builds this checkout, and installs it with those extras.
+# install_plait EXTRAS: builds this checkout in build/cmake, and installs it with those extras. All
+# the scripts share that folder, so each compiles only what has changed.
 install_plait() {
   require g++ c++ --version
   require python3-venv python3 -c 'import ensurepip'
@@ -26,5 +27,7 @@ install_plait() {
   [ -x "$root/.venv/bin/pip" ] || python3 -m venv "$root/.venv"
   source "$root/.venv/bin/activate"
   echo "Building plait. The first run also downloads PyTorch, which takes minutes." >&2
-  pip install --quiet "$root[$1]" >&2
+  pip install --quiet scikit-build-core cmake ninja >&2
+  pip install --quiet --no-compile --no-build-isolation --config-settings build-dir=build/cmake \
+    "$root[$1]" >&2
 }

@@ -6,7 +6,9 @@ import pytest
 import torch
 import torch._inductor.config
 from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import attention
 import delta_rule
@@ -173,8 +175,9 @@ def operator_arguments(case, call):
     with pytest.MonkeyPatch.context() as patch, Recorder():
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
         function_of(case)(call)
-    (only,) = seen
-    return only
+    ((operator, given),) = seen
+    dropped = operator._schema.arguments[len(given) :]
+    return operator, (*given, *(argument.default_value for argument in dropped))
 
 
 def changed(before, after):
@@ -240,10 +243,14 @@ def test_an_operator_names_each_argument_as_the_binding_does(case):
     """So the arguments that no call here sets are in their places too."""
     operator, given = operator_arguments(case, CALLS[case](3))
     parameters = inspect.signature(getattr(plait, operator._opname)).parameters
-    names = [a.name for a in operator._schema.arguments][: len(parameters)]
+    given = dict(zip((a.name for a in operator._schema.arguments), given, strict=True))
+    names = [name for name in given if not name.endswith("_number")]
     assert set(names) == set(parameters)
     scales = ("q_scale", "k_scale", "v_scale", "out_scale")
-    good = [1.0 if name in scales else value for name, value in zip(names, given, strict=False)]
+    good = [1.0 if name in scales else given[name] for name in names]
+    for wrong, count in ((good[:-1], "few"), ([*good, None], "many")):
+        with pytest.raises(TypeError, match=f"too {count} arguments"):
+            getattr(library, operator._opname)(*wrong)
     for i, name in enumerate(names):
         with pytest.raises(TypeError, match=f"^{name} is "):
             getattr(library, operator._opname)(*good[:i], object(), *good[i + 1 :])
@@ -335,6 +342,37 @@ def test_an_exported_program_holds_the_operator():
     assert torch.ops.plait.gated_rms_norm.default in [node.target for node in program.graph.nodes]
     x, z = torch.randn(2, 3, 16)
     assert program.module()(x, z).equal(Norm()(x, z))
+
+
+@every_case
+@pytest.mark.parametrize("options", [{}, {"pre_dispatch": True}], ids=["dispatched", "pre"])
+def test_make_fx_records_the_call(case, options):
+    first, later = CALLS[case](3), CALLS[case](3)
+    graph = make_fx(lambda given: function_of(case)(first | given), **options)(tensors(first))
+    expected = copied(later)
+    function_of(case)(expected)
+    graph(tensors(later))
+    assert_same_bytes(expected, later)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@every_case
+def test_jit_trace_is_refused(case):
+    call = CALLS[case](3)
+    before = copied(call)
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record a call of plait"):
+        torch.jit.trace(lambda x: (function_of(case)(call), x)[1], torch.ones(1))
+    assert_same_bytes(before, call)
+
+
+def test_a_mode_that_records_nothing_leaves_the_call_eager():
+    x, weight = torch.randn(3, 16), torch.nn.Parameter(torch.randn(16))
+    expected = plait.gated_rms_norm(x, weight)
+    for mode in (torch.device("cpu"), FlopCounterMode(display=False)):
+        with mode:
+            assert plait.gated_rms_norm(x, weight).equal(expected)
+            assert plait.gated_rms_norm(x, weight.data).equal(expected)
 
 
 @pytest.mark.gpu

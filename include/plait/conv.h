@@ -1,3 +1,5 @@
+// Written by `python -m api` from api/operations. Edit those, not this.
+//
 // The short causal convolution. docs/causal_conv1d.md gives the maths, shapes and limits.
 #pragma once
 
@@ -13,41 +15,55 @@
 
 namespace plait {
 
+/// The convolution's weights and options.
 struct ConvFilter {
-  Tensor weight;                                 ///< [channels, width]
-  std::optional<Tensor> bias{};                  ///< [channels]
-  std::optional<std::string_view> activation{};  ///< "silu", or none
-  std::optional<std::int64_t> history{};  ///< columns of a state that are past inputs; width - 1
+  /// `[channels, conv width]`, oldest input first.
+  Tensor weight;
+  /// `[channels]`.
+  std::optional<Tensor> bias{};
+  /// "silu", or none.
+  std::optional<std::string_view> activation{};
+  /// How many of a convolution state's first columns are past inputs. By default one fewer than the
+  /// width.
+  std::optional<std::int64_t> history{};
 };
 
 struct CausalConv1dUpdateArgs {
-  Tensor x;  ///< [batch, channels], [batch, channels, T], or with cu_seqlens [tokens, channels]
-  Tensor conv_state;  ///< [slots, channels, columns], updated in place
+  /// `[batch, channels]`, `[batch, channels, T]`, or with `cu_seqlens` `[tokens, channels]`.
+  Tensor x;
+  /// `[slots, channels, columns]`, updated in place.
+  Tensor conv_state;
   ConvFilter filter;
-  Tensor out;  ///< like x, and may be x
+  /// Shaped like `x`, and may be `x`. Python allocates it if it is absent.
+  Tensor out;
+  /// A table of slots is read at column 0.
   StepOptions step{};
+  /// "auto" or "simple".
+  std::string_view algorithm = "auto";
 };
 
-/// One decode step, or up to 16 draft tokens per sequence. Asynchronous on a GPU.
+/// One step of the convolution, or up to 16 draft tokens per sequence.
 void causal_conv1d_update(const CausalConv1dUpdateArgs& args, Stream stream = nullptr);
-
-/// Checks the call and plans it for `target`, by default the tensors' device. Reads no tensor.
 Plan explain(const CausalConv1dUpdateArgs& args, const std::optional<Target>& target = {});
-
-/// Fills the disk cache with every kernel this call can need at any batch size, number of tokens
-/// and alignment, and returns their names.
 std::vector<std::string> precompile(const CausalConv1dUpdateArgs& args,
                                     const std::optional<Target>& target = {});
 
 struct CausalConv1dPrefillArgs {
-  Tensor x;  ///< [tokens, channels] or [sequences, length, channels]
+  /// `[tokens, channels]`, or without `query_start_loc` also `[sequences, length, channels]`.
+  Tensor x;
   ConvFilter filter;
-  PrefillOptions prefill{};           ///< Its states are [slots, channels, columns]
-  Tensor out;                         ///< like x, and may be x
-  std::optional<Tensor> workspace{};  ///< uint8 [at least the plan's workspace_bytes]
+  /// A state is `[channels, columns]`.
+  PrefillOptions prefill{};
+  /// Shaped like `x`, and may be `x`. Python allocates it if it is absent.
+  Tensor out;
+  /// uint8, of at least the plan's `workspace_bytes`; it may hold anything. Python allocates one if
+  /// it is absent and needed.
+  std::optional<Tensor> workspace{};
+  /// "auto", or "tiled" on a GPU and "simple" on the CPU.
+  std::string_view algorithm = "auto";
 };
 
-/// The convolution over packed sequences. Asynchronous on a GPU.
+/// The convolution of `causal_conv1d_update` over sequences of any length.
 void causal_conv1d_prefill(const CausalConv1dPrefillArgs& args, Stream stream = nullptr);
 Plan explain(const CausalConv1dPrefillArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const CausalConv1dPrefillArgs& args,

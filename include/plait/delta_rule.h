@@ -1,3 +1,5 @@
+// Written by `python -m api` from api/operations. Edit those, not this.
+//
 // Gated DeltaNet and KDA. Each operation's page in docs/ gives the maths, shapes and limits.
 #pragma once
 
@@ -15,79 +17,123 @@
 namespace plait {
 
 /// `...` stands for the leading axes of v. The decay is one of `alpha`, `log_alpha` and `a`, and
-/// the write strength one of `beta` and `b`; either is 1 if absent.
+/// the write strength one of `beta` and `b`.
 struct DeltaRuleGates {
-  std::optional<Tensor> alpha{};      ///< [..., heads], or for KDA [..., heads, key_dim]
-  std::optional<Tensor> log_alpha{};  ///< likewise
-  std::optional<Tensor> a{};          ///< likewise
-  std::optional<Tensor> A_log{};      ///< [heads]
-  std::optional<Tensor> dt_bias{};    ///< [heads], or for KDA also [heads, key_dim]
+  /// `[..., heads]`, or for KDA `[..., heads, key_dim]`. By default 1.
+  std::optional<Tensor> alpha{};
+  /// In place of `alpha`.
+  std::optional<Tensor> log_alpha{};
+  /// In place of `alpha`, whose log is then `-exp(A_log) * softplus(a + dt_bias)`.
+  std::optional<Tensor> a{};
+  /// `[heads]`.
+  std::optional<Tensor> A_log{};
+  /// `[heads]`, or for KDA also `[heads, key_dim]`.
+  std::optional<Tensor> dt_bias{};
+  /// Makes the log of the decay `lower_bound * sigmoid(exp(A_log) * (a + dt_bias))`.
   std::optional<double> lower_bound{};
-  std::optional<Tensor> beta{};  ///< [..., heads]
-  std::optional<Tensor> b{};     ///< likewise
-  double beta_scale = 1;
-  std::optional<double> scale{};  ///< of q; by default 1 / sqrt(key_dim)
+  /// `[..., heads]`. By default 1.
+  std::optional<Tensor> beta{};
+  /// In place of `beta`, which is then `beta_scale * sigmoid(b)`.
+  std::optional<Tensor> b{};
+  /// Multiplies `sigmoid(b)`.
+  double beta_scale = 1.0;
+  /// Of q. By default `key_dim ** -0.5`.
+  std::optional<double> scale{};
+  /// Divides q and k by the root of 1e-6 plus their sum of squares.
   bool use_qk_l2norm = false;
 };
 
-/// `...` stands for [batch], for [batch, T], or with `cu_seqlens` for [tokens].
 struct GatedDeltaRuleUpdateArgs {
-  Tensor state;  ///< [slots, heads, value_dim, key_dim], updated in place
-  Tensor q;      ///< [..., key_heads, key_dim]
-  Tensor k;      ///< like q
-  Tensor v;      ///< [..., heads, value_dim]
+  /// `[slots, heads, value_dim, key_dim]`, updated in place. Either of its last two axes may be the
+  /// contiguous one.
+  Tensor state;
+  /// `[..., key_heads, key_dim]`.
+  Tensor q;
+  /// Shaped like `q`.
+  Tensor k;
+  /// `[..., heads, value_dim]`.
+  Tensor v;
   DeltaRuleGates gates{};
-  Tensor out;  ///< like v, and may be v
+  /// Shaped like `v`, and may be `v`. Python allocates it if it is absent.
+  Tensor out;
   StepOptions step{};
   StateStorage storage{};
+  /// "auto" or "simple".
+  std::string_view algorithm = "auto";
 };
 
-/// One decode step, or up to 16 draft tokens per sequence. Asynchronous on a GPU.
+/// One decode step, or up to 16 draft tokens per sequence.
+///
+/// For each token and value head, in fp32:
+///
+///     S = S * alpha
+///     S += beta * (v - S @ k) * k.T
+///     o = S @ (scale * q)
+///
+/// Below, `...` is `batch`, or `batch, T`, or with `cu_seqlens` `tokens`.
 void gated_delta_rule_update(const GatedDeltaRuleUpdateArgs& args, Stream stream = nullptr);
-
-/// Checks the call and plans it for `target`, by default the tensors' device. Reads no tensor.
 Plan explain(const GatedDeltaRuleUpdateArgs& args, const std::optional<Target>& target = {});
-
-/// Fills the disk cache with every kernel this call can need at any batch size, number of tokens
-/// and alignment, and returns their names.
 std::vector<std::string> precompile(const GatedDeltaRuleUpdateArgs& args,
                                     const std::optional<Target>& target = {});
 
 struct GatedDeltaRulePrefillArgs {
-  Tensor q;  ///< [tokens, key_heads, key_dim]
-  Tensor k;  ///< like q
-  Tensor v;  ///< [tokens, heads, value_dim]
+  /// `[tokens, key_heads, key_dim]`.
+  Tensor q;
+  /// Shaped like `q`.
+  Tensor k;
+  /// `[tokens, heads, value_dim]`.
+  Tensor v;
   DeltaRuleGates gates{};
-  PrefillOptions prefill{};           ///< Its states are [slots, heads, value_dim, key_dim]
-  Tensor out;                         ///< like v, and may be v
-  std::optional<Tensor> workspace{};  ///< uint8 [at least the plan's workspace_bytes]
+  /// A state is `[heads, value_dim, key_dim]`, contiguous along either of the last two.
+  PrefillOptions prefill{};
+  /// Shaped like `v`, and may be `v`. Python allocates it if it is absent.
+  Tensor out;
+  /// uint8, of at least the plan's `workspace_bytes`; it may hold anything. Python allocates one if
+  /// it is absent and needed.
+  std::optional<Tensor> workspace{};
+  /// "auto", "wgmma", "mma" or "sequential".
   std::string_view algorithm = "auto";
 };
 
-/// The recurrence over packed sequences. Asynchronous on a GPU.
+/// The recurrence of `gated_delta_rule_update` over packed sequences.
+///
+/// Below, `...` is `tokens`. KDA runs on the "sequential" algorithm only.
 void gated_delta_rule_prefill(const GatedDeltaRulePrefillArgs& args, Stream stream = nullptr);
 Plan explain(const GatedDeltaRulePrefillArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const GatedDeltaRulePrefillArgs& args,
                                     const std::optional<Target>& target = {});
 
 struct GatedDeltaRuleLayerStepArgs {
-  Tensor state;       ///< [slots, heads, value_dim, key_dim], updated in place
-  Tensor conv_state;  ///< [slots, channels of q, k and v, columns], likewise
-  Tensor projection;  ///< [..., width]: q, k, v, and z if it has room
+  /// `[slots, heads, value_dim, key_dim]`, updated in place. Either of its last two axes may be the
+  /// contiguous one.
+  Tensor state;
+  /// `[slots, channels, columns]`, updated in place. The channels are q, k and v.
+  Tensor conv_state;
+  /// `[..., width]`, holding q, k, v and, if it has room, z.
+  Tensor projection;
   ConvFilter conv;
-  std::optional<Tensor> ba{};  ///< [..., 2 * heads], in place of the gates' b and a
-  std::optional<Tensor> z{};   ///< [..., heads * value_dim], if it is not in the projection
-  bool interleaved = false;    ///< `projection` and `ba` go key head by key head
+  /// `[..., 2 * heads]`, holding `b` and `a`.
+  std::optional<Tensor> ba{};
+  /// `[..., heads * value_dim]`, if it is not in the projection. With neither, there is no gate.
+  std::optional<Tensor> z{};
+  /// `projection` and `ba` hold their parts key head by key head, as in Qwen3-Next.
+  bool interleaved = false;
   DeltaRuleGates gates{};
-  OutputNorm norm{};  ///< Its weight is [value_dim]
-  Tensor out;         ///< [..., heads * value_dim]
+  OutputNorm norm{};
+  /// `[..., heads * value_dim]`. Python allocates it if it is absent.
+  Tensor out;
   StepOptions step{};
   StateStorage storage{};
-  std::optional<Tensor> intermediate_conv_windows{};  ///< [rows, steps, channels, history]
+  /// `[rows, steps, channels, conv_history]`; goes with `intermediate_states_buffer`.
+  std::optional<Tensor> intermediate_conv_windows{};
+  /// "auto", "cluster" or "split".
   std::string_view algorithm = "auto";
 };
 
-/// A layer's convolution, decode step and gated norm. Asynchronous on a GPU.
+/// A layer's decode step, between its input and output projections.
+///
+/// It is `causal_conv1d_update`, `gated_delta_rule_update` and `gated_rms_norm` in one call. `...`
+/// is as for `gated_delta_rule_update`.
 void gated_delta_rule_layer_step(const GatedDeltaRuleLayerStepArgs& args, Stream stream = nullptr);
 Plan explain(const GatedDeltaRuleLayerStepArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const GatedDeltaRuleLayerStepArgs& args,

@@ -1,3 +1,5 @@
+// Written by `python -m api` from api/operations. Edit those, not this.
+//
 // The Mamba family. Each operation's page in docs/ gives the maths, shapes and limits.
 #pragma once
 
@@ -16,84 +18,130 @@
 
 namespace plait {
 
-/// `...` stands for [batch], for [batch, T], or with `cu_seqlens` for [tokens].
-/// With a state of rank 3, no tensor has a heads or a groups axis.
 struct SelectiveStateUpdateArgs {
-  Tensor state;                     ///< [slots, heads, head_dim, dstate], updated in place
-  Tensor x;                         ///< [..., heads, head_dim]
-  Tensor dt;                        ///< [..., heads, head_dim]
-  Tensor A;                         ///< [heads, head_dim, dstate]
-  Tensor B;                         ///< [..., groups, dstate]
-  Tensor C;                         ///< [..., groups, dstate]
-  std::optional<Tensor> D{};        ///< [heads, head_dim]
-  std::optional<Tensor> z{};        ///< like x
-  std::optional<Tensor> dt_bias{};  ///< [heads, head_dim]
+  /// `[slots, heads, head_dim, dstate]`, updated in place.
+  Tensor state;
+  /// `[..., heads, head_dim]`.
+  Tensor x;
+  /// Shaped like `x`.
+  Tensor dt;
+  /// `[heads, head_dim, dstate]`.
+  Tensor A;
+  /// `[..., groups, dstate]`.
+  Tensor B;
+  /// Shaped like `B`.
+  Tensor C;
+  /// `[heads, head_dim]`.
+  std::optional<Tensor> D{};
+  /// Shaped like `x`.
+  std::optional<Tensor> z{};
+  /// `[heads, head_dim]`.
+  std::optional<Tensor> dt_bias{};
+  /// Whether dt goes through a softplus.
   bool dt_softplus = false;
+  /// The `(low, high)` to which dt is clamped.
   std::optional<std::pair<double, double>> dt_limit{};
-  Tensor out;  ///< like x, and may be x
+  /// Shaped like `x`, and may be `x`. Python allocates it if it is absent.
+  Tensor out;
   StepOptions step{};
   StateStorage storage{};
+  /// "auto", "simple", "vertical" or "horizontal".
   std::string_view algorithm = "auto";
 };
 
-/// One decode step, or up to 16 draft tokens per sequence. Asynchronous on a GPU.
+/// One Mamba decode step, or up to 16 draft tokens per sequence.
+///
+/// For each token, head and channel, in fp32:
+///
+///     dt = clamp(softplus(dt + dt_bias), *dt_limit)
+///     s = s * exp(A * dt) + dt * x * B
+///     y = (s . C + D * x) * silu(z)
+///
+/// Below, `...` is `batch`, or `batch, T`, or with `cu_seqlens` `tokens`. If `state` has no heads
+/// axis (Mamba-1), no tensor has a heads or a groups axis. For Mamba-2, expand `dt`, `A`, `D` and
+/// `dt_bias` with stride 0.
 void selective_state_update(const SelectiveStateUpdateArgs& args, Stream stream = nullptr);
-
-/// Checks the call and plans it for `target`, by default the tensors' device. Reads no tensor.
 Plan explain(const SelectiveStateUpdateArgs& args, const std::optional<Target>& target = {});
-
-/// Fills the disk cache with every kernel this call can need at any batch size, number of tokens
-/// and alignment, and returns their names.
 std::vector<std::string> precompile(const SelectiveStateUpdateArgs& args,
                                     const std::optional<Target>& target = {});
 
-/// `...` is as for the decode step.
 struct Mamba2LayerStepArgs {
-  Tensor state;       ///< [slots, heads, head_dim, dstate], updated in place
-  Tensor conv_state;  ///< [slots, channels of x, B and C, columns], likewise
-  Tensor projection;  ///< [..., width]: z if there is a gate, then x, B, C and dt
+  /// `[slots, heads, head_dim, dstate]`, updated in place.
+  Tensor state;
+  /// `[slots, channels, columns]`, updated in place. The channels are x, B and C.
+  Tensor conv_state;
+  /// `[..., width]`, holding z, x, B, C and dt. Without z, no gate.
+  Tensor projection;
   ConvFilter conv;
-  Tensor A;                         ///< [heads]
-  std::optional<Tensor> D{};        ///< [heads] or [heads, head_dim]
-  std::optional<Tensor> dt_bias{};  ///< [heads]
+  /// `[heads]`.
+  Tensor A;
+  /// `[heads]` or `[heads, head_dim]`.
+  std::optional<Tensor> D{};
+  /// `[heads]`.
+  std::optional<Tensor> dt_bias{};
+  /// Whether dt goes through a softplus.
   bool dt_softplus = false;
+  /// The `(low, high)` to which dt is clamped.
   std::optional<std::pair<double, double>> dt_limit{};
-  OutputNorm norm{};                              ///< Its weight is [heads * head_dim]
-  std::optional<std::int64_t> norm_group_size{};  ///< by default the channels of a group of heads
-  Tensor out;                                     ///< [..., heads * head_dim]
+  OutputNorm norm{};
+  /// By default the channels of one group of heads.
+  std::optional<std::int64_t> norm_group_size{};
+  /// `[..., heads * head_dim]`. Python allocates it if it is absent.
+  Tensor out;
   StepOptions step{};
   StateStorage storage{};
-  std::optional<Tensor> intermediate_conv_windows{};  ///< [rows, steps, channels, history]
+  /// `[rows, steps, channels, conv_history]`; goes with `intermediate_states_buffer`.
+  std::optional<Tensor> intermediate_conv_windows{};
+  /// "auto", "cluster" or "split".
   std::string_view algorithm = "auto";
 };
 
-/// A layer's convolution, decode step and gated norm. Asynchronous on a GPU.
+/// A layer's decode step, between its input and output projections.
+///
+/// It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call. `...`
+/// is as for `selective_state_update`.
 void mamba2_layer_step(const Mamba2LayerStepArgs& args, Stream stream = nullptr);
 Plan explain(const Mamba2LayerStepArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const Mamba2LayerStepArgs& args,
                                     const std::optional<Target>& target = {});
 
 struct SsdPrefillArgs {
-  Tensor x;                         ///< [tokens, heads, head_dim]
-  Tensor dt;                        ///< [tokens, heads]
-  Tensor A;                         ///< [heads]
-  Tensor B;                         ///< [tokens, groups, dstate]
-  Tensor C;                         ///< [tokens, groups, dstate]
-  std::optional<Tensor> D{};        ///< [heads] or [heads, head_dim]
-  std::optional<Tensor> z{};        ///< like x
-  std::optional<Tensor> dt_bias{};  ///< [heads]
+  /// `[tokens, heads, head_dim]`.
+  Tensor x;
+  /// `[tokens, heads]`.
+  Tensor dt;
+  /// `[heads]`.
+  Tensor A;
+  /// `[tokens, groups, dstate]`.
+  Tensor B;
+  /// Shaped like `B`.
+  Tensor C;
+  /// `[heads]` or `[heads, head_dim]`.
+  std::optional<Tensor> D{};
+  /// Shaped like `x`.
+  std::optional<Tensor> z{};
+  /// `[heads]`.
+  std::optional<Tensor> dt_bias{};
+  /// Whether dt goes through a softplus.
   bool dt_softplus = false;
+  /// The `(low, high)` to which dt is clamped.
   std::optional<std::pair<double, double>> dt_limit{};
-  PrefillOptions prefill{};           ///< Its states are [slots, heads, head_dim, dstate]
-  Tensor out;                         ///< like x, and may be x
-  std::optional<Tensor> workspace{};  ///< uint8 [at least the plan's workspace_bytes]
+  /// A state is `[heads, head_dim, dstate]`.
+  PrefillOptions prefill{};
+  /// Shaped like `x`, and may be `x`. Python allocates it if it is absent.
+  Tensor out;
+  /// uint8, of at least the plan's `workspace_bytes`; it may hold anything. Python allocates one if
+  /// it is absent and needed.
+  std::optional<Tensor> workspace{};
+  /// "auto", "wgmma", "mma" or "sequential".
   std::string_view algorithm = "auto";
 };
 
-/// The Mamba-2 recurrence over packed sequences. Asynchronous on a GPU.
+/// The recurrence of `selective_state_update` over packed sequences.
+///
+/// To work on a slot pool in place, pass it as both `initial_states` and `final_states`, with
+/// `state_batch_indices`.
 void ssd_prefill(const SsdPrefillArgs& args, Stream stream = nullptr);
-
-/// As for the decode step. `args.workspace` may be absent.
 Plan explain(const SsdPrefillArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const SsdPrefillArgs& args,
                                     const std::optional<Target>& target = {});

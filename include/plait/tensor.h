@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <string>
 #include <variant>
 
@@ -42,6 +43,9 @@ struct Tensor {
   /// Without `strides`, the tensor is dense and row-major.
   Tensor(void* data, DType dtype, Device device, std::initializer_list<std::int64_t> shape,
          std::initializer_list<std::int64_t> strides = {});
+  /// The same, for a shape that is known only at run time.
+  Tensor(void* data, DType dtype, Device device, std::span<const std::int64_t> shape,
+         std::span<const std::int64_t> strides = {});
 };
 
 /// What a stored value is multiplied by to give the real one: a number, or a float32 tensor.

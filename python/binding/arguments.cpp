@@ -1,7 +1,5 @@
 #include "arguments.h"
 
-#include <array>
-
 #include "core/checks.h"
 
 namespace plait::binding {
@@ -36,60 +34,57 @@ PyObject* type_of(PyObject* value) { return reinterpret_cast<PyObject*>(Py_TYPE(
                   " cannot be exported through DLPack: ", reason.substr(0, reason.find('\n')));
 }
 
-// Null for a type without one. The GIL guards the list, which keeps its types alive.
-const dlpack::ExchangeApi* exchange_api(PyObject* type) {
-  static std::vector<std::pair<PyObject*, const dlpack::ExchangeApi*>> known;
-  for (const auto& [seen, api] : known) {
-    if (seen == type) return api;
+// What is known of a type of argument. Each member is null if the type lacks it.
+struct TensorType {
+  PyObject* type;
+  const dlpack::ExchangeApi* api;
+  PyObject *is_neg, *storage_offset;  // PyTorch's.
+};
+
+// The GIL guards the list, which keeps what it holds alive.
+TensorType tensor_type(PyObject* value) {
+  static std::vector<TensorType> known;
+  PyObject* type = type_of(value);
+  for (const TensorType& seen : known) {
+    if (seen.type == type) return seen;
   }
-  const Object capsule(PyObject_GetAttrString(type, "__dlpack_c_exchange_api__"));
+  const auto attribute = [&](const char* name) {
+    PyObject* found = PyObject_GetAttrString(type, name);
+    PyErr_Clear();
+    return found;
+  };
+  const Object capsule(attribute("__dlpack_c_exchange_api__"));
   const auto* api = static_cast<const dlpack::ExchangeApi*>(
       capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
   PyErr_Clear();
   while (api != nullptr && api->version.major != dlpack::major_version) api = api->older;
-  known.emplace_back(Py_NewRef(type), api);
-  return api;
+  return known.emplace_back(
+      TensorType{Py_NewRef(type), api, attribute("is_neg"), attribute("storage_offset")});
 }
 
-DType dtype_of(const char* name, const dlpack::Tensor& from) {
-  static constexpr std::array<std::pair<dlpack::TypeCode, DType>, 12> known{{
-      {dlpack::brain_float, DType::bfloat16},
-      {dlpack::ieee_float, DType::float32},
-      {dlpack::signed_integer, DType::int32},
-      {dlpack::ieee_float, DType::float16},
-      {dlpack::signed_integer, DType::int64},
-      {dlpack::boolean, DType::boolean},
-      {dlpack::unsigned_integer, DType::uint8},
-      {dlpack::signed_integer, DType::int8},
-      {dlpack::signed_integer, DType::int16},
-      {dlpack::float8_e4m3fn, DType::float8_e4m3fn},
-      {dlpack::float8_e5m2, DType::float8_e5m2},
-      {dlpack::ieee_float, DType::float64},
-  }};
-  for (const auto& [code, dtype] : known) {
-    if (from.type_code == code && from.type_bits == 8 * size_of(dtype) && from.type_lanes == 1) {
-      return dtype;
-    }
+// PyTorch exports two kinds of tensor whose values are not where DLPack says.
+void require_values_in_memory(const char* name, const TensorType& type, PyObject* value,
+                              const Tensor& tensor) {
+  const auto ask = [&](PyObject* method) {
+    return own(PyObject_CallFunctionObjArgs(method, value, nullptr));
+  };
+  if (type.is_neg != nullptr && ask(type.is_neg).get() == Py_True) {
+    fail<ValueError>(name, " is negated lazily, so its memory holds the other sign; expected ",
+                     name, ".resolve_neg()");
   }
-  const char* kind = from.type_code == dlpack::unsigned_integer ? "uint" : "of bit width ";
-  fail<TypeError>(name, " has dtype ", from.type_code == dlpack::complex ? "complex" : kind,
-                  int{from.type_bits},
-                  "; expected a common float, a signed integer, uint8 or bool");
-}
-
-Device device_of(const char* name, const dlpack::Tensor& from) {
-  if (from.device_type == dlpack::cuda) return Device::cuda(from.device_index);
-  if (from.device_type == dlpack::cpu || from.device_type == dlpack::cuda_pinned_host) return {};
-  fail<ValueError>(name, " is on DLPack device type ", from.device_type, "; expected cpu or cuda");
+  // With no storage, the address is the view's offset alone. Few real addresses are so low.
+  const auto address = reinterpret_cast<i64>(tensor.data);
+  if (type.storage_offset != nullptr && address != 0 && address < i64{1} << 42 &&
+      address == PyLong_AsLong(ask(type.storage_offset).get()) * size_of(tensor.dtype) &&
+      !is_empty(tensor)) {
+    fail<ValueError>(name, " is a view of storage that is freed or fake; expected one with memory");
+  }
 }
 
 }  // namespace
 
-PyObject* Arguments::next() {
-  if (left_.empty()) fail<TypeError>("the binding got too few arguments");
-  PyObject* value = left_.front();
-  left_ = left_.subspan(1);
-  return value;
+void Arguments::wrong_count() const {
+  fail<TypeError>("the binding got too ", left_.empty() ? "few" : "many", " arguments");
 }
 
 dlpack::Tensor Arguments::export_tensor(const char* name, PyObject* value) {
@@ -101,13 +96,17 @@ dlpack::Tensor Arguments::export_tensor(const char* name, PyObject* value) {
   const auto* managed = static_cast<const dlpack::ManagedTensor*>(
       capsule ? PyCapsule_GetPointer(capsule.get(), "dltensor_versioned") : nullptr);
   if (managed == nullptr) export_failed(name);
-  read_only_ = read_only_ || (managed->flags & dlpack::read_only_flag) != 0;
+  if (managed->version.major != dlpack::major_version) {
+    fail<TypeError>(name, " is exported as DLPack ", managed->version.major, '.',
+                    managed->version.minor, "; expected major version ", dlpack::major_version);
+  }
+  if (writing_ && (managed->flags & dlpack::read_only_flag) != 0)
+    fail<ValueError>(name, " is read-only; expected a writable array");
+  if (writing_ && (managed->flags & dlpack::copied_flag) != 0)
+    fail<ValueError>(name,
+                     " is exported as a copy, so writes would be lost; expected its own memory");
   owners_.push_back(std::move(capsule));
   return managed->tensor;
-}
-
-void Arguments::refuse_read_only(const char* name) {
-  fail<ValueError>(name, " is read-only; expected a writable array");
 }
 
 void Arguments::read(const char* name, Tensor& tensor) { read_tensor(name, next(), tensor); }
@@ -123,24 +122,16 @@ void Arguments::read(const char* name, std::span<const Tensor>& tensors) {
 }
 
 void Arguments::read_tensor(const char* name, PyObject* value, Tensor& tensor) {
-  const dlpack::ExchangeApi* api = exchange_api(type_of(value));
+  const TensorType type = tensor_type(value);
+  const dlpack::ExchangeApi* api = type.api;
   dlpack::Tensor from{};
   if (api == nullptr || api->view == nullptr) {
     from = export_tensor(name, value);
   } else if (api->view(value, &from) != 0) {
     export_failed(name);
   }
-
-  require_size(name, "rank", from.rank, 0, Tensor::max_rank);
-  tensor.data = static_cast<char*>(from.data) + from.byte_offset;
-  tensor.dtype = dtype_of(name, from);
-  tensor.device = device_of(name, from);
-  tensor.rank = from.rank;
-  i64 dense = 1;
-  for (int axis = from.rank - 1; axis >= 0; dense *= from.shape[axis--]) {
-    tensor.shape[axis] = from.shape[axis];
-    tensor.strides[axis] = from.strides != nullptr ? from.strides[axis] : dense;
-  }
+  dlpack::convert(name, from, tensor);
+  require_values_in_memory(name, type, value, tensor);
 
   if (tensor.device.kind == Device::Kind::cuda && gpu_framework_ == nullptr) {
     if (api == nullptr) {
@@ -162,7 +153,7 @@ void Arguments::read(const char* name, bool& flag) {
 void Arguments::read(const char* name, std::int64_t& integer) {
   PyObject* value = next();
   // A tensor has __index__ too, but reading it would wait for the GPU.
-  const bool plain = PyLong_CheckExact(value) || exchange_api(type_of(value)) == nullptr;
+  const bool plain = PyLong_CheckExact(value) || tensor_type(value).api == nullptr;
   if (!plain || PyBool_Check(value)) wrong_type(name, value, "an int");
   integer = PyLong_AsLongLong(value);
   if (integer == -1 && PyErr_Occurred() != nullptr) wrong_type(name, value, "an int of 64 bits");
@@ -171,7 +162,7 @@ void Arguments::read(const char* name, std::int64_t& integer) {
 void Arguments::read(const char* name, double& number) {
   PyObject* value = next();
   // As for an int, a tensor would convert by waiting for the GPU.
-  const bool plain = PyFloat_CheckExact(value) || exchange_api(type_of(value)) == nullptr;
+  const bool plain = PyFloat_CheckExact(value) || tensor_type(value).api == nullptr;
   if (!plain || PyBool_Check(value)) wrong_type(name, value, "a number");
   number = PyFloat_AsDouble(value);
   if (number == -1 && PyErr_Occurred() != nullptr) wrong_type(name, value, "a number");
@@ -181,7 +172,7 @@ void Arguments::read(const char* name, Scale& scale) {
   PyObject* value = left_.empty() ? Py_None : left_.front();
   const bool tensor =
       !PyFloat_CheckExact(value) &&
-      (exchange_api(type_of(value)) != nullptr || PyObject_HasAttrString(value, "__dlpack__") != 0);
+      (tensor_type(value).api != nullptr || PyObject_HasAttrString(value, "__dlpack__") != 0);
   tensor ? read(name, scale.emplace<Tensor>()) : read(name, scale.emplace<double>());
 }
 

@@ -12,7 +12,7 @@
 #include <string_view>
 #include <utility>
 
-#include "dlpack.h"
+#include "core/dlpack.h"
 #include "plait/tensor.h"
 
 namespace plait::binding {
@@ -40,9 +40,9 @@ class Arguments {
   /// For a tensor that the call writes.
   template <class T>
   void read_writable(const char* name, T& tensor) {
-    read_only_ = false;
+    writing_ = true;
     read(name, tensor);
-    if (read_only_) refuse_read_only(name);
+    writing_ = false;
   }
 
   template <class T>
@@ -52,20 +52,30 @@ class Arguments {
     return value;
   }
 
+  void require_all_read() const {
+    if (!left_.empty()) wrong_count();
+  }
+
   /// The framework's current stream on the first GPU tensor's device.
   [[nodiscard]] Stream stream() const;
 
  private:
-  PyObject* next();
+  PyObject* next() {
+    if (left_.empty()) wrong_count();
+    PyObject* value = left_.front();
+    left_ = left_.subspan(1);
+    return value;
+  }
+
   void read_tensor(const char* name, PyObject* value, Tensor& tensor);
   dlpack::Tensor export_tensor(const char* name, PyObject* value);
-  [[noreturn]] static void refuse_read_only(const char* name);
+  [[noreturn]] void wrong_count() const;
 
   std::span<PyObject* const> left_;
   std::vector<Object>
       owners_;  // They keep tensors alive. A capsule frees its own, as it is never taken.
   std::vector<std::vector<Tensor>> lists_;
-  bool read_only_ = false;
+  bool writing_ = false;
   const dlpack::ExchangeApi* gpu_framework_ = nullptr;
   int gpu_ = 0;
 };

@@ -23,7 +23,9 @@ Request& current_request() {
 PyObject* guard(Body body, PyObject* const* values, Py_ssize_t count) {
   try {
     Arguments arguments({values, static_cast<std::size_t>(count)});
-    return body(arguments).release();
+    Object result = body(arguments);
+    arguments.require_all_read();
+    return result.release();
   } catch (const PythonError&) {
     return nullptr;
   } catch (const ValueError& error) {

@@ -26,6 +26,7 @@ Request& current_request();
 template <Operation Op>
 Object call(const typename Op::Args& args, const Arguments& from) {
   using Action = Request::Action;
+  from.require_all_read();
   Request& request = current_request();
   i64 lacking = 0;
   Stream stream = from.stream();

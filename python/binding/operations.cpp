@@ -1,7 +1,6 @@
-// One function for each operation. It reads the arguments in the order that Python passes them.
+// Written by `python -m api` from api/operations. Edit those, not this.
 #include "module.h"
 
-#include "bench/floor.h"
 #include "ops/attention/append_kv/operation.h"
 #include "ops/attention/paged_attention/operation.h"
 #include "ops/conv/causal_conv1d_prefill/operation.h"
@@ -17,315 +16,396 @@
 #include "ops/states/flush/operation.h"
 #include "ops/states/reset_states/operation.h"
 
-#define READ(field) in.read(#field, args.field)
-#define READ_WRITABLE(field) in.read_writable(#field, args.field)
-
 namespace plait::binding {
-namespace {
-
-void read(Arguments& in, StepOptions& args) {
-  READ(state_batch_indices);
-  READ(dst_state_batch_indices);
-  READ(pad_slot_id);
-  READ(disable_state_update);
-  READ(cu_seqlens);
-  READ(num_accepted_tokens);
-  READ(accepted_token_indices);
-  READ_WRITABLE(intermediate_states_buffer);
-  READ(intermediate_state_indices);
-  READ(cache_steps);
-  READ(retrieve_parent_token);
-  READ(enable_pdl);
-  READ(early_state_load);
-}
-
-void read(Arguments& in, StateStorage& args) {
-  READ_WRITABLE(log);
-  READ_WRITABLE(state_scale);
-  READ_WRITABLE(intermediate_state_scales);
-  READ(rand_seed);
-  READ(philox_rounds);
-}
-
-void read(Arguments& in, PrefillOptions& args) {
-  READ(query_start_loc);
-  READ(initial_states);
-  READ(has_initial_state);
-  READ_WRITABLE(final_states);
-  READ(state_batch_indices);
-  READ(dst_state_batch_indices);
-  READ(pad_slot_id);
-  READ(checkpoint_offsets);
-  READ(checkpoint_indices);
-  READ_WRITABLE(checkpoint_states);
-}
-
-void read(Arguments& in, DeltaRuleGates& args) {
-  READ(alpha);
-  READ(log_alpha);
-  READ(a);
-  READ(A_log);
-  READ(dt_bias);
-  READ(lower_bound);
-  READ(beta);
-  READ(b);
-  READ(beta_scale);
-  READ(scale);
-  READ(use_qk_l2norm);
-}
-
-void read(Arguments& in, ConvFilter& filter, const conv::Names& names) {
-  in.read(names.weight, filter.weight);
-  in.read(names.bias, filter.bias);
-  in.read(names.activation, filter.activation);
-  in.read(names.history, filter.history);
-}
-
-// What both fused layers have.
-template <class Args>
-void read_layer(Arguments& in, Args& args) {
-  READ_WRITABLE(state);
-  READ_WRITABLE(conv_state);
-  READ(projection);
-  read(in, args.conv, layer::names);
-  in.read("norm_weight", args.norm.weight);
-  in.read("norm_eps", args.norm.eps);
-  in.read("gate_activation", args.norm.gate_activation);
-  in.read("norm_before_gate", args.norm.before_gate);
-  READ_WRITABLE(out);
-  read(in, args.step);
-  read(in, args.storage);
-  READ_WRITABLE(intermediate_conv_windows);
-  READ(algorithm);
-}
-
-}  // namespace
-
-PLAIT_EXPORT(selective_state_update) {
-  SelectiveStateUpdateArgs args;
-  READ_WRITABLE(state);
-  READ(x);
-  READ(dt);
-  READ(A);
-  READ(B);
-  READ(C);
-  READ(D);
-  READ(z);
-  READ(dt_bias);
-  READ(dt_softplus);
-  READ(dt_limit);
-  READ_WRITABLE(out);
-  read(in, args.step);
-  read(in, args.storage);
-  READ(algorithm);
-  return call<ssu::Op>(args, in);
-}
-
-PLAIT_EXPORT(ssd_prefill) {
-  SsdPrefillArgs args;
-  READ(x);
-  READ(dt);
-  READ(A);
-  READ(B);
-  READ(C);
-  READ(D);
-  READ(z);
-  READ(dt_bias);
-  READ(dt_softplus);
-  READ(dt_limit);
-  read(in, args.prefill);
-  READ_WRITABLE(out);
-  READ_WRITABLE(workspace);
-  READ(algorithm);
-  return call<ssd::Op>(args, in);
-}
-
-PLAIT_EXPORT(mamba2_layer_step) {
-  Mamba2LayerStepArgs args;
-  read_layer(in, args);
-  READ(A);
-  READ(D);
-  READ(dt_bias);
-  READ(dt_softplus);
-  READ(dt_limit);
-  READ(norm_group_size);
-  return call<mamba2_layer::Op>(args, in);
-}
-
-PLAIT_EXPORT(gated_delta_rule_update) {
-  GatedDeltaRuleUpdateArgs args;
-  READ_WRITABLE(state);
-  READ(q);
-  READ(k);
-  READ(v);
-  read(in, args.gates);
-  READ_WRITABLE(out);
-  read(in, args.step);
-  read(in, args.storage);
-  return call<delta_step::Op>(args, in);
-}
-
-PLAIT_EXPORT(gated_delta_rule_prefill) {
-  GatedDeltaRulePrefillArgs args;
-  READ(q);
-  READ(k);
-  READ(v);
-  read(in, args.gates);
-  read(in, args.prefill);
-  READ_WRITABLE(out);
-  READ_WRITABLE(workspace);
-  READ(algorithm);
-  return call<delta_prefill::Op>(args, in);
-}
-
-PLAIT_EXPORT(gated_delta_rule_layer_step) {
-  GatedDeltaRuleLayerStepArgs args;
-  read_layer(in, args);
-  READ(ba);
-  READ(z);
-  READ(interleaved);
-  read(in, args.gates);
-  return call<delta_layer::Op>(args, in);
-}
 
 PLAIT_EXPORT(causal_conv1d_update) {
   CausalConv1dUpdateArgs args;
-  READ(x);
-  READ_WRITABLE(conv_state);
-  read(in, args.filter, conv::own_names);
-  READ_WRITABLE(out);
-  read(in, args.step);
+  in.read("x", args.x);
+  in.read_writable("conv_state", args.conv_state);
+  in.read("weight", args.filter.weight);
+  in.read("bias", args.filter.bias);
+  in.read("activation", args.filter.activation);
+  in.read("history", args.filter.history);
+  in.read_writable("out", args.out);
+  in.read("state_batch_indices", args.step.state_batch_indices);
+  in.read("dst_state_batch_indices", args.step.dst_state_batch_indices);
+  in.read("pad_slot_id", args.step.pad_slot_id);
+  in.read("disable_state_update", args.step.disable_state_update);
+  in.read("cu_seqlens", args.step.cu_seqlens);
+  in.read("num_accepted_tokens", args.step.num_accepted_tokens);
+  in.read("accepted_token_indices", args.step.accepted_token_indices);
+  in.read_writable("intermediate_states_buffer", args.step.intermediate_states_buffer);
+  in.read("intermediate_state_indices", args.step.intermediate_state_indices);
+  in.read("cache_steps", args.step.cache_steps);
+  in.read("retrieve_parent_token", args.step.retrieve_parent_token);
+  in.read("enable_pdl", args.step.enable_pdl);
+  in.read("early_state_load", args.step.early_state_load);
+  in.read("algorithm", args.algorithm);
   return call<conv_update::Op>(args, in);
 }
 
 PLAIT_EXPORT(causal_conv1d_prefill) {
   CausalConv1dPrefillArgs args;
-  READ(x);
-  read(in, args.filter, conv::own_names);
-  read(in, args.prefill);
-  READ_WRITABLE(out);
-  READ_WRITABLE(workspace);
+  in.read("x", args.x);
+  in.read("weight", args.filter.weight);
+  in.read("bias", args.filter.bias);
+  in.read("activation", args.filter.activation);
+  in.read("history", args.filter.history);
+  in.read("query_start_loc", args.prefill.query_start_loc);
+  in.read("initial_states", args.prefill.initial_states);
+  in.read("has_initial_state", args.prefill.has_initial_state);
+  in.read_writable("final_states", args.prefill.final_states);
+  in.read("state_batch_indices", args.prefill.state_batch_indices);
+  in.read("dst_state_batch_indices", args.prefill.dst_state_batch_indices);
+  in.read("pad_slot_id", args.prefill.pad_slot_id);
+  in.read("checkpoint_offsets", args.prefill.checkpoint_offsets);
+  in.read("checkpoint_indices", args.prefill.checkpoint_indices);
+  in.read_writable("checkpoint_states", args.prefill.checkpoint_states);
+  in.read_writable("out", args.out);
+  in.read_writable("workspace", args.workspace);
+  in.read("enable_pdl", args.prefill.enable_pdl);
+  in.read("algorithm", args.algorithm);
   return call<conv_prefill::Op>(args, in);
+}
+
+PLAIT_EXPORT(gated_rms_norm) {
+  GatedRmsNormArgs args;
+  in.read("x", args.x);
+  in.read("weight", args.weight);
+  in.read("z", args.z);
+  in.read("group_size", args.group_size);
+  in.read("eps", args.eps);
+  in.read("activation", args.activation);
+  in.read("norm_before_gate", args.norm_before_gate);
+  in.read_writable("out", args.out);
+  in.read("enable_pdl", args.enable_pdl);
+  in.read("algorithm", args.algorithm);
+  return call<norm::Op>(args, in);
+}
+
+PLAIT_EXPORT(selective_state_update) {
+  SelectiveStateUpdateArgs args;
+  in.read_writable("state", args.state);
+  in.read("x", args.x);
+  in.read("dt", args.dt);
+  in.read("A", args.A);
+  in.read("B", args.B);
+  in.read("C", args.C);
+  in.read("D", args.D);
+  in.read("z", args.z);
+  in.read("dt_bias", args.dt_bias);
+  in.read("dt_softplus", args.dt_softplus);
+  in.read("dt_limit", args.dt_limit);
+  in.read_writable("out", args.out);
+  in.read("state_batch_indices", args.step.state_batch_indices);
+  in.read("dst_state_batch_indices", args.step.dst_state_batch_indices);
+  in.read("pad_slot_id", args.step.pad_slot_id);
+  in.read("disable_state_update", args.step.disable_state_update);
+  in.read("cu_seqlens", args.step.cu_seqlens);
+  in.read("num_accepted_tokens", args.step.num_accepted_tokens);
+  in.read("accepted_token_indices", args.step.accepted_token_indices);
+  in.read_writable("intermediate_states_buffer", args.step.intermediate_states_buffer);
+  in.read("intermediate_state_indices", args.step.intermediate_state_indices);
+  in.read("cache_steps", args.step.cache_steps);
+  in.read("retrieve_parent_token", args.step.retrieve_parent_token);
+  in.read("enable_pdl", args.step.enable_pdl);
+  in.read("early_state_load", args.step.early_state_load);
+  in.read_writable("log", args.storage.log);
+  in.read_writable("state_scale", args.storage.state_scale);
+  in.read_writable("intermediate_state_scales", args.storage.intermediate_state_scales);
+  in.read("rand_seed", args.storage.rand_seed);
+  in.read("philox_rounds", args.storage.philox_rounds);
+  in.read("algorithm", args.algorithm);
+  return call<ssu::Op>(args, in);
+}
+
+PLAIT_EXPORT(mamba2_layer_step) {
+  Mamba2LayerStepArgs args;
+  in.read_writable("state", args.state);
+  in.read_writable("conv_state", args.conv_state);
+  in.read("projection", args.projection);
+  in.read("conv_weight", args.conv.weight);
+  in.read("conv_bias", args.conv.bias);
+  in.read("conv_activation", args.conv.activation);
+  in.read("conv_history", args.conv.history);
+  in.read("norm_weight", args.norm.weight);
+  in.read("norm_eps", args.norm.eps);
+  in.read("gate_activation", args.norm.gate_activation);
+  in.read("norm_before_gate", args.norm.before_gate);
+  in.read_writable("out", args.out);
+  in.read("state_batch_indices", args.step.state_batch_indices);
+  in.read("dst_state_batch_indices", args.step.dst_state_batch_indices);
+  in.read("pad_slot_id", args.step.pad_slot_id);
+  in.read("disable_state_update", args.step.disable_state_update);
+  in.read("cu_seqlens", args.step.cu_seqlens);
+  in.read("num_accepted_tokens", args.step.num_accepted_tokens);
+  in.read("accepted_token_indices", args.step.accepted_token_indices);
+  in.read_writable("intermediate_states_buffer", args.step.intermediate_states_buffer);
+  in.read("intermediate_state_indices", args.step.intermediate_state_indices);
+  in.read("cache_steps", args.step.cache_steps);
+  in.read("retrieve_parent_token", args.step.retrieve_parent_token);
+  in.read("enable_pdl", args.step.enable_pdl);
+  in.read("early_state_load", args.step.early_state_load);
+  in.read_writable("log", args.storage.log);
+  in.read_writable("state_scale", args.storage.state_scale);
+  in.read_writable("intermediate_state_scales", args.storage.intermediate_state_scales);
+  in.read("rand_seed", args.storage.rand_seed);
+  in.read("philox_rounds", args.storage.philox_rounds);
+  in.read_writable("intermediate_conv_windows", args.intermediate_conv_windows);
+  in.read("algorithm", args.algorithm);
+  in.read("A", args.A);
+  in.read("D", args.D);
+  in.read("dt_bias", args.dt_bias);
+  in.read("dt_softplus", args.dt_softplus);
+  in.read("dt_limit", args.dt_limit);
+  in.read("norm_group_size", args.norm_group_size);
+  return call<mamba2_layer::Op>(args, in);
+}
+
+PLAIT_EXPORT(ssd_prefill) {
+  SsdPrefillArgs args;
+  in.read("x", args.x);
+  in.read("dt", args.dt);
+  in.read("A", args.A);
+  in.read("B", args.B);
+  in.read("C", args.C);
+  in.read("D", args.D);
+  in.read("z", args.z);
+  in.read("dt_bias", args.dt_bias);
+  in.read("dt_softplus", args.dt_softplus);
+  in.read("dt_limit", args.dt_limit);
+  in.read("query_start_loc", args.prefill.query_start_loc);
+  in.read("initial_states", args.prefill.initial_states);
+  in.read("has_initial_state", args.prefill.has_initial_state);
+  in.read_writable("final_states", args.prefill.final_states);
+  in.read("state_batch_indices", args.prefill.state_batch_indices);
+  in.read("dst_state_batch_indices", args.prefill.dst_state_batch_indices);
+  in.read("pad_slot_id", args.prefill.pad_slot_id);
+  in.read("checkpoint_offsets", args.prefill.checkpoint_offsets);
+  in.read("checkpoint_indices", args.prefill.checkpoint_indices);
+  in.read_writable("checkpoint_states", args.prefill.checkpoint_states);
+  in.read_writable("out", args.out);
+  in.read_writable("workspace", args.workspace);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.prefill.enable_pdl);
+  return call<ssd::Op>(args, in);
+}
+
+PLAIT_EXPORT(gated_delta_rule_update) {
+  GatedDeltaRuleUpdateArgs args;
+  in.read_writable("state", args.state);
+  in.read("q", args.q);
+  in.read("k", args.k);
+  in.read("v", args.v);
+  in.read("alpha", args.gates.alpha);
+  in.read("log_alpha", args.gates.log_alpha);
+  in.read("a", args.gates.a);
+  in.read("A_log", args.gates.A_log);
+  in.read("dt_bias", args.gates.dt_bias);
+  in.read("lower_bound", args.gates.lower_bound);
+  in.read("beta", args.gates.beta);
+  in.read("b", args.gates.b);
+  in.read("beta_scale", args.gates.beta_scale);
+  in.read("scale", args.gates.scale);
+  in.read("use_qk_l2norm", args.gates.use_qk_l2norm);
+  in.read_writable("out", args.out);
+  in.read("state_batch_indices", args.step.state_batch_indices);
+  in.read("dst_state_batch_indices", args.step.dst_state_batch_indices);
+  in.read("pad_slot_id", args.step.pad_slot_id);
+  in.read("disable_state_update", args.step.disable_state_update);
+  in.read("cu_seqlens", args.step.cu_seqlens);
+  in.read("num_accepted_tokens", args.step.num_accepted_tokens);
+  in.read("accepted_token_indices", args.step.accepted_token_indices);
+  in.read_writable("intermediate_states_buffer", args.step.intermediate_states_buffer);
+  in.read("intermediate_state_indices", args.step.intermediate_state_indices);
+  in.read("cache_steps", args.step.cache_steps);
+  in.read("retrieve_parent_token", args.step.retrieve_parent_token);
+  in.read("enable_pdl", args.step.enable_pdl);
+  in.read("early_state_load", args.step.early_state_load);
+  in.read_writable("log", args.storage.log);
+  in.read_writable("state_scale", args.storage.state_scale);
+  in.read_writable("intermediate_state_scales", args.storage.intermediate_state_scales);
+  in.read("rand_seed", args.storage.rand_seed);
+  in.read("philox_rounds", args.storage.philox_rounds);
+  in.read("algorithm", args.algorithm);
+  return call<delta_step::Op>(args, in);
+}
+
+PLAIT_EXPORT(gated_delta_rule_prefill) {
+  GatedDeltaRulePrefillArgs args;
+  in.read("q", args.q);
+  in.read("k", args.k);
+  in.read("v", args.v);
+  in.read("alpha", args.gates.alpha);
+  in.read("log_alpha", args.gates.log_alpha);
+  in.read("a", args.gates.a);
+  in.read("A_log", args.gates.A_log);
+  in.read("dt_bias", args.gates.dt_bias);
+  in.read("lower_bound", args.gates.lower_bound);
+  in.read("beta", args.gates.beta);
+  in.read("b", args.gates.b);
+  in.read("beta_scale", args.gates.beta_scale);
+  in.read("scale", args.gates.scale);
+  in.read("use_qk_l2norm", args.gates.use_qk_l2norm);
+  in.read("query_start_loc", args.prefill.query_start_loc);
+  in.read("initial_states", args.prefill.initial_states);
+  in.read("has_initial_state", args.prefill.has_initial_state);
+  in.read_writable("final_states", args.prefill.final_states);
+  in.read("state_batch_indices", args.prefill.state_batch_indices);
+  in.read("dst_state_batch_indices", args.prefill.dst_state_batch_indices);
+  in.read("pad_slot_id", args.prefill.pad_slot_id);
+  in.read("checkpoint_offsets", args.prefill.checkpoint_offsets);
+  in.read("checkpoint_indices", args.prefill.checkpoint_indices);
+  in.read_writable("checkpoint_states", args.prefill.checkpoint_states);
+  in.read_writable("out", args.out);
+  in.read_writable("workspace", args.workspace);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.prefill.enable_pdl);
+  return call<delta_prefill::Op>(args, in);
+}
+
+PLAIT_EXPORT(gated_delta_rule_layer_step) {
+  GatedDeltaRuleLayerStepArgs args;
+  in.read_writable("state", args.state);
+  in.read_writable("conv_state", args.conv_state);
+  in.read("projection", args.projection);
+  in.read("conv_weight", args.conv.weight);
+  in.read("conv_bias", args.conv.bias);
+  in.read("conv_activation", args.conv.activation);
+  in.read("conv_history", args.conv.history);
+  in.read("norm_weight", args.norm.weight);
+  in.read("norm_eps", args.norm.eps);
+  in.read("gate_activation", args.norm.gate_activation);
+  in.read("norm_before_gate", args.norm.before_gate);
+  in.read_writable("out", args.out);
+  in.read("state_batch_indices", args.step.state_batch_indices);
+  in.read("dst_state_batch_indices", args.step.dst_state_batch_indices);
+  in.read("pad_slot_id", args.step.pad_slot_id);
+  in.read("disable_state_update", args.step.disable_state_update);
+  in.read("cu_seqlens", args.step.cu_seqlens);
+  in.read("num_accepted_tokens", args.step.num_accepted_tokens);
+  in.read("accepted_token_indices", args.step.accepted_token_indices);
+  in.read_writable("intermediate_states_buffer", args.step.intermediate_states_buffer);
+  in.read("intermediate_state_indices", args.step.intermediate_state_indices);
+  in.read("cache_steps", args.step.cache_steps);
+  in.read("retrieve_parent_token", args.step.retrieve_parent_token);
+  in.read("enable_pdl", args.step.enable_pdl);
+  in.read("early_state_load", args.step.early_state_load);
+  in.read_writable("log", args.storage.log);
+  in.read_writable("state_scale", args.storage.state_scale);
+  in.read_writable("intermediate_state_scales", args.storage.intermediate_state_scales);
+  in.read("rand_seed", args.storage.rand_seed);
+  in.read("philox_rounds", args.storage.philox_rounds);
+  in.read_writable("intermediate_conv_windows", args.intermediate_conv_windows);
+  in.read("algorithm", args.algorithm);
+  in.read("ba", args.ba);
+  in.read("z", args.z);
+  in.read("interleaved", args.interleaved);
+  in.read("alpha", args.gates.alpha);
+  in.read("log_alpha", args.gates.log_alpha);
+  in.read("a", args.gates.a);
+  in.read("A_log", args.gates.A_log);
+  in.read("dt_bias", args.gates.dt_bias);
+  in.read("lower_bound", args.gates.lower_bound);
+  in.read("beta", args.gates.beta);
+  in.read("b", args.gates.b);
+  in.read("beta_scale", args.gates.beta_scale);
+  in.read("scale", args.gates.scale);
+  in.read("use_qk_l2norm", args.gates.use_qk_l2norm);
+  return call<delta_layer::Op>(args, in);
 }
 
 PLAIT_EXPORT(paged_attention) {
   PagedAttentionArgs args;
-  READ(q);
-  READ(k_cache);
-  READ(v_cache);
-  READ(page_table);
-  READ(seq_lens);
-  READ(kv_layout);
-  READ(cu_seqlens);
-  READ(max_query_len);
-  READ(draft_mask);
-  READ(softmax_scale);
-  READ(q_scale);
-  READ(k_scale);
-  READ(v_scale);
-  READ(out_scale);
-  READ(sinks);
-  READ(sliding_window);
-  READ(soft_cap);
-  READ_WRITABLE(out);
-  READ_WRITABLE(lse);
-  READ(algorithm);
-  READ(enable_pdl);
-  READ_WRITABLE(workspace);
+  in.read("q", args.q);
+  in.read("k_cache", args.k_cache);
+  in.read("v_cache", args.v_cache);
+  in.read("page_table", args.page_table);
+  in.read("seq_lens", args.seq_lens);
+  in.read("kv_layout", args.kv_layout);
+  in.read("cu_seqlens", args.cu_seqlens);
+  in.read("max_query_len", args.max_query_len);
+  in.read("draft_mask", args.draft_mask);
+  in.read("softmax_scale", args.softmax_scale);
+  in.read("q_scale", args.q_scale);
+  in.read("k_scale", args.k_scale);
+  in.read("v_scale", args.v_scale);
+  in.read("out_scale", args.out_scale);
+  in.read("sinks", args.sinks);
+  in.read("sliding_window", args.sliding_window);
+  in.read("soft_cap", args.soft_cap);
+  in.read_writable("out", args.out);
+  in.read_writable("lse", args.lse);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  in.read_writable("workspace", args.workspace);
   return call<attention::Op>(args, in);
 }
 
 PLAIT_EXPORT(append_kv) {
   AppendKvArgs args;
-  READ(k);
-  READ(v);
-  READ_WRITABLE(k_cache);
-  READ_WRITABLE(v_cache);
-  READ(page_table);
-  READ(seq_lens);
-  READ(cu_seqlens);
-  READ(slot_mapping);
-  READ(pad_slot_id);
-  READ(kv_layout);
-  READ(k_scale);
-  READ(v_scale);
-  READ(enable_pdl);
+  in.read("k", args.k);
+  in.read("v", args.v);
+  in.read_writable("k_cache", args.k_cache);
+  in.read_writable("v_cache", args.v_cache);
+  in.read("page_table", args.page_table);
+  in.read("seq_lens", args.seq_lens);
+  in.read("cu_seqlens", args.cu_seqlens);
+  in.read("slot_mapping", args.slot_mapping);
+  in.read("pad_slot_id", args.pad_slot_id);
+  in.read("kv_layout", args.kv_layout);
+  in.read("k_scale", args.k_scale);
+  in.read("v_scale", args.v_scale);
+  in.read("enable_pdl", args.enable_pdl);
+  in.read("algorithm", args.algorithm);
   return call<append::Op>(args, in);
-}
-
-PLAIT_EXPORT(gated_rms_norm) {
-  GatedRmsNormArgs args;
-  READ(x);
-  READ(weight);
-  READ(z);
-  READ(group_size);
-  READ(eps);
-  READ(activation);
-  READ(norm_before_gate);
-  READ_WRITABLE(out);
-  READ(enable_pdl);
-  return call<norm::Op>(args, in);
 }
 
 PLAIT_EXPORT(reset_states) {
   ResetStatesArgs args;
-  READ_WRITABLE(ssm_states);
-  READ_WRITABLE(conv_states);
-  READ(state_indices);
-  READ(has_initial_states);
-  READ(pad_slot_id);
-  READ_WRITABLE(log);
-  READ_WRITABLE(state_scale);
+  in.read_writable("ssm_states", args.ssm_states);
+  in.read_writable("conv_states", args.conv_states);
+  in.read("state_indices", args.state_indices);
+  in.read("has_initial_states", args.has_initial_states);
+  in.read("pad_slot_id", args.pad_slot_id);
+  in.read_writable("log", args.log);
+  in.read_writable("state_scale", args.state_scale);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
   return call<reset::Op>(args, in);
 }
 
 PLAIT_EXPORT(copy_states) {
   CopyStatesArgs args;
-  READ_WRITABLE(pools);
-  READ(src_indices);
-  READ(dst_indices);
-  READ_WRITABLE(conv_pools);
-  READ(sources);
-  READ_WRITABLE(logs);
-  READ(num_accepted_tokens);
-  READ(accepted_token_indices);
-  READ(conv_history);
-  READ(pad_slot_id);
+  in.read_writable("pools", args.pools);
+  in.read("src_indices", args.src_indices);
+  in.read("dst_indices", args.dst_indices);
+  in.read_writable("conv_pools", args.conv_pools);
+  in.read("sources", args.sources);
+  in.read_writable("logs", args.logs);
+  in.read("num_accepted_tokens", args.num_accepted_tokens);
+  in.read("accepted_token_indices", args.accepted_token_indices);
+  in.read("conv_history", args.conv_history);
+  in.read("pad_slot_id", args.pad_slot_id);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
   return call<copy::Op>(args, in);
 }
 
 PLAIT_EXPORT(flush) {
   FlushArgs args;
-  READ_WRITABLE(state);
-  READ_WRITABLE(log);
-  READ(state_batch_indices);
-  READ(pad_slot_id);
-  READ(num_accepted_tokens);
-  READ(accepted_token_indices);
-  READ_WRITABLE(state_scale);
-  READ(rand_seed);
-  READ(philox_rounds);
+  in.read_writable("state", args.state);
+  in.read_writable("log", args.log);
+  in.read("state_batch_indices", args.state_batch_indices);
+  in.read("pad_slot_id", args.pad_slot_id);
+  in.read("num_accepted_tokens", args.num_accepted_tokens);
+  in.read("accepted_token_indices", args.accepted_token_indices);
+  in.read_writable("state_scale", args.state_scale);
+  in.read("rand_seed", args.rand_seed);
+  in.read("philox_rounds", args.philox_rounds);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
   return call<flush_log::Op>(args, in);
-}
-
-PLAIT_EXPORT(log_width) {
-  LogSizes args{};
-  READ(recurrence);
-  READ(heads);
-  READ(head_dim);
-  READ(dstate);
-  READ(groups);
-  READ(element_bytes);
-  READ(length);
-  return own(PyLong_FromLong(log_shape(args)[2]));
-}
-
-PLAIT_EXPORT(move_bytes) {
-  bench::FloorArgs args;
-  READ(from);
-  READ_WRITABLE(to);
-  READ(also);
-  return call<bench::Floor>(args, in);
 }
 
 }  // namespace plait::binding

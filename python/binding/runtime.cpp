@@ -1,7 +1,9 @@
-// What the Python package asks of the runtime, apart from operations.
+// What the Python package asks of the library, apart from the public operations.
 #include "module.h"
 
+#include "bench/floor.h"
 #include "core/checks.h"
+#include "plait/log_shape.h"
 #include "runtime/compiler.h"
 #include "runtime/disk_cache.h"
 #include "runtime/threads.h"
@@ -36,6 +38,25 @@ PLAIT_EXPORT(set_tuning) {
   }
   current_request().tuning = tuning;
   return none();
+}
+
+PLAIT_EXPORT(log_width) {
+  const LogSizes sizes{in.get<std::string_view>("recurrence"),
+                       in.get<i64>("heads"),
+                       in.get<i64>("head_dim"),
+                       in.get<i64>("dstate"),
+                       in.get<i64>("groups"),
+                       in.get<i64>("element_bytes"),
+                       in.get<i64>("length")};
+  return own(PyLong_FromLong(log_shape(sizes)[2]));
+}
+
+PLAIT_EXPORT(move_bytes) {
+  bench::FloorArgs args;
+  in.read("from", args.from);
+  in.read_writable("to", args.to);
+  in.read("also", args.also);
+  return call<bench::Floor>(args, in);
 }
 
 PLAIT_EXPORT(set_batch_invariant) {

@@ -8,10 +8,11 @@ from plait._delta_rule import (
     gated_delta_rule_prefill,
     gated_delta_rule_update,
 )
+from plait._log_shape import log_shape
 from plait._mamba import mamba2_layer_step, selective_state_update, ssd_prefill
 from plait._norm import gated_rms_norm
 from plait._plan import Plan, explain, is_batch_invariant, precompile, set_batch_invariant
-from plait._states import copy_states, flush, log_shape, reset_states
+from plait._states import copy_states, flush, reset_states
 
 __all__ = [
     "Plan",

@@ -1,6 +1,9 @@
+# Written by `python -m api` from api/operations. Edit those, not this.
 """The short causal convolution."""
 
-from plait._native import Tensor, Written, empty_like, library_for, new_workspace
+from plait._dispatch import library_for
+from plait._native import Tensor, Written
+from plait._outputs import empty_like, new_workspace
 
 
 def causal_conv1d_update(
@@ -25,25 +28,45 @@ def causal_conv1d_update(
     retrieve_parent_token: Tensor | None = None,
     enable_pdl: bool = False,
     early_state_load: bool = False,
+    algorithm: str = "auto",
 ) -> Tensor:
-    """One step of the convolution, or up to 16 draft tokens per sequence. Returns the output.
+    """One step of the convolution, or up to 16 draft tokens per sequence.
 
-    The options for slots and drafts are those of `selective_state_update`, but that a table of
-    slots is read at column 0.
+    A table of slots is read at column 0.
 
     Args:
-        x: ``[batch, channels]``, ``[batch, channels, T]``, or with ``cu_seqlens``
-            ``[tokens, channels]``.
-        conv_state: ``[slots, channels, columns]``, updated in place.
-        weight: ``[channels, width]``, oldest input first.
-        bias: ``[channels]``.
-        activation: "silu" or None.
-        history: How many of a state's first columns are past inputs. By default ``width - 1``.
-        out: Shaped like ``x``, and may be ``x``. Allocated if absent.
-        num_accepted_tokens: ``[batch]``; the window starts at column ``count - 1``. The state then
-            keeps every new token, and needs ``T - 1`` more columns.
-        intermediate_states_buffer: ``[rows, steps, channels, history]``; receives the window after
+        x: `[batch, channels]`, `[batch, channels, T]`, or with `cu_seqlens` `[tokens, channels]`.
+        conv_state: `[slots, channels, columns]`, updated in place.
+        weight: `[channels, conv width]`, oldest input first.
+        bias: `[channels]`.
+        activation: "silu", or none.
+        history: How many of a convolution state's first columns are past inputs. By default one
+            fewer than the width.
+        out: Shaped like `x`, and may be `x`. Allocated if absent.
+        state_batch_indices: The slot that each sequence reads, `[batch]` or `[batch, columns]`. By
+            default sequence i reads slot i.
+        dst_state_batch_indices: `[batch]` slots for the final states, or `[batch, columns]` slots
+            for the state after each token. By default the final state replaces the one read.
+        pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and
+            outputs zeros. Such a destination is skipped.
+        disable_state_update: Writes no slot.
+        cu_seqlens: `[batch + 1]` offsets of packed sequences.
+        num_accepted_tokens: `[batch]`; the window starts at column `count - 1`. The state then
+            keeps every new token, and needs `T - 1` more columns.
+        accepted_token_indices: `[batch, T]`; after a tree, which tokens were accepted.
+        intermediate_states_buffer: `[rows, steps, channels, history]`; receives the window after
             each token.
+        intermediate_state_indices: `[batch]` rows of that buffer. By default, the slots read.
+        cache_steps: The most tokens that a sequence has, or 0 if not known.
+        retrieve_parent_token: `[batch, T]`; the earlier token whose state each token continues.
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
+        early_state_load: With `enable_pdl`, reads the slots and states before that kernel ends. No
+            kernel that may still be running may write those, the log, the scales or what says which
+            tokens were accepted.
+        algorithm: "auto" or "simple".
+
+    Returns:
+        `out`.
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
@@ -56,7 +79,7 @@ def causal_conv1d_update(
         x, conv_state, weight, bias, activation, history, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
         accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
-        retrieve_parent_token, enable_pdl, early_state_load,
+        retrieve_parent_token, enable_pdl, early_state_load, algorithm,
     )  # fmt: skip
     return out
 
@@ -78,19 +101,43 @@ def causal_conv1d_prefill(
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
     checkpoint_states: Written | None = None,
+    enable_pdl: bool = False,
     out: Written | None = None,
     workspace: Written | None = None,
+    algorithm: str = "auto",
 ) -> Tensor:
-    """The convolution of `causal_conv1d_update` over sequences of any length. Returns the output.
+    """The convolution of `causal_conv1d_update` over sequences of any length.
 
-    The options for offsets, states and checkpoints are those of `ssd_prefill`. States are
-    ``[sequences or slots, channels, columns]``.
+    A state is `[channels, columns]`.
 
     Args:
-        x: ``[tokens, channels]``, or without ``query_start_loc`` also
-            ``[sequences, length, channels]``.
-        out: Shaped like ``x``, and may be ``x``. Allocated if absent, in the memory order of ``x``.
-        workspace: uint8. A GPU needs one only if ``out`` is ``x``. Allocated if absent and needed.
+        x: `[tokens, channels]`, or without `query_start_loc` also `[sequences, length, channels]`.
+        weight: `[channels, conv width]`, oldest input first.
+        bias: `[channels]`.
+        activation: "silu", or none.
+        history: How many of a convolution state's first columns are past inputs. By default one
+            fewer than the width.
+        query_start_loc: `[sequences + 1]` offsets. By default all tokens are one sequence.
+        initial_states: `[sequences or slots]`, then one state's axes. By default zero.
+        has_initial_state: `[sequences]` flags. A sequence without one starts from zero, and its
+            slot is not read.
+        final_states: Shaped like `initial_states`, and may be it.
+        state_batch_indices: `[sequences]` slots of both. By default sequence i has row i.
+        dst_state_batch_indices: `[sequences]` slots of `final_states`, if they differ.
+        pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and
+            outputs zeros. Such a destination is skipped.
+        checkpoint_offsets: `[sequences]` or `[sequences, checkpoints]`. The state after that many
+            of the sequence's tokens is kept; 0 means none.
+        checkpoint_indices: Shaped like `checkpoint_offsets`; the slot for each.
+        checkpoint_states: The pool of those slots. By default `final_states`.
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
+        out: Shaped like `x`, and may be `x`. Allocated if absent.
+        workspace: uint8, of at least the plan's `workspace_bytes`; it may hold anything. Allocated
+            if absent and needed.
+        algorithm: "auto", or "tiled" on a GPU and "simple" on the CPU.
+
+    Returns:
+        `out`.
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
@@ -98,12 +145,18 @@ def causal_conv1d_prefill(
     """
     if out is None:
         out = empty_like("x", x, same_order=True)
-    arguments = (
+    library = library_for(out, x, weight, bias, initial_states)
+    lacking = library.causal_conv1d_prefill(
         x, weight, bias, activation, history, query_start_loc, initial_states, has_initial_state,
         final_states, state_batch_indices, dst_state_batch_indices, pad_slot_id, checkpoint_offsets,
-        checkpoint_indices, checkpoint_states, out,
+        checkpoint_indices, checkpoint_states, out, workspace, enable_pdl, algorithm,
     )  # fmt: skip
-    library = library_for(out, x, weight, bias, initial_states)
-    if lacking := library.causal_conv1d_prefill(*arguments, workspace):
-        library.causal_conv1d_prefill(*arguments, new_workspace(x, lacking))
+    if lacking:
+        workspace = new_workspace(out, lacking)
+        library.causal_conv1d_prefill(
+            x, weight, bias, activation, history, query_start_loc, initial_states,
+            has_initial_state, final_states, state_batch_indices, dst_state_batch_indices,
+            pad_slot_id, checkpoint_offsets, checkpoint_indices, checkpoint_states, out, workspace,
+            enable_pdl, algorithm,
+        )  # fmt: skip
     return out

@@ -1,6 +1,9 @@
+# Written by `python -m api` from api/operations. Edit those, not this.
 """The Mamba family."""
 
-from plait._native import Tensor, Written, empty_like, empty_rows, library_for, new_workspace
+from plait._dispatch import library_for
+from plait._native import Tensor, Written
+from plait._outputs import empty_like, empty_rows, new_workspace
 
 
 def selective_state_update(
@@ -16,10 +19,10 @@ def selective_state_update(
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] | None = None,
+    out: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
     pad_slot_id: int = -1,
-    out: Written | None = None,
     disable_state_update: bool = False,
     cu_seqlens: Tensor | None = None,
     num_accepted_tokens: Tensor | None = None,
@@ -28,7 +31,6 @@ def selective_state_update(
     intermediate_state_indices: Tensor | None = None,
     cache_steps: int = 0,
     retrieve_parent_token: Tensor | None = None,
-    algorithm: str = "auto",
     enable_pdl: bool = False,
     early_state_load: bool = False,
     log: Written | None = None,
@@ -36,59 +38,63 @@ def selective_state_update(
     intermediate_state_scales: Written | None = None,
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
+    algorithm: str = "auto",
 ) -> Tensor:
-    """One Mamba decode step, or up to 16 draft tokens per sequence. Returns the output.
+    """One Mamba decode step, or up to 16 draft tokens per sequence.
 
-    For each token, head and channel, in fp32::
+    For each token, head and channel, in fp32:
 
         dt = clamp(softplus(dt + dt_bias), *dt_limit)
         s = s * exp(A * dt) + dt * x * B
         y = (s . C + D * x) * silu(z)
 
-    Below, ``...`` is ``batch``, or ``batch, T``, or with ``cu_seqlens`` ``tokens``. If ``state``
-    has no heads axis (Mamba-1), no tensor has a heads or a groups axis. For Mamba-2, expand ``dt``,
-    ``A``, ``D`` and ``dt_bias`` with stride 0.
+    Below, `...` is `batch`, or `batch, T`, or with `cu_seqlens` `tokens`. If `state` has no heads
+    axis (Mamba-1), no tensor has a heads or a groups axis. For Mamba-2, expand `dt`, `A`, `D` and
+    `dt_bias` with stride 0.
 
     Args:
-        state: ``[slots, heads, head_dim, dstate]``, updated in place.
-        x: ``[..., heads, head_dim]``.
-        dt: Shaped like ``x``.
-        A: ``[heads, head_dim, dstate]``.
-        B: ``[..., groups, dstate]``.
-        C: Shaped like ``B``.
-        D: ``[heads, head_dim]``.
-        z: Shaped like ``x``.
-        dt_bias: ``[heads, head_dim]``.
-        dt_softplus: Whether to apply the softplus.
-        dt_limit: The ``(low, high)`` of the clamp.
-        state_batch_indices: The slot that each sequence reads, ``[batch]`` or ``[batch, columns]``.
-            By default sequence i reads slot i.
-        dst_state_batch_indices: ``[batch]`` slots for the final states, or ``[batch, columns]``
-            slots for the state after each token. By default the final state replaces the one read.
+        state: `[slots, heads, head_dim, dstate]`, updated in place.
+        x: `[..., heads, head_dim]`.
+        dt: Shaped like `x`.
+        A: `[heads, head_dim, dstate]`.
+        B: `[..., groups, dstate]`.
+        C: Shaped like `B`.
+        D: `[heads, head_dim]`.
+        z: Shaped like `x`.
+        dt_bias: `[heads, head_dim]`.
+        dt_softplus: Whether dt goes through a softplus.
+        dt_limit: The `(low, high)` to which dt is clamped.
+        out: Shaped like `x`, and may be `x`. Allocated if absent.
+        state_batch_indices: The slot that each sequence reads, `[batch]` or `[batch, columns]`. By
+            default sequence i reads slot i.
+        dst_state_batch_indices: `[batch]` slots for the final states, or `[batch, columns]` slots
+            for the state after each token. By default the final state replaces the one read.
         pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and
             outputs zeros. Such a destination is skipped.
-        out: Shaped like ``x``, and may be ``x``. Allocated if absent.
-        disable_state_update: Leaves ``state`` as it is.
-        cu_seqlens: ``[batch + 1]`` offsets of packed sequences.
-        num_accepted_tokens: ``[batch]``; picks column ``count - 1`` of ``state_batch_indices``,
-            or with ``log`` keeps that many of the last step's tokens.
-        accepted_token_indices: ``[batch, T]``; after a tree, which tokens those were.
-        intermediate_states_buffer: ``[rows, steps, heads, head_dim, dstate]``; receives the state
-            after each token.
-        intermediate_state_indices: ``[batch]`` rows of that buffer. By default, the slots read.
+        disable_state_update: Writes no slot.
+        cu_seqlens: `[batch + 1]` offsets of packed sequences.
+        num_accepted_tokens: `[batch]`; picks column `count - 1` of `state_batch_indices`, or with
+            `log` keeps that many of the last step's tokens.
+        accepted_token_indices: `[batch, T]`; after a tree, which tokens were accepted.
+        intermediate_states_buffer: `[rows, steps]`, then one state's axes; receives the state after
+            each token.
+        intermediate_state_indices: `[batch]` rows of that buffer. By default, the slots read.
         cache_steps: The most tokens that a sequence has, or 0 if not known.
-        retrieve_parent_token: ``[batch, T]``; the earlier token whose state each token continues.
-        algorithm: "auto", "simple", "vertical" or "horizontal".
+        retrieve_parent_token: `[batch, T]`; the earlier token whose state each token continues.
         enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
-        early_state_load: With ``enable_pdl``, reads the slots and states before that kernel ends.
-            No kernel that may still be running may write those, the log, the scales or what
-            says which tokens were accepted.
-        log: ``[slots, *log_shape(...)]``, in the dtype of ``x``. Tokens are appended to it, and
-            ``state`` is written only when it is full. See `flush`.
-        state_scale: ``[slots, heads, head_dim]``; multiplies the rows of an int16 or int8 state.
-        intermediate_state_scales: The same for ``intermediate_states_buffer``.
+        early_state_load: With `enable_pdl`, reads the slots and states before that kernel ends. No
+            kernel that may still be running may write those, the log, the scales or what says which
+            tokens were accepted.
+        log: `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and
+            `state` is written only when it is full. See `flush`.
+        state_scale: `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state.
+        intermediate_state_scales: The same for `intermediate_states_buffer`.
         rand_seed: One int64. With it, states are rounded at random, so that errors do not add up.
         philox_rounds: Of the generator for that.
+        algorithm: "auto", "simple", "vertical" or "horizontal".
+
+    Returns:
+        `out`.
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
@@ -112,20 +118,20 @@ def mamba2_layer_step(
     conv_state: Written,
     projection: Tensor,
     conv_weight: Tensor,
-    conv_bias: Tensor | None,
-    A: Tensor,
+    conv_bias: Tensor | None = None,
+    A: Tensor | None = None,
     *,
+    conv_activation: str | None = "silu",
+    conv_history: int | None = None,
     D: Tensor | None = None,
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] | None = None,
-    norm_group_size: int | None = None,
-    conv_activation: str | None = "silu",
-    conv_history: int | None = None,
     norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
+    norm_eps: float = 1e-06,
     gate_activation: str = "silu",
     norm_before_gate: bool = False,
+    norm_group_size: int | None = None,
     out: Written | None = None,
     state_batch_indices: Tensor | None = None,
     dst_state_batch_indices: Tensor | None = None,
@@ -148,26 +154,64 @@ def mamba2_layer_step(
     intermediate_conv_windows: Written | None = None,
     algorithm: str = "auto",
 ) -> Tensor:
-    """A layer's decode step, between its input and output projections. Returns the output.
+    """A layer's decode step, between its input and output projections.
 
-    It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call, and
-    takes their options. ``...`` is as for `selective_state_update`.
+    It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call. `...`
+    is as for `selective_state_update`.
 
     Args:
-        state: ``[slots, heads, head_dim, dstate]``, updated in place.
-        conv_state: ``[slots, channels, columns]``, updated in place. The channels are x, B and C.
-        projection: ``[..., width]``, holding z, x, B, C and dt. Without z, there is no gate.
-        conv_weight: ``[channels, conv width]``.
-        conv_bias: ``[channels]``.
-        A: ``[heads]``.
-        D: ``[heads]`` or ``[heads, head_dim]``.
-        dt_bias: ``[heads]``.
+        state: `[slots, heads, head_dim, dstate]`, updated in place.
+        conv_state: `[slots, channels, columns]`, updated in place. The channels are x, B and C.
+        projection: `[..., width]`, holding z, x, B, C and dt. Without z, no gate.
+        conv_weight: `[channels, conv width]`, oldest input first.
+        conv_bias: `[channels]`.
+        A: `[heads]`.
+        conv_activation: "silu", or none.
+        conv_history: How many of a convolution state's first columns are past inputs. By default
+            one fewer than the width.
+        D: `[heads]` or `[heads, head_dim]`.
+        dt_bias: `[heads]`.
+        dt_softplus: Whether dt goes through a softplus.
+        dt_limit: The `(low, high)` to which dt is clamped.
+        norm_weight: `[heads * head_dim]`. Without it, there is no norm.
+        norm_eps: Added to the norm's mean.
+        gate_activation: "silu" or "sigmoid".
+        norm_before_gate: Whether the norm comes before the gate. By default as in the family's
+            models.
         norm_group_size: By default the channels of one group of heads.
-        norm_weight: ``[heads * head_dim]``. Without it, there is no norm.
-        out: ``[..., heads * head_dim]``. Allocated if absent.
-        intermediate_conv_windows: ``[rows, steps, channels, conv_history]``; goes with
-            ``intermediate_states_buffer``.
+        out: `[..., heads * head_dim]`. Allocated if absent.
+        state_batch_indices: The slot that each sequence reads, `[batch]` or `[batch, columns]`. By
+            default sequence i reads slot i.
+        dst_state_batch_indices: `[batch]` slots for the final states, or `[batch, columns]` slots
+            for the state after each token. By default the final state replaces the one read.
+        pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and
+            outputs zeros. Such a destination is skipped.
+        disable_state_update: Writes no slot.
+        cu_seqlens: `[batch + 1]` offsets of packed sequences.
+        num_accepted_tokens: `[batch]`; picks column `count - 1` of `state_batch_indices`, or with
+            `log` keeps that many of the last step's tokens.
+        accepted_token_indices: `[batch, T]`; after a tree, which tokens were accepted.
+        intermediate_states_buffer: `[rows, steps]`, then one state's axes; receives the state after
+            each token.
+        intermediate_state_indices: `[batch]` rows of that buffer. By default, the slots read.
+        cache_steps: The most tokens that a sequence has, or 0 if not known.
+        retrieve_parent_token: `[batch, T]`; the earlier token whose state each token continues.
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
+        early_state_load: With `enable_pdl`, reads the slots and states before that kernel ends. No
+            kernel that may still be running may write those, the log, the scales or what says which
+            tokens were accepted.
+        log: `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and
+            `state` is written only when it is full. See `flush`.
+        state_scale: `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state.
+        intermediate_state_scales: The same for `intermediate_states_buffer`.
+        rand_seed: One int64. With it, states are rounded at random, so that errors do not add up.
+        philox_rounds: Of the generator for that.
+        intermediate_conv_windows: `[rows, steps, channels, conv_history]`; goes with
+            `intermediate_states_buffer`.
         algorithm: "auto", "cluster" or "split".
+
+    Returns:
+        `out`.
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
@@ -176,8 +220,8 @@ def mamba2_layer_step(
     if out is None:
         out = empty_rows(projection, state)
     library = library_for(
-        out, state, conv_state, projection, conv_weight, conv_bias, norm_weight, A, D, dt_bias,
-    )  # fmt: skip
+        out, state, conv_state, projection, conv_weight, conv_bias, norm_weight, A, D, dt_bias
+    )
     library.mamba2_layer_step(
         state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
         norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
@@ -212,43 +256,50 @@ def ssd_prefill(
     checkpoint_offsets: Tensor | None = None,
     checkpoint_indices: Tensor | None = None,
     checkpoint_states: Written | None = None,
+    enable_pdl: bool = False,
     out: Written | None = None,
     workspace: Written | None = None,
     algorithm: str = "auto",
 ) -> Tensor:
-    """The recurrence of `selective_state_update` over packed sequences. Returns the output.
+    """The recurrence of `selective_state_update` over packed sequences.
 
-    To work on a slot pool in place, pass it as both ``initial_states`` and ``final_states``, with
-    ``state_batch_indices``.
+    To work on a slot pool in place, pass it as both `initial_states` and `final_states`, with
+    `state_batch_indices`.
+
+    A state is `[heads, head_dim, dstate]`.
 
     Args:
-        x: ``[tokens, heads, head_dim]``.
-        dt: ``[tokens, heads]``.
-        A: ``[heads]``.
-        B: ``[tokens, groups, dstate]``.
-        C: Shaped like ``B``.
-        D: ``[heads]`` or ``[heads, head_dim]``.
-        z: Shaped like ``x``.
-        dt_bias: ``[heads]``.
-        dt_softplus: Whether to apply the softplus.
-        dt_limit: The ``(low, high)`` of the clamp.
-        query_start_loc: ``[sequences + 1]`` offsets. By default all tokens are one sequence.
-        initial_states: ``[sequences or slots, heads, head_dim, dstate]``. By default zero.
-        has_initial_state: ``[sequences]`` flags. A sequence without one starts from zero, and its
+        x: `[tokens, heads, head_dim]`.
+        dt: `[tokens, heads]`.
+        A: `[heads]`.
+        B: `[tokens, groups, dstate]`.
+        C: Shaped like `B`.
+        D: `[heads]` or `[heads, head_dim]`.
+        z: Shaped like `x`.
+        dt_bias: `[heads]`.
+        dt_softplus: Whether dt goes through a softplus.
+        dt_limit: The `(low, high)` to which dt is clamped.
+        query_start_loc: `[sequences + 1]` offsets. By default all tokens are one sequence.
+        initial_states: `[sequences or slots]`, then one state's axes. By default zero.
+        has_initial_state: `[sequences]` flags. A sequence without one starts from zero, and its
             slot is not read.
-        final_states: Shaped like ``initial_states``, and may be it. Written in place.
-        state_batch_indices: ``[sequences]`` slots of both. By default sequence i has row i.
-        dst_state_batch_indices: ``[sequences]`` slots of ``final_states``, if they differ.
-        pad_slot_id: A sequence with this slot, or one outside the pool, changes no state and
-            outputs zeros. Such a destination or checkpoint slot is skipped.
-        checkpoint_offsets: ``[sequences]`` or ``[sequences, checkpoints]``. The state after that
-            many of the sequence's tokens is kept; 0 means none.
-        checkpoint_indices: Shaped like ``checkpoint_offsets``; the slot for each.
-        checkpoint_states: The pool of those slots. By default ``final_states``.
-        out: Shaped like ``x``, and may be ``x``. Allocated if absent.
-        workspace: uint8, of at least the plan's ``workspace_bytes``; it may hold anything.
-            Allocated if absent and needed.
+        final_states: Shaped like `initial_states`, and may be it.
+        state_batch_indices: `[sequences]` slots of both. By default sequence i has row i.
+        dst_state_batch_indices: `[sequences]` slots of `final_states`, if they differ.
+        pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and
+            outputs zeros. Such a destination is skipped.
+        checkpoint_offsets: `[sequences]` or `[sequences, checkpoints]`. The state after that many
+            of the sequence's tokens is kept; 0 means none.
+        checkpoint_indices: Shaped like `checkpoint_offsets`; the slot for each.
+        checkpoint_states: The pool of those slots. By default `final_states`.
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
+        out: Shaped like `x`, and may be `x`. Allocated if absent.
+        workspace: uint8, of at least the plan's `workspace_bytes`; it may hold anything. Allocated
+            if absent and needed.
         algorithm: "auto", "wgmma", "mma" or "sequential".
+
+    Returns:
+        `out`.
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
@@ -256,12 +307,19 @@ def ssd_prefill(
     """
     if out is None:
         out = empty_like("x", x)
-    arguments = (
+    library = library_for(out, x, dt, A, B, C, D, z, dt_bias, initial_states)
+    lacking = library.ssd_prefill(
         x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, query_start_loc, initial_states,
         has_initial_state, final_states, state_batch_indices, dst_state_batch_indices, pad_slot_id,
-        checkpoint_offsets, checkpoint_indices, checkpoint_states, out,
+        checkpoint_offsets, checkpoint_indices, checkpoint_states, out, workspace, algorithm,
+        enable_pdl,
     )  # fmt: skip
-    library = library_for(out, x, dt, A, B, C, D, z, dt_bias, initial_states)
-    if lacking := library.ssd_prefill(*arguments, workspace, algorithm):
-        library.ssd_prefill(*arguments, new_workspace(x, lacking), algorithm)
+    if lacking:
+        workspace = new_workspace(out, lacking)
+        library.ssd_prefill(
+            x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, query_start_loc, initial_states,
+            has_initial_state, final_states, state_batch_indices, dst_state_batch_indices,
+            pad_slot_id, checkpoint_offsets, checkpoint_indices, checkpoint_states, out, workspace,
+            algorithm, enable_pdl,
+        )  # fmt: skip
     return out

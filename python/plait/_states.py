@@ -1,10 +1,10 @@
+# Written by `python -m api` from api/operations. Edit those, not this.
 """Upkeep of state pools."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from plait import _native
-from plait._native import Tensor, Written, library_for
+from plait._dispatch import library_for
+from plait._native import Tensor, Written
 
 
 def reset_states(
@@ -16,17 +16,21 @@ def reset_states(
     pad_slot_id: int = -1,
     log: Written | None = None,
     state_scale: Written | None = None,
+    algorithm: str = "auto",
+    enable_pdl: bool = False,
 ) -> None:
     """Zeroes the pools' slots of each request that has no initial state, in one launch.
 
     Args:
-        ssm_states: ``[slots, ...]``, of any dtype and strides. One of the pools may be None.
-        conv_states: Likewise.
-        state_indices: ``[requests]`` slots, int32 or int64.
-        has_initial_states: ``[requests]`` flags; a request whose flag is set keeps its slots.
+        ssm_states: `[slots, ...]`, of any dtype and strides.
+        conv_states: Likewise. One of the two may be absent.
+        state_indices: `[requests]` slots, int32 or int64.
+        has_initial_states: `[requests]` flags; a request whose flag is set keeps its slots.
         pad_slot_id: This slot is skipped, like any outside a pool.
-        log: That of ``ssm_states``. Those slots' logs are emptied.
-        state_scale: That of ``ssm_states``.
+        log: That of `ssm_states`. Those slots' logs are emptied.
+        state_scale: `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state.
+        algorithm: "auto" or "simple".
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
@@ -34,8 +38,9 @@ def reset_states(
     """
     library = library_for(state_indices)
     library.reset_states(
-        ssm_states, conv_states, state_indices, has_initial_states, pad_slot_id, log, state_scale
-    )
+        ssm_states, conv_states, state_indices, has_initial_states, pad_slot_id, log, state_scale,
+        algorithm, enable_pdl,
+    )  # fmt: skip
 
 
 def copy_states(
@@ -50,59 +55,35 @@ def copy_states(
     accepted_token_indices: Tensor | None = None,
     conv_history: int | None = None,
     pad_slot_id: int = -1,
+    algorithm: str = "auto",
+    enable_pdl: bool = False,
 ) -> None:
     """Copies each request's source slot to its destination in up to 12 pools, in one launch.
 
     Args:
-        pools: Each ``[slots, ...]``, of any dtype and strides.
-        src_indices: ``[requests]`` or ``[requests, columns]`` slots.
-        dst_indices: ``[requests]`` slots. None may be a slot that another request reads.
-        conv_pools: Each ``[slots, ..., window]``. They read column 0 of ``src_indices``.
-        sources: For each of ``pools``, another pool to read instead.
-        logs: Those of ``pools``. Each counts as two.
-        num_accepted_tokens: ``[requests]``. ``pools`` read column ``count - 1``, and ``conv_pools``
-            drop the first ``count - 1`` steps of the window. ``logs`` keep that many drafts.
-        accepted_token_indices: ``[requests, T]``; after a tree, which drafts those were.
-        conv_history: With those and ``conv_pools``, the number of past inputs in a window.
-        pad_slot_id: A copy from or to this slot is skipped, like any outside a pool.
+        pools: Each `[slots, ...]`, of any dtype and strides.
+        src_indices: `[requests]` or `[requests, columns]` slots.
+        dst_indices: `[requests]` slots. None may be a slot that another request reads.
+        conv_pools: Each `[slots, ..., window]`. They read column 0 of `src_indices`.
+        sources: For each of `pools`, another pool to read instead.
+        logs: Those of `pools`. Each counts as two.
+        num_accepted_tokens: `[requests]`. `pools` read column `count - 1`, and `conv_pools` drop
+            the first `count - 1` steps of the window. `logs` keep that many drafts.
+        accepted_token_indices: `[batch, T]`; after a tree, which tokens were accepted.
+        conv_history: With those and `conv_pools`, the number of past inputs in a window.
+        pad_slot_id: This slot is skipped, like any outside a pool.
+        algorithm: "auto" or "simple".
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
         RuntimeError: If a GPU call lacks the driver, or both a cached kernel and NVRTC.
     """
-    library = library_for(dst_indices)
+    library = library_for(src_indices)
     library.copy_states(
         pools, src_indices, dst_indices, conv_pools, sources, logs, num_accepted_tokens,
-        accepted_token_indices, conv_history, pad_slot_id,
+        accepted_token_indices, conv_history, pad_slot_id, algorithm, enable_pdl,
     )  # fmt: skip
-
-
-def log_shape(
-    recurrence: str,
-    heads: int,
-    head_dim: int,
-    dstate: int,
-    groups: int,
-    dtype: Any,
-    *,
-    length: int = 8,
-) -> tuple[int, int, int]:
-    """The shape of one slot's log, for deferred writes. A log of zeros is empty.
-
-    Args:
-        recurrence: ``"mamba2"``, ``"delta_rule"`` or ``"kda"``.
-        heads: Of the state. For the delta rule, ``head_dim`` is V, ``dstate`` is K, and ``groups``
-            are key heads.
-        dtype: PyTorch's or NumPy's, of the step's inputs. The log has it too.
-        length: The most tokens that the log holds, up to 16. No step may have more.
-    """
-    size = getattr(dtype, "itemsize", None)
-    if not isinstance(size, int):
-        raise TypeError(f"dtype is {dtype!r}; expected a torch.dtype or a numpy.dtype")
-    width: int = _native.library.log_width(
-        recurrence, heads, head_dim, dstate, groups, size, length
-    )
-    return groups, 1 + length, width
 
 
 def flush(
@@ -116,10 +97,23 @@ def flush(
     state_scale: Written | None = None,
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
+    algorithm: str = "auto",
+    enable_pdl: bool = False,
 ) -> None:
     """Folds those slots' logs into their states, which are then ordinary, and empties the logs.
 
-    ``state_batch_indices`` is ``[requests]``. The others are as for the slots' next step.
+    Args:
+        state: `[slots, heads, head_dim, dstate]`.
+        log: That of `state`.
+        state_batch_indices: `[requests]` slots.
+        pad_slot_id: This slot is skipped, like any outside a pool.
+        num_accepted_tokens: `[requests]`, as for the slots' next step.
+        accepted_token_indices: `[batch, T]`; after a tree, which tokens were accepted.
+        state_scale: `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state.
+        rand_seed: One int64. With it, states are rounded at random, so that errors do not add up.
+        philox_rounds: Of the generator for that.
+        algorithm: "auto" or "simple".
+        enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
 
     Raises:
         TypeError, ValueError: For a bad argument, before any buffer is touched.
@@ -128,5 +122,5 @@ def flush(
     library = library_for(state)
     library.flush(
         state, log, state_batch_indices, pad_slot_id, num_accepted_tokens, accepted_token_indices,
-        state_scale, rand_seed, philox_rounds,
+        state_scale, rand_seed, philox_rounds, algorithm, enable_pdl,
     )  # fmt: skip

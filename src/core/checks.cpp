@@ -6,6 +6,8 @@
 #include <limits>
 #include <vector>
 
+#include "core/overlap.h"
+
 namespace plait {
 namespace {
 
@@ -63,6 +65,11 @@ bool same_view(const Tensor& a, const Tensor& b) {
 
 std::string shape_text(const Tensor& tensor) { return list_text(tensor.shape, tensor.rank); }
 
+bool is_empty(const Tensor& tensor) {
+  const auto* end = tensor.shape.begin() + tensor.rank;
+  return std::find(tensor.shape.begin(), end, 0) != end;
+}
+
 void require_rank(const char* name, const Tensor& tensor, int low, int high, const char* expected) {
   if (tensor.rank >= low && tensor.rank <= high) return;
   require_valid_rank(name, tensor);
@@ -83,9 +90,7 @@ i64 packed_sequences(const char* name, const Tensor& offsets) {
 
 void require_contiguous_lines(const char* name, const Tensor& tensor, bool transposed) {
   const int axis = tensor.rank - (transposed ? 2 : 1);
-  const auto* end = tensor.shape.begin() + tensor.rank;
-  const bool empty = std::find(tensor.shape.begin(), end, 0) != end;
-  if (!empty && tensor.shape[axis] > 1 && tensor.strides[axis] != 1) {
+  if (tensor.shape[axis] > 1 && tensor.strides[axis] != 1 && !is_empty(tensor)) {
     fail<ValueError>(name, " has strides ", list_text(tensor.strides, tensor.rank),
                      "; expected stride 1 on its last axis",
                      transposed ? " but one, as the call's other states have" : "");
@@ -196,13 +201,14 @@ void Checker::add(const char* name, const Tensor& tensor, bool written, Aliases 
                      "; it is written, so it may not broadcast or overlap itself");
   }
 
-  // Interleaved views share a range but no byte, so only an overlap that is certain is refused.
+  // Interleaved views share a range but no byte.
   for (const Entry& other : std::span(entries_.data(), count_)) {
     if (entry.end <= other.begin || other.end <= entry.begin) continue;
     if (!written && !other.written) continue;
     const bool may_alias = std::find(aliases.begin(), aliases.end(), other.tensor) != aliases.end();
     if (may_alias && same_view(tensor, *other.tensor)) continue;
-    if (entry.begin == other.begin || (entry.dense && other.dense)) {
+    if (entry.begin == other.begin || (entry.dense && other.dense) ||
+        share_a_byte(tensor, *other.tensor)) {
       fail<ValueError>(name, " overlaps ", other.name, "; ", written ? name : other.name,
                        " is written, so it needs memory of its own");
     }

@@ -41,6 +41,8 @@ i64 packed_sequences(const char* name, const Tensor& offsets);
 
 std::string shape_text(const Tensor& tensor);
 
+bool is_empty(const Tensor& tensor);
+
 /// `expected` spells the allowed shapes out for the message.
 void require_rank(const char* name, const Tensor& tensor, int low, int high, const char* expected);
 

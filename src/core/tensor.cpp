@@ -9,9 +9,13 @@ namespace plait {
 
 Tensor::Tensor(void* data, DType dtype, Device device, std::initializer_list<std::int64_t> shape,
                std::initializer_list<std::int64_t> strides)
+    : Tensor(data, dtype, device, std::span(shape), std::span(strides)) {}
+
+Tensor::Tensor(void* data, DType dtype, Device device, std::span<const std::int64_t> shape,
+               std::span<const std::int64_t> strides)
     : data(data), dtype(dtype), device(device), rank(static_cast<int>(shape.size())) {
   if (rank > max_rank) fail<ValueError>("shape has ", rank, " axes; at most ", max_rank, " fit");
-  if (strides.size() != 0 && strides.size() != shape.size()) {
+  if (!strides.empty() && strides.size() != shape.size()) {
     fail<ValueError>("strides has ", strides.size(), " entries; expected none or ", rank);
   }
   std::copy(shape.begin(), shape.end(), this->shape.begin());

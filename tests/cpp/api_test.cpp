@@ -45,6 +45,16 @@ TEST_F(Api, RunsOnTheCpu) {
   EXPECT_EQ(out, (std::array<float, 2>{7, -1}));
 }
 
+TEST_F(Api, TakesAShapeThatIsKnownOnlyAtRunTime) {
+  const std::vector<std::int64_t> shape{1, 1, 2};
+  SelectiveStateUpdateArgs call = args();
+  call.state = Tensor(state.data(), DType::float32, Device::cpu(), shape);
+  selective_state_update(call);
+  EXPECT_EQ(state, (std::array<float, 2>{3, 4}));
+  EXPECT_EQ(Tensor(nullptr, DType::int8, {}, shape, shape).strides[2], 2);
+  EXPECT_THROW(Tensor(nullptr, DType::int8, {}, std::vector<std::int64_t>(7)), ValueError);
+}
+
 TEST_F(Api, ResetsStates) {
   std::int32_t zero = 0;
   const Tensor index(&zero, DType::int32, Device::cpu(), {1});

@@ -103,7 +103,7 @@ class Workload:
         step = self.step.plait(**EARLY)
 
         def call(i: int) -> Any:
-            options = self.step.protocol(i) | EARLY
+            options: dict[str, Any] = self.step.protocol(i) | EARLY
             if self.step.snapshots is not None:
                 options["intermediate_states_buffer"] = self.windows[i]
             plait.causal_conv1d_update(

@@ -1,12 +1,15 @@
-// The part of DLPack 1's ABI that the binding reads.
+// The part of DLPack 1's ABI that plait reads.
 #pragma once
 
 #include <cstdint>
+
+#include "plait/tensor.h"
 
 namespace plait::dlpack {
 
 inline constexpr std::uint32_t major_version = 1;
 inline constexpr std::uint64_t read_only_flag = 1;
+inline constexpr std::uint64_t copied_flag = 2;
 
 enum DeviceType : std::int32_t { cpu = 1, cuda = 2, cuda_pinned_host = 3 };
 
@@ -59,5 +62,8 @@ struct ExchangeApi {
   int (*view)(void* object, Tensor* tensor);  ///< May be null.
   int (*current_stream)(DeviceType type, std::int32_t index, void** stream);
 };
+
+/// Throws, naming the argument, for a rank, dtype or device that plait does not have.
+void convert(const char* name, const Tensor& from, plait::Tensor& to);
 
 }  // namespace plait::dlpack
