@@ -30,7 +30,7 @@ from logs import FAMILIES, SHAPE, DeltaNet, Kda, Mamba2, Pool, acceptance, new_l
 BACKENDS = [
     *CPU_BACKENDS,
     Backend("cuda"),
-    Backend("cuda", tuning={"rows": 2, "tiles": 3, "in_bulk": 1}),
+    Backend("cuda", tuning={"rows": 2, "tiles": 3, "l2_prefetch": 1}),
 ]
 families = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 TREES = ints([[-1, 0, 0, 1, 2, 2], [-1, -1, 1, 0, 2, 3]])

@@ -41,7 +41,7 @@ GPU_BACKENDS = [
 CUTTING = [
     *(backend for backend in GPU_BACKENDS if "span" in backend.tuning),
     Backend("cuda", "wgmma", {"span": 128, "first_weight": 1}),
-    Backend("cuda", "wgmma", {"span": 128, "first_weight": 999, "twinned": 0}),
+    Backend("cuda", "wgmma", {"span": 128, "first_weight": 999, "clustered": 0}),
 ]
 BACKENDS = CPU_BACKENDS + GPU_BACKENDS
 SHAPE = (1, 2, 128, 128)
@@ -143,7 +143,7 @@ def test_transposed_states_with_out_in_place(backend, state):
 @pytest.mark.parametrize(
     "lengths",
     [(130,), (300,), (1100,), (20, 700), (100, 28, 400, 0, 257), (*[3] * 20, 500, *[1] * 20, 260)],
-    ids=["two", "three", "nine", "short first", "few sequences", "more sequences than stations"],
+    ids=["two", "three", "nine", "short first", "few sequences", "more sequences than segment slots"],
 )
 def test_segments_of_cut_sequences(backend, lengths):
     call = make_call(lengths)

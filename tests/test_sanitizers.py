@@ -106,7 +106,7 @@ DEFERRED = """
 
     family = FAMILIES[{0}]
     for tiles in (1, 3):
-        backend = Backend("cuda", tuning={{"tiles": tiles, "in_bulk": 1}})
+        backend = Backend("cuda", tuning={{"tiles": tiles, "l2_prefetch": 1}})
         pool = Pool(backend, family, (6, 24, 72, 2), 2, 5, state=BF16)
         for _ in range(3):
             pool.step([1, 0], [3, 2], retrieve_parent_token=ints([[-1, 0, 0]] * 2))

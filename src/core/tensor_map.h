@@ -1,4 +1,4 @@
-// The copy engine's description of a tensor. The host encodes it, and passes it by value.
+// A CUtensorMap: TMA's description of a tensor. The host encodes it, and passes it by value.
 #pragma once
 
 namespace plait {

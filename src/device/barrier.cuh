@@ -5,7 +5,7 @@
 
 namespace plait {
 
-/// Lives in shared memory. A phase ends when all its arrivals and expected bytes have come.
+/// An mbarrier, in shared memory. A phase ends when all its arrivals and expected bytes have come.
 class Barrier {
  public:
   PLAIT_INLINE void init(int arrivals) {
@@ -31,7 +31,7 @@ class Barrier {
   }
 
   /// For bulk copies, so sm_90 and later.
-  PLAIT_INLINE void arrive_expecting(int bytes) {
+  PLAIT_INLINE void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
@@ -80,8 +80,8 @@ PLAIT_INLINE bool sync_threads_and_vote(int id, bool vote) {
       : "+r"(any)
       : "r"(id), "n"(threads)
       : "memory");
-  return __any_sync(whole_warp,
-                    any != 0);  // So that the assembler knows a branch on it is uniform.
+  // So that ptxas knows a branch on it is uniform.
+  return __any_sync(whole_warp, any != 0);
 }
 
 }  // namespace plait

@@ -1,4 +1,4 @@
-// The copy engine of sm_90 and later.
+// Bulk copies by the Tensor Memory Accelerator (TMA), on sm_90 and later.
 // Addresses and sizes are multiples of 16 bytes.
 #pragma once
 
@@ -7,13 +7,13 @@
 
 namespace plait {
 
-/// Orders this thread's writes to shared memory before the copy engine's later accesses.
-PLAIT_INLINE void fence_for_copy_engine() {
+/// Orders this thread's writes to shared memory before later accesses by TMA or wgmma.
+PLAIT_INLINE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 /// Between `Barrier::init` and the block's barrier, for barriers that bulk copies complete.
-PLAIT_INLINE void publish_barriers() {
+PLAIT_INLINE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -51,7 +51,7 @@ PLAIT_INLINE void bulk_store(char* to, const void* from, int bytes) {
 }
 
 /// The box at (`token`, `head`, `channel`) of a tensor map. What lies outside the tensor is zero.
-PLAIT_INLINE void box_load(u32 to, const TensorMap& map, int token, int head, int channel,
+PLAIT_INLINE void tma_load(u32 to, const TensorMap& map, int token, int head, int channel,
                            Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -61,12 +61,12 @@ PLAIT_INLINE void box_load(u32 to, const TensorMap& map, int token, int head, in
 }
 
 /// Where a box of a `page_map` starts.
-struct PageBoxPlace {
+struct PageBoxCoords {
   int page, token, head, line;
 };
 
 /// A page outside the pool is zero.
-PLAIT_INLINE void page_box_load(u32 to, const TensorMap& map, const PageBoxPlace& at,
+PLAIT_INLINE void tma_load_page(u32 to, const TensorMap& map, const PageBoxCoords& at,
                                 bool streaming, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -76,14 +76,14 @@ PLAIT_INLINE void page_box_load(u32 to, const TensorMap& map, const PageBoxPlace
       : "memory");
 }
 
-PLAIT_INLINE void page_box_prefetch(const TensorMap& map, const PageBoxPlace& at) {
+PLAIT_INLINE void tma_prefetch_page(const TensorMap& map, const PageBoxCoords& at) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.token), "r"(at.line), "r"(at.head), "r"(at.page)
                : "memory");
 }
 
 /// What lies outside the tensor is not written.
-PLAIT_INLINE void box_store(const TensorMap& map, int token, int head, int channel, u32 from) {
+PLAIT_INLINE void tma_store(const TensorMap& map, int token, int head, int channel, u32 from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(channel), "r"(head), "r"(token), "r"(from)

@@ -6,7 +6,7 @@
 namespace plait {
 
 /// The two halves of a barrier of the whole cluster. It orders no memory access, but for a
-/// `Barrier::init` that `publish_barriers` followed.
+/// `Barrier::init` that `fence_barrier_init` followed.
 PLAIT_INLINE void arrive_in_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
@@ -37,7 +37,7 @@ PLAIT_INLINE void arrive_in_block(u32 barrier, u32 bytes) {
                : "memory");
 }
 
-/// As `send_pair`, for a multiple of 16 bytes of this block's shared memory, by the copy engine.
+/// As `send_pair`, for a multiple of 16 bytes of this block's shared memory, by TMA.
 PLAIT_INLINE void send_in_bulk(u32 address, const void* from, int bytes, u32 barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "

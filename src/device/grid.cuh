@@ -12,20 +12,19 @@ PLAIT_INLINE int thread_id() { return static_cast<int>(threadIdx.x); }
 PLAIT_INLINE int lane_id() { return static_cast<int>(threadIdx.x % warp_size); }
 PLAIT_INLINE int warp_id() { return static_cast<int>(threadIdx.x / warp_size); }
 
-/// `warp_id()` in a form that the assembler knows to be the same on all lanes. Branches on it then
-/// need no guard against divergence, and what is worked out from it can live in the warp's own
-/// registers.
+/// `warp_id()` in a form that ptxas knows to be the same on all lanes. Branches on it then
+/// need no guard against divergence, and what is worked out from it can live in uniform registers.
 PLAIT_INLINE int uniform_warp_id() { return __shfl_sync(whole_warp, warp_id(), 0); }
 
 /// `thread_id()`, read anew. What is worked out from it cannot be moved out of an enclosing loop,
 /// to take up registers all through that.
-PLAIT_INLINE u32 thread_id_here() {
+PLAIT_INLINE u32 reread_thread_id() {
   u32 thread = 0;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread;
 }
 
-/// The two coordinates of a grid made by `grid_of`.
+/// The two coordinates of a grid made by `grid_of`: x, and y and z as one number.
 PLAIT_INLINE u32 grid_across() { return blockIdx.x; }
 PLAIT_INLINE int grid_item() { return static_cast<int>(blockIdx.z * gridDim.y + blockIdx.y); }
 
@@ -40,8 +39,8 @@ PLAIT_INLINE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
-/// `shared<T>()` with its address held in a register, for long loops. The assembler otherwise
-/// derives it anew in each turn from a special register, which is slow to read.
+/// `shared<T>()` with its address held in a register, for long loops. ptxas otherwise
+/// derives it anew in each iteration from a special register, which is slow to read.
 template <class T>
 PLAIT_INLINE T& shared_in_register() {
   const u32 address = __shfl_sync(whole_warp, shared_address(&shared<T>()), 0);
@@ -50,7 +49,7 @@ PLAIT_INLINE T& shared_in_register() {
 
 /// On sm_90, a group of four warps gives up registers, or waits until it can have more.
 template <int from, int to>
-PLAIT_INLINE void change_registers() {
+PLAIT_INLINE void set_max_registers() {
   if constexpr (to < from) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(to));
   if constexpr (to > from) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(to));
 }

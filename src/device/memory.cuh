@@ -7,11 +7,12 @@
 
 namespace plait {
 
-/// `value`, computed no later and used no sooner than this point. It costs no instruction. The
-/// compiler otherwise moves a load's first use up beside the load, and address arithmetic down
-/// beside its use; either way a thread waits for one load before it issues the next.
+/// An optimisation barrier: `value` is computed no later, and used no sooner, than this point. It
+/// costs no instruction. The compiler otherwise moves a load's first use up beside the load, and
+/// address arithmetic down beside its use; either way a thread waits for one load before it issues
+/// the next.
 template <class T>
-PLAIT_INLINE T here(T value) {
+PLAIT_INLINE T pin_register(T value) {
   if constexpr (sizeof(T) == 8) {
     asm volatile("" : "+l"(value));
   } else {
@@ -20,9 +21,11 @@ PLAIT_INLINE T here(T value) {
   return value;
 }
 
-PLAIT_INLINE Indices::Raw here(Indices::Raw raw) { return {here(raw.low), here(raw.high)}; }
+PLAIT_INLINE Indices::Raw pin_register(Indices::Raw raw) {
+  return {pin_register(raw.low), pin_register(raw.high)};
+}
 
-/// Keeps the loads above from being put off until their first use, which the assembler does to save
+/// Keeps the loads above from being put off until their first use, which ptxas does to save
 /// registers. It does not wait for them. The whole warp must call it.
 PLAIT_INLINE void issue_loads_now() { __syncwarp(); }
 
@@ -45,7 +48,8 @@ PLAIT_INLINE void prefetch_line(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// One element on its way in. It is zero if it is never fetched, or its tensor is absent.
+/// A load of one element, issued by `fetch` and first waited for by `value`. It is zero if it is
+/// never fetched, or its tensor is absent.
 template <DType dtype>
 struct Pending {
   const char* address;
@@ -60,7 +64,7 @@ struct Pending {
   PLAIT_INLINE void fetch() { bits = load_bits<dtype>(address); }
 
   [[nodiscard]] PLAIT_INLINE float value() const {
-    return dtype == DType::none ? 0 : widen<dtype>(here(bits));
+    return dtype == DType::none ? 0 : widen<dtype>(pin_register(bits));
   }
 };
 

@@ -43,8 +43,8 @@ PLAIT_INLINE Packed pack(const Accumulator& from) {
   return to;
 }
 
-/// Whether a matrix in a panel has its rows along the panel's rows, or along its columns.
-enum class Lie { upright, transposed };
+/// Whether a panel holds a matrix row-major or column-major.
+enum class Major { row, column };
 
 namespace detail {
 
@@ -58,30 +58,30 @@ PLAIT_INLINE u32 block_address(Panel panel, int row_block, int column_block) {
 }
 
 // For the warp's rows, and columns 16 * step onwards.
-template <Lie lie>
+template <Major major>
 PLAIT_INLINE u32 own_block(Panel panel, int step) {
   const int warp = warp_id() % 4;
-  return lie == Lie::upright ? block_address<true>(panel, warp, step)
+  return major == Major::row ? block_address<true>(panel, warp, step)
                              : block_address<false>(panel, step, warp);
 }
 
 }  // namespace detail
 
-template <Lie lie>
+template <Major major>
 PLAIT_INLINE Packed load_packed(Panel panel) {
   Packed to;
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
-    load_block<lie == Lie::transposed>(&to.word[4L * step], detail::own_block<lie>(panel, step));
+    ldmatrix<major == Major::column>(&to.word[4L * step], detail::own_block<major>(panel, step));
   }
   return to;
 }
 
-template <Lie lie, class Mma>
+template <Major major, class Mma>
 PLAIT_INLINE void store_packed(Panel panel, const Packed& from) {
 #pragma unroll
   for (int block = 0; block < 4; ++block)
-    Mma::template store_block<lie>(panel, block, &from.word[4L * block]);
+    Mma::template store_block<major>(panel, block, &from.word[4L * block]);
 }
 
 /// Tensor cores of any architecture from sm_80. Products are complete when `multiply` returns.
@@ -90,7 +90,7 @@ struct SynchronousMma {
   static constexpr bool asynchronous = false;
 
   /// to (+)= left * right
-  template <Lie lie, bool accumulate = true>
+  template <Major major, bool accumulate = true>
   static PLAIT_INLINE void multiply(Accumulator& to, const Packed& left, Panel right) {
     if (!accumulate) to = {};
 #pragma unroll
@@ -98,9 +98,9 @@ struct SynchronousMma {
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
         u32 b[4];
-        constexpr bool upright = lie == Lie::upright;
-        load_block<upright>(
-            b, detail::block_address<upright>(right, upright ? k : n, upright ? n : k));
+        constexpr bool row_major = major == Major::row;
+        ldmatrix<row_major>(
+            b, detail::block_address<row_major>(right, row_major ? k : n, row_major ? n : k));
         multiply_add<dtype>(to.value[4L * n], to.value[4 * n + 1], &left.word[4L * k], b[0], b[1]);
         multiply_add<dtype>(to.value[4 * n + 2], to.value[4 * n + 3], &left.word[4L * k], b[2],
                             b[3]);
@@ -108,20 +108,20 @@ struct SynchronousMma {
     }
   }
 
-  template <Lie lie, bool accumulate = true>
+  template <Major major, bool accumulate = true>
   static PLAIT_INLINE void multiply(Accumulator& to, Panel left, Panel right) {
-    multiply<lie, accumulate>(to, load_packed<Lie::upright>(left), right);
+    multiply<major, accumulate>(to, load_packed<Major::row>(left), right);
   }
 
   /// Stores columns `16 * block` onwards of the warp's rows: pairs `4 * block` onwards.
-  template <Lie lie>
+  template <Major major>
   static PLAIT_INLINE void store_block(Panel panel, int block, const u32* words) {
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
       const int i = 4 * block + part;
       u32 word = words[part];
       u32 address = panel.at(Fragment::row(i), i / 2);
-      if constexpr (lie == Lie::transposed) {
+      if constexpr (major == Major::column) {
         word = transposed_block(word);
         address = panel.at(i / 2 * 8 + lane_id() / 4, Fragment::first_row() / 8 + i % 2);
       }
@@ -130,13 +130,13 @@ struct SynchronousMma {
     }
   }
 
-  static PLAIT_INLINE void share_writes() {}
+  static PLAIT_INLINE void fence_proxy_async() {}
   static PLAIT_INLINE void begin() {}
   static PLAIT_INLINE void commit() {}
   template <int pending>
   static PLAIT_INLINE void wait() {}
   template <int from, int to>
-  static PLAIT_INLINE void change_registers() {}
+  static PLAIT_INLINE void set_max_registers() {}
   template <class Matrix>
   static PLAIT_INLINE void pin(Matrix& /*matrix*/) {}
 };

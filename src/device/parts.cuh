@@ -36,13 +36,13 @@ PLAIT_INLINE void multiply_add(float* top, float* bottom, const Parts<dtype, cou
   }
 }
 
-/// `load_block` for each part. `address(part)` is this lane's.
+/// `ldmatrix` for each part. `address(part)` is this lane's.
 template <bool transpose, DType dtype, int count, class Address>
-PLAIT_INLINE void load_block(Parts<dtype, count> (&to)[4], Address address) {
+PLAIT_INLINE void ldmatrix(Parts<dtype, count> (&to)[4], Address address) {
 #pragma unroll
   for (int part = 0; part < count; ++part) {
     u32 words[4];
-    load_block<transpose>(words, address(part));
+    ldmatrix<transpose>(words, address(part));
 #pragma unroll
     for (int i = 0; i < 4; ++i) to[i].part[part] = words[i];
   }

@@ -1,4 +1,4 @@
-// Sums and maxima across the lanes of a warp.
+// Sums and maxima across the lanes of a warp. A team is the lanes that share one result.
 #pragma once
 
 #include "device/grid.cuh"
@@ -60,7 +60,7 @@ PLAIT_INLINE float team_max(float value) {
 
 /// The sum of `value` over lanes 0 to this one.
 template <class T>
-PLAIT_INLINE T running_sum(T value) {
+PLAIT_INLINE T inclusive_sum(T value) {
 #pragma unroll
   for (int distance = 1; distance < warp_size; distance *= 2) {
     const T before = __shfl_up_sync(whole_warp, value, distance);

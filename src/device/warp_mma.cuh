@@ -10,7 +10,7 @@ namespace plait {
 /// Four 8 x 8 matrices of 16-bit elements from shared memory. Lane l gives the `address` of row
 /// l % 8 of matrix l / 8.
 template <bool transpose>
-PLAIT_INLINE void load_block(u32* word, u32 address) {
+PLAIT_INLINE void ldmatrix(u32* word, u32 address) {
   if constexpr (transpose) {
     asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(word[0]), "=r"(word[1]), "=r"(word[2]), "=r"(word[3])

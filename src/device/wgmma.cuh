@@ -14,18 +14,18 @@ template <DType dtype>
 struct WarpgroupMma {
   static constexpr bool asynchronous = true;
 
-  /// `left` is a Packed, or an upright Panel.
-  template <Lie lie, bool accumulate = true, class Left>
+  /// `left` is a Packed, or a row-major Panel.
+  template <Major major, bool accumulate = true, class Left>
   static PLAIT_INLINE void multiply(Accumulator& to, const Left& left, Panel right) {
-    step<lie, accumulate>(to, left, 0, right);
+    step<major, accumulate>(to, left, 0, right);
 #pragma unroll
-    for (int k = 1; k < 4; ++k) step<lie, true>(to, left, k, right);
+    for (int k = 1; k < 4; ++k) step<major, true>(to, left, k, right);
   }
 
-  template <Lie lie>
+  template <Major major>
   static PLAIT_INLINE void store_block(Panel panel, int block, const u32* word) {
-    const u32 address = detail::own_block<lie>(panel, block);
-    if constexpr (lie == Lie::transposed) {
+    const u32 address = detail::own_block<major>(panel, block);
+    if constexpr (major == Major::column) {
       asm volatile(
           "stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
           "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
@@ -39,7 +39,7 @@ struct WarpgroupMma {
   }
 
   /// Between ordinary writes to a panel and its use by a product or a bulk copy.
-  static PLAIT_INLINE void share_writes() { fence_for_copy_engine(); }
+  static PLAIT_INLINE void fence_proxy_async() { plait::fence_proxy_async(); }
 
   static PLAIT_INLINE void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
   static PLAIT_INLINE void commit() {
@@ -59,12 +59,12 @@ struct WarpgroupMma {
   }
 
   static PLAIT_INLINE void pin(Packed& packed) {
-    Fragment::for_pairs([&](int i) { packed.word[i] = here(packed.word[i]); });
+    Fragment::for_pairs([&](int i) { packed.word[i] = pin_register(packed.word[i]); });
   }
 
   template <int from, int to>
-  static PLAIT_INLINE void change_registers() {
-    plait::change_registers<from, to>();
+  static PLAIT_INLINE void set_max_registers() {
+    plait::set_max_registers<from, to>();
   }
 
  private:
@@ -87,24 +87,24 @@ struct WarpgroupMma {
                " %30, %31}, " operands ";"                                              \
                : PLAIT_PAIRS(mode, 0), PLAIT_PAIRS(mode, 4), PLAIT_PAIRS(mode, 8),      \
                  PLAIT_PAIRS(mode, 12)                                                  \
-               : "l"(descriptor(right, k, lie == Lie::upright)), "n"(accumulate ? 1 : 0), \
-                 "n"(lie == Lie::upright ? 1 : 0), __VA_ARGS__)
+               : "l"(descriptor(right, k, major == Major::row)), "n"(accumulate ? 1 : 0), \
+                 "n"(major == Major::row ? 1 : 0), __VA_ARGS__)
 #define PLAIT_STEP(...)                                                                 \
-  constexpr bool brain = dtype == DType::bfloat16;                                      \
-  if constexpr (brain && accumulate) PLAIT_WGMMA("bf16", "+f", __VA_ARGS__);            \
-  if constexpr (brain && !accumulate) PLAIT_WGMMA("bf16", "=f", __VA_ARGS__);           \
-  if constexpr (!brain && accumulate) PLAIT_WGMMA("f16", "+f", __VA_ARGS__);            \
-  if constexpr (!brain && !accumulate) PLAIT_WGMMA("f16", "=f", __VA_ARGS__)
+  constexpr bool is_bf16 = dtype == DType::bfloat16;                                      \
+  if constexpr (is_bf16 && accumulate) PLAIT_WGMMA("bf16", "+f", __VA_ARGS__);            \
+  if constexpr (is_bf16 && !accumulate) PLAIT_WGMMA("bf16", "=f", __VA_ARGS__);           \
+  if constexpr (!is_bf16 && accumulate) PLAIT_WGMMA("f16", "+f", __VA_ARGS__);            \
+  if constexpr (!is_bf16 && !accumulate) PLAIT_WGMMA("f16", "=f", __VA_ARGS__)
   // clang-format on
 
-  template <Lie lie, bool accumulate>
+  template <Major major, bool accumulate>
   static PLAIT_INLINE void step(Accumulator& to, const Packed& left, int k, Panel right) {
     const u32* a = left.word + 4L * k;
     PLAIT_STEP("{%35, %36, %37, %38}, %32, %33, 1, 1, %34", "r"(a[0]), "r"(a[1]), "r"(a[2]),
                "r"(a[3]));
   }
 
-  template <Lie lie, bool accumulate>
+  template <Major major, bool accumulate>
   static PLAIT_INLINE void step(Accumulator& to, Panel left, int k, Panel right) {
     PLAIT_STEP("%35, %32, %33, 1, 1, 0, %34", "l"(descriptor(left, k, false)));
   }

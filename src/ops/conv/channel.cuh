@@ -45,7 +45,7 @@ struct PendingHistory {
   PLAIT_INLINE History<c> value() const {
     History<c> history;
 #pragma unroll
-    for (int i = 0; i < c.history; ++i) history.value[i] = widen<c.read>(here(bits[i]));
+    for (int i = 0; i < c.history; ++i) history.value[i] = widen<c.read>(pin_register(bits[i]));
     return history;
   }
 };
@@ -54,7 +54,7 @@ struct PendingHistory {
 template <Config c>
 class Taps {
  public:
-  PLAIT_INLINE void aim(const Filter& filter, int channel) {
+  PLAIT_INLINE void set_addresses(const Filter& filter, int channel) {
     first_ = {filter.weight.at(channel)};
     bias_ = {filter.bias.at(channel)};
   }
@@ -71,7 +71,7 @@ class Taps {
     bias_.fetch();
   }
 
-  PLAIT_INLINE float weight(int i) const { return widen<c.weight>(here(bits_[i])); }
+  PLAIT_INLINE float weight(int i) const { return widen<c.weight>(pin_register(bits_[i])); }
   PLAIT_INLINE float bias() const { return bias_.value(); }
 
   /// The output for `x`, which follows `past`.
@@ -92,14 +92,14 @@ class Taps {
 template <auto s, Config c>
 class Channel {
  public:
-  PLAIT_INLINE void aim(const char* first, i64 token_stride, int count) {
+  PLAIT_INLINE void set_addresses(const char* first, i64 token_stride, int count) {
     first_ = first;
     stride_ = token_stride;
     count_ = count;
   }
 
   PLAIT_INLINE void prefetch() {
-    first_ = here(first_);
+    first_ = pin_register(first_);
     for_tokens([&](int t) { prefetch_line(first_ + t * stride_); });
   }
 
@@ -154,7 +154,7 @@ class Channel {
     }
   }
 
-  PLAIT_INLINE float x(int token) const { return widen<c.input>(here(x_[token])); }
+  PLAIT_INLINE float x(int token) const { return widen<c.input>(pin_register(x_[token])); }
 
   // The history before `token`, along its ancestors.
   PLAIT_INLINE History<c> replay(History<c> history, const Targets& targets, int token) const {

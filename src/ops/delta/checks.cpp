@@ -46,8 +46,8 @@ step::Heads check_heads(const char* values, i64 heads, i64 value_dim, const char
       {"heads", heads}, {"key_heads", key_heads}, {"value_dim", value_dim}, {"key_dim", key_dim}};
 }
 
-Gates check_gates(const DeltaRuleGates& gates, const step::Lead& lead, const step::Heads& shape,
-                  Checker& checker, GateForm& form, bool raw) {
+Gates check_gates(const DeltaRuleGates& gates, const step::LeadingAxes& lead,
+                  const step::Heads& shape, Checker& checker, GateForm& form, bool raw) {
   const char* raw_a = raw ? "ba" : "a";
   form.raw_decay = raw || gates.a;
   form.raw_beta = raw || gates.b;

@@ -12,7 +12,7 @@ step::Heads check_heads(const char* values, i64 heads, i64 value_dim, const char
                         i64 key_heads, i64 key_dim);
 
 /// With `raw`, the caller supplies a and b from elsewhere, and sets their views and dtypes.
-Gates check_gates(const DeltaRuleGates& gates, const step::Lead& lead, const step::Heads& shape,
-                  Checker& checker, GateForm& form, bool raw = false);
+Gates check_gates(const DeltaRuleGates& gates, const step::LeadingAxes& lead,
+                  const step::Heads& shape, Checker& checker, GateForm& form, bool raw = false);
 
 }  // namespace plait::delta

@@ -15,7 +15,7 @@ struct CpuGates {
   const Gates& gates;
   int key_dim, heads_per_group;
 
-  /// Sets one decay, or `key_dim` if they are per channel, as `Gates::change` if `less_one`.
+  /// Sets one decay, or `key_dim` if they are per channel, as alpha - 1 if `less_one`.
   /// Returns beta.
   float read(int sequence, i64 token, int head, float* alpha, bool less_one = false) const {
     const i64 gap = head / heads_per_group * gates.group_gap;
@@ -26,10 +26,10 @@ struct CpuGates {
     cpu::widen(form.dt_bias, gates.dt_bias.at(head), gates.dt_bias.stride[1], count, bias.data());
     const float A_log = cpu::read(form.A_log, gates.A_log.at(head));
     for (int n = 0; n < count; ++n) {
-      alpha[n] = less_one ? gates.change(form, alpha[n], A_log, bias[n])
+      alpha[n] = less_one ? gates.alpha_minus_1(form, alpha[n], A_log, bias[n])
                           : gates.alpha(form, alpha[n], A_log, bias[n]);
     }
-    return gates.strength(form, cpu::read(form.beta, gates.beta.at(sequence, token, head) + gap));
+    return gates.beta_of(form, cpu::read(form.beta, gates.beta.at(sequence, token, head) + gap));
   }
 
   /// Returns the scale of k.

@@ -1,4 +1,4 @@
-// One decay on its way in.
+// The loads that one decay needs.
 #pragma once
 
 #include "device/memory.cuh"
@@ -14,7 +14,7 @@ struct PendingDecay {
   Pending<form.dt_bias> dt_bias;
 
   /// `address` is in `gates.decay`.
-  PLAIT_INLINE void aim(const Gates& gates, const char* address, int head, int channel) {
+  PLAIT_INLINE void set_addresses(const Gates& gates, const char* address, int head, int channel) {
     given = {address};
     A_log = {gates.A_log.at(head)};
     dt_bias = {gates.dt_bias.at(head, channel)};
@@ -35,8 +35,8 @@ struct PendingDecay {
   PLAIT_INLINE float log_alpha(const Gates& gates) const {
     return gates.log_alpha(form, given.value(), A_log.value(), dt_bias.value());
   }
-  PLAIT_INLINE float change(const Gates& gates) const {
-    return gates.change(form, given.value(), A_log.value(), dt_bias.value());
+  PLAIT_INLINE float alpha_minus_1(const Gates& gates) const {
+    return gates.alpha_minus_1(form, given.value(), A_log.value(), dt_bias.value());
   }
   PLAIT_INLINE float alpha(const Gates& gates) const {
     return gates.alpha(form, given.value(), A_log.value(), dt_bias.value());

@@ -1,6 +1,6 @@
 // The gated delta rule, stated once for every kernel and for the CPU. With S as [V, K]:
 //
-//   S = S * alpha;  S += beta * (v - S . k) * k^T;  o = S . (scale * q)
+//   S = S * alpha;  u = beta * (v - S . k);  S += u * k^T;  o = S . (scale * q)
 //
 // alpha is one number to a head, or for KDA one to each key channel.
 #pragma once
@@ -48,11 +48,12 @@ struct Gates {
 
   /// alpha - 1. Rounding an alpha near 1 errs the same way at every token, which adds up over a
   /// long sequence; its distance from 1 keeps all its digits.
-  PLAIT_INLINE float change(const GateForm& form, float given, float A_log, float dt_bias) const {
+  PLAIT_INLINE float alpha_minus_1(const GateForm& form, float given, float A_log,
+                                   float dt_bias) const {
     return form.linear ? given - 1 : expm1f(log_alpha(form, given, A_log, dt_bias));
   }
 
-  PLAIT_INLINE float strength(const GateForm& form, float given) const {
+  PLAIT_INLINE float beta_of(const GateForm& form, float given) const {
     if (form.beta == DType::none) return 1;
     return form.raw_beta ? beta_scale * sigmoid(given) : given;
   }

@@ -18,7 +18,7 @@ class CpuRule {
         run_length_(lesser(c.head_dim, CpuRows::max_rows)),
         update_rows_(PLAIT_PICK_ISA(plan, update_rows)) {}
 
-  static constexpr bool recalls = true;
+  static constexpr bool needs_Sk = true;
   static bool tied() { return false; }
   int run_length() const { return run_length_; }
   void prepare(CpuRows::Token& token) const {

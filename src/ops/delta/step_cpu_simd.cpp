@@ -13,17 +13,17 @@ using step::strip_at;
 template <class Load, class Store>
 PLAIT_INLINE void advance_row(CpuRows::Token& token, int row, int strips, Load load, Store store) {
   Strip state[step::max_dstate / Strip::size];
-  Strip recalled{};
+  Strip Sk{};
 #pragma GCC unroll 8
   for (i64 i = 0; i < strips; ++i) {
     state[i] = load(i) * strip_at(token.decay + i * Strip::size);
-    recalled = recalled + state[i] * strip_at(token.B + i * Strip::size);
+    Sk = Sk + state[i] * strip_at(token.B + i * Strip::size);
   }
-  const Strip written = Strip::of(token.rate * (token.input[row] - cpu::sum(recalled)));
+  const Strip u = Strip::of(token.rate * (token.input[row] - cpu::sum(Sk)));
   Strip sums{};
 #pragma GCC unroll 8
   for (i64 i = 0; i < strips; ++i) {
-    const Strip updated = state[i] + written * strip_at(token.B + i * Strip::size);
+    const Strip updated = state[i] + u * strip_at(token.B + i * Strip::size);
     sums = sums + updated * strip_at(token.C + i * Strip::size);
     store(i, updated);
   }
@@ -63,16 +63,15 @@ template <DType dtype>
 void walk_columns(CpuRows& work, int row) {
   step::walk_strips<dtype, true>(
       work, row, [&](CpuRows::Token& token, const Strip* from, Strip* to) {
-        Strip recalled{};
+        Strip Sk{};
         for (int n = 0; n < work.dstate; ++n) {
           to[n] = from[n] * Strip::of(token.decay[n]);
-          recalled = recalled + to[n] * Strip::of(token.B[n]);
+          Sk = Sk + to[n] * Strip::of(token.B[n]);
         }
-        const Strip written =
-            Strip::of(token.rate) * (strip_at(token.input + row) + recalled * Strip::of(-1));
+        const Strip u = Strip::of(token.rate) * (strip_at(token.input + row) + Sk * Strip::of(-1));
         Strip sums{};
         for (int n = 0; n < work.dstate; ++n) {
-          to[n] = to[n] + written * Strip::of(token.B[n]);
+          to[n] = to[n] + u * Strip::of(token.B[n]);
           sums = sums + to[n] * Strip::of(token.C[n]);
         }
         for (int i = 0; i < 8; ++i) {

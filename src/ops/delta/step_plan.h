@@ -6,18 +6,18 @@
 
 namespace plait::delta_step {
 
-inline step::Appetite appetite_of(Config c, step::Load load) {
-  using step::Load;
-  if (c.log > 0) return log_appetite(c, load);
+inline step::TilingHints tiling_hints(Config c, step::Footprint footprint) {
+  using step::Footprint;
+  if (c.log > 0) return log_tiling_hints(c, footprint);
   // A lane keeps its part of the state, of k and of q in fp32 all at once.
   c.lanes = step::usual_lanes(c);
   const int lane_elements = c.transposed ? 8 : 24;
   if (c.chunks_per_lane() * c.chunk() > lane_elements) {
     c.lanes = lesser(ceil_pow2(ceil_div(c.dstate, 8)), 32);
   }
-  const bool streams = c.tokens == 1 && c.rounds_plainly() && load >= Load::one_wave;
+  const bool streams = c.tokens == 1 && c.rounds_plainly() && footprint >= Footprint::one_wave;
   const bool wide = c.state == DType::float32;
-  const bool lean =
+  const bool few_registers =
       !c.transposed && !c.tree && c.alignment == 16 && c.chunks_per_lane() * c.chunk() <= 8;
   const int registers = c.transposed && !wide ? 192 : 128;
   return {.lanes = c.lanes,
@@ -25,8 +25,8 @@ inline step::Appetite appetite_of(Config c, step::Load load) {
           .warps = streams && wide ? 8 : 4,
           .most_chunks = 2 * size_of(c.state),
           .operands_first = streams,
-          .last_to_release_late = step::usual_late_release(c),
-          .registers = lean ? 64 : registers};
+          .release_late_up_to = step::usual_late_release(c),
+          .registers = few_registers ? 64 : registers};
 }
 
 }  // namespace plait::delta_step

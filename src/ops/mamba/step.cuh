@@ -9,45 +9,46 @@ namespace plait::ssu {
 /// Of a row's operands, `decay` is exp(A * dt) if A is tied, `rate` is dt and `skip` is D.
 template <auto c>
 class Gates {
-  using Window = step::Window<c>;
+  using StagingPass = step::StagingPass<c>;
 
  public:
-  PLAIT_INLINE void aim(const Params& p, const step::Block<c>& block, const Window& window) {
-    window.for_gates([&](int i, int token, int row) {
+  PLAIT_INLINE void set_addresses(const Params& p, const step::Block<c>& block,
+                                  const StagingPass& pass) {
+    pass.for_gates([&](int i, int token, int row) {
       const auto [head, channel, rows] = block.place(row);
-      steps_[i] = {.dt = {window.at(p.dt, block.sequence, token, head, channel)},
+      steps_[i] = {.dt = {pass.at(p.dt, block.sequence, token, head, channel)},
                    .dt_bias = {p.dt_bias.at(head, channel)},
                    .A = {p.A.at(head, channel)},
                    .live = rows > 0};
     });
-    for_rows(window, [&](int i, int token, int row) {
+    for_rows(pass, [&](int i, int token, int row) {
       const auto [head, channel, rows] = block.place(row);
       rows_[i] = {.D = {p.D.at(head, channel)},
-                  .z = {window.at(p.z, block.sequence, token, head, channel)},
+                  .z = {pass.at(p.z, block.sequence, token, head, channel)},
                   .live = rows > 0};
     });
   }
 
   template <class Each>
-  PLAIT_INLINE void for_operands(const Window& window, Each each) {
-    window.for_gates([&](int i, int /*token*/, int /*row*/) {
+  PLAIT_INLINE void for_operands(const StagingPass& pass, Each each) {
+    pass.for_gates([&](int i, int /*token*/, int /*row*/) {
       if (steps_[i].live) each(steps_[i].dt, steps_[i].dt_bias, steps_[i].A);
     });
-    for_rows(window, [&](int i, int /*token*/, int /*row*/) {
+    for_rows(pass, [&](int i, int /*token*/, int /*row*/) {
       if (rows_[i].live) each(rows_[i].D, rows_[i].z);
     });
   }
 
   template <class Staged>
-  PLAIT_INLINE void publish(const Params& p, const Window& window, Staged& staged) const {
-    window.for_gates([&](int i, int token, int row) {
+  PLAIT_INLINE void store_staged(const Params& p, const StagingPass& pass, Staged& staged) const {
+    pass.for_gates([&](int i, int token, int row) {
       const Step& loaded = steps_[i];
       auto& to = staged.rows[token][row];
       const float dt = p.step_size(loaded.dt.value(), loaded.dt_bias.value());
       to.rate = dt;
       if (c.tied) to.decay = mamba::decay_of(loaded.A.value(), dt);
     });
-    for_rows(window, [&](int i, int token, int row) {
+    for_rows(pass, [&](int i, int token, int row) {
       if (c.D != DType::none) staged.rows[token][row].skip = rows_[i].D.value();
       if (c.z != DType::none) staged.gates.output[token][row] = silu(rows_[i].z.value());
     });
@@ -67,60 +68,60 @@ class Gates {
   };
 
   template <class Visit>
-  static PLAIT_INLINE void for_rows(const Window& window, Visit visit) {
-    window.template for_share<c.block_rows(), c.warps / 2>(visit);
+  static PLAIT_INLINE void for_rows(const StagingPass& pass, Visit visit) {
+    pass.template for_share<c.block_rows(), c.warps / 2>(visit);
   }
 
-  Step steps_[Window::share_of(Window::gates)];
-  Row rows_[Window::share_of(c.block_rows())];
+  Step steps_[StagingPass::share_of(StagingPass::gates)];
+  Row rows_[StagingPass::share_of(c.block_rows())];
 };
 
 template <auto c>
 class State {
-  using Tile = step::Tile<c>;
+  using StateTile = step::StateTile<c>;
 
  public:
   PLAIT_INLINE State(const Params& p, const step::Block<c>& block, int first_row)
       : first_row_(first_row) {
     if constexpr (!c.tied) {
       const step::Place place = block.place(first_row);
-      Tile::for_chunks(place, 0, [&](int r, int k, i64 /*offset*/, int bytes) {
-        const int channel = place.channel + Tile::row(r);
+      StateTile::for_chunks(place, 0, [&](int r, int k, i64 /*offset*/, int bytes) {
+        const int channel = place.channel + StateTile::row(r);
 #pragma unroll
         for (int i = 0; i < c.chunk(); ++i) {
-          const char* address = p.A.at(place.head, channel, Tile::chunk(k) * c.chunk() + i);
+          const char* address = p.A.at(place.head, channel, StateTile::chunk(k) * c.chunk() + i);
           A_[r][k][i] = i * size_of(c.state) < bytes ? load_float<c.A>(address) : 0;
         }
       });
     }
   }
 
-  PLAIT_INLINE void restart(const Tile& tile) {
-    Tile::for_each([&](int r, int k) { tile.widen(r, k, state_[r][k]); });
+  PLAIT_INLINE void restart(const StateTile& tile) {
+    StateTile::for_each([&](int r, int k) { tile.widen(r, k, state_[r][k]); });
   }
 
   /// Takes one token, and adds this lane's part of s . C to `sums`. Returns the rounded result, if
   /// that is plain.
   template <class Staged>
-  PLAIT_INLINE Tile advance(const Tile& source, const Staged& staged, int token,
-                            float (&sums)[c.rows]) {
-    Tile rounded;
-    Tile::for_each([&](int r, int k) {
+  PLAIT_INLINE StateTile advance(const StateTile& source, const Staged& staged, int token,
+                                 float (&sums)[c.rows]) {
+    StateTile rounded;
+    StateTile::for_each([&](int r, int k) {
       // A lone token goes chunk by chunk, so that the tile is never in fp32 all at once.
       if (c.tokens == 1) source.widen(r, k, state_[r][k]);
-      const auto& row = staged.rows[token][first_row_ + Tile::row(r)];
+      const auto& row = staged.rows[token][first_row_ + StateTile::row(r)];
       const float input = row.rate * row.x;
 #pragma unroll
       for (int i = 0; i < c.chunk(); ++i) {
-        const float B = staged.vectors[token][0].beside(Tile::chunk(k), i);
-        const float C = staged.vectors[token][1].beside(Tile::chunk(k), i);
+        const float B = staged.vectors[token][0].at(StateTile::chunk(k), i);
+        const float C = staged.vectors[token][1].at(StateTile::chunk(k), i);
         float decay = row.decay;
         if constexpr (!c.tied) decay = mamba::decay_of(A_[r][k][i], row.rate);
         state_[r][k][i] = mamba::advance(state_[r][k][i], decay, input, B);
         sums[r] = fmaf(state_[r][k][i], C, sums[r]);
       }
       if (c.rounds_plainly()) rounded.bits[r][k] = narrow<c.state>(state_[r][k]);
-      if (c.tokens == 1 && c.rounds_plainly()) finish_here(rounded.bits[r][k], sums[r]);
+      if (c.tokens == 1 && c.rounds_plainly()) pin_results(rounded.bits[r][k], sums[r]);
     });
     return rounded;
   }
@@ -136,7 +137,7 @@ class State {
 
  private:
   // Keeps the compiler from putting this chunk's work off until its results are used.
-  static PLAIT_INLINE void finish_here(Chunk& chunk, float& sum) {
+  static PLAIT_INLINE void pin_results(Chunk& chunk, float& sum) {
     u32* word = chunk.word;
     asm volatile("" : "+r"(word[0]), "+r"(word[1]), "+r"(word[2]), "+r"(word[3]), "+f"(sum));
   }
@@ -154,10 +155,10 @@ struct Rule {
   using Gates = ssu::Gates<c>;
   using State = ssu::State<c>;
 
-  static constexpr int probes = 1;
+  static constexpr int rhs_count = 1;
 
-  static PLAIT_INLINE float written(const typename step::Operands<c>::Row& row, float /*recalled*/,
-                                    float /*squares*/) {
+  static PLAIT_INLINE float value_of(const typename step::Operands<c>::Row& row, float /*Sk*/,
+                                     float /*squares*/) {
     return __fmul_rn(row.rate, row.x);
   }
 

@@ -15,7 +15,7 @@ class CpuRule {
   CpuRule(const Config& c, const Params& p, const Launch& plan)
       : c_(c), p_(p), update_rows_(PLAIT_PICK_ISA(plan, update_rows)) {}
 
-  static constexpr bool recalls = false;
+  static constexpr bool needs_Sk = false;
   bool tied() const { return c_.tied; }
   /// A's own decays fill the staging area, so rows that are not tied go one at a time.
   int run_length() const { return c_.tied ? lesser(c_.head_dim, CpuRows::max_rows) : 1; }

@@ -26,9 +26,9 @@ struct Config {
   constexpr int threads() const { return lanes <= 32 ? 128 : lanes; }
   /// With one block of the largest teams to a multiprocessor, memory idles during its sums.
   constexpr int blocks_per_sm() const {
-    const bool lean =
+    const bool few_registers =
         aligned && chunks_per_lane() <= usual_chunks && size_of(weight) <= size_of(input);
-    return lean && lanes == 512 ? 2 : 1;
+    return few_registers && lanes == 512 ? 2 : 1;
   }
   constexpr int chunk() const { return input == DType::float32 ? 4 : 8; }
   constexpr int chunks_per_lane() const { return ceil_div(size, chunk() * lanes); }

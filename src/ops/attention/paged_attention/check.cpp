@@ -56,7 +56,7 @@ void check_numbers(const Args& a, const TokenShape& s, Checker& checker, Params&
   p.soft_cap = require_positive("soft_cap", a.soft_cap.value_or(1));
   const i64 window = a.sliding_window.value_or(max_length);
   if (window < 1) fail<ValueError>("sliding_window is ", window, "; expected at least 1, or none");
-  p.window = static_cast<int>(lesser<i64>(window, max_length));
+  p.sliding_window = static_cast<int>(lesser<i64>(window, max_length));
 }
 
 int expected_query_len(const Args& a, const TokenShape& s) {

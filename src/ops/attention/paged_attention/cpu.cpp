@@ -18,7 +18,7 @@ void write_output(const Config& c, const Params& p, const Place& place, int chan
   cpu::narrow(c.output, partial.output().values, Channels::count,
               p.out.at(sequence, token, head, channel), size_of(c.output));
   if (channel == 0 && p.lse.data != nullptr) {
-    *reinterpret_cast<float*>(p.lse.at(sequence, token, head)) = partial.weight.log_sum_exp();
+    *reinterpret_cast<float*>(p.lse.at(sequence, token, head)) = partial.stats.log_sum_exp();
   }
 }
 
@@ -38,15 +38,15 @@ class Worker {
     Rows ahead = request(piece, piece.slices.first);
     for (int slice = piece.slices.first; slice < piece.slices.end; ++slice) {
       slice_.stored = std::exchange(ahead, request(piece, slice + 1));
-      mask(piece, slice * c_.slice);
+      set_visible(piece, slice * c_.slice);
       attend_slice_(slice_);
     }
-    finish(piece.label, block);
+    finish(piece.header, block);
   }
 
  private:
   void start(const Piece& piece) {
-    const Tile& tile = piece.label.tile;
+    const QueryTile& tile = piece.header.tile;
     const float scale = scales_of(p_, tile.sequence, tile.first_head).logit * log2_e;
     slice_.rows = tile.rows;
     for (int row = 0; row < tile.rows; ++row) {
@@ -55,10 +55,10 @@ class Worker {
       cpu::widen(c_.query, p_.q.at(sequence, token, head), size_of(c_.query), c_.head_dim, q);
       std::transform(q, q + c_.head_dim, q, [&](float value) { return value * scale; });
       std::fill_n(slice_.outputs[row], c_.head_dim, 0.0F);
-      slice_.weights[row] = {no_level, 0};
+      slice_.stats[row] = {empty_shift, 0};
       const int draft = token - tile.first_token;
-      sights_[row] =
-          sight_of(c_, p_, piece.sequence, draft, read_mask(c_, p_, piece.sequence, draft));
+      masks_[row] = row_mask_of(c_, p_, piece.sequence, draft,
+                                read_draft_mask(c_, p_, piece.sequence, draft));
     }
   }
 
@@ -66,11 +66,11 @@ class Worker {
   // guess.
   Rows request(const Piece& piece, int slice) const {
     const Cache& cache = p_.cache;
-    const Tile& tile = piece.label.tile;
+    const QueryTile& tile = piece.header.tile;
     Rows rows{};
     for (int i = 0; slice < piece.slices.end && i < CpuSlice::keys; ++i) {
       const int key = slice * CpuSlice::keys + i;
-      if (!piece.sight.any.cover(key, 1)) continue;
+      if (!piece.mask.any.cover(key, 1)) continue;
       const int page =
           live_page(cache, p_.batch.page_table(tile.sequence, cache.page_size.quotient(key)));
       if (page == no_page) continue;
@@ -84,33 +84,33 @@ class Worker {
     return rows;
   }
 
-  void mask(const Piece& piece, int first_key) {
-    const Tile& tile = piece.label.tile;
-    const bool whole = piece.sight.all.cover(first_key, c_.slice);
+  void set_visible(const Piece& piece, int first_key) {
+    const QueryTile& tile = piece.header.tile;
+    const bool whole = piece.mask.all.cover(first_key, c_.slice);
     for (int row = 0; row < tile.rows; ++row) {
       slice_.visible[row] = whole ? ~0U : 0;
       for (int i = 0; !whole && i < c_.slice; ++i) {
-        if (sights_[row].sees(c_, first_key + i)) slice_.visible[row] |= 1U << i;
+        if (masks_[row].sees(c_, first_key + i)) slice_.visible[row] |= 1U << i;
       }
     }
   }
 
-  void finish(const Label& label, int block) const {
-    const float scale = scales_of(p_, label.tile.sequence, label.tile.first_head).output;
-    if (label.parts > 1) p_.labels[label_of(block, label.part)] = label;
-    for (int row = 0; row < label.tile.rows; ++row) {
-      const Place place = place_of(c_, label.tile, 0, row);
-      const PartRow part = part_row(c_, p_, slot_of(block, label.part), 0, row);
+  void finish(const PartHeader& header, int block) const {
+    const float scale = scales_of(p_, header.tile.sequence, header.tile.first_head).output;
+    if (header.parts > 1) p_.headers[header_of(block, header.part)] = header;
+    for (int row = 0; row < header.tile.rows; ++row) {
+      const Place place = place_of(c_, header.tile, 0, row);
+      const PartRow part = part_row(c_, p_, slot_of(block, header.part), 0, row);
       float sink = -infinity();
-      if (c_.sinks != DType::none && label.part == 0) {
+      if (c_.sinks != DType::none && header.part == 0) {
         cpu::widen(c_.sinks, p_.sinks.at(place.head), 0, 1, &sink);
       }
-      const Weight total = sum_of({slice_.weights[row], Weight::of_sink(sink)});
-      const float factor = total.factor_for(slice_.weights[row]) * scale;
-      if (label.parts > 1) *part.weight = total;
+      const SoftmaxStats total = sum_of({slice_.stats[row], SoftmaxStats::of_sink(sink)});
+      const float factor = total.factor_for(slice_.stats[row]) * scale;
+      if (header.parts > 1) *part.stats = total;
       for (int channel = 0; channel < c_.head_dim; channel += Channels::count) {
         const Channels channels = Channels::at(&slice_.outputs[row][channel]).times(factor);
-        if (label.parts == 1) {
+        if (header.parts == 1) {
           write_output(c_, p_, place, channel, {total, channels});
         } else {
           std::copy_n(channels.values, Channels::count, part.values + channel);
@@ -122,22 +122,22 @@ class Worker {
   const Config& c_;
   const Params& p_;
   void (*attend_slice_)(CpuSlice&);
-  std::array<Sight, CpuSlice::max_rows> sights_{};
+  std::array<RowMask, CpuSlice::max_rows> masks_{};
   CpuSlice slice_;
 };
 
-// Finishes the rows that fall to one label.
+// Finishes the rows that fall to one header.
 void merge(const Config& c, const Params& p, int index) {
-  const Label& label = p.labels[index];
-  if (label.parts == 0) return;
-  for (int row = label.part; row < label.tile.rows; row += label.parts) {
+  const PartHeader& header = p.headers[index];
+  if (header.parts == 0) return;
+  for (int row = header.part; row < header.tile.rows; row += header.parts) {
     for (int channel = 0; channel < c.head_dim; channel += Channels::count) {
       Partial sum;
-      for (int part = 0; part < label.parts; ++part) {
-        const PartRow from = part_row(c, p, slot_of(index / 2 - label.part + part, part), 0, row);
-        sum = sum_of({sum, Partial{*from.weight, Channels::at(from.values + channel)}});
+      for (int part = 0; part < header.parts; ++part) {
+        const PartRow from = part_row(c, p, slot_of(index / 2 - header.part + part, part), 0, row);
+        sum = sum_of({sum, Partial{*from.stats, Channels::at(from.values + channel)}});
       }
-      write_output(c, p, place_of(c, label.tile, 0, row), channel, sum);
+      write_output(c, p, place_of(c, header.tile, 0, row), channel, sum);
     }
   }
 }
@@ -147,16 +147,17 @@ void merge(const Config& c, const Params& p, int index) {
 void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
   const Config& c = plan.config;
   const Params p = plan.complete(problem);
-  Tally all;
-  for (int i = 0; i < p.batch.packing.sequences; ++i) all.add(load_of(c, p, sequence_of(c, p, i)));
+  CostTotals all;
+  for (int i = 0; i < p.batch.packing.sequences; ++i)
+    all.add(sequence_cost(c, p, sequence_of(c, p, i)));
   const i64 share = share_of(p, all);
   const i64 blocks = ceil_div(all.total, share);
 
-  std::fill_n(p.labels, 2 * blocks, Label{});
+  std::fill_n(p.headers, 2 * blocks, PartHeader{});
   parallel_for(blocks, 1, [&](i64 begin, i64 end) {
     const FlushDenormals flush;
     Worker worker(plan, p);
-    const auto cost_of = [&](int i) { return load_of(c, p, sequence_of(c, p, i)).total; };
+    const auto cost_of = [&](int i) { return sequence_cost(c, p, sequence_of(c, p, i)).total; };
     int sequence = 0;
     i64 before = 0;
     for (int block = static_cast<int>(begin); block < end; ++block) {

@@ -21,7 +21,7 @@ struct CpuSlice {
   } stored;
   /// Bit i is set if the row sees key i.
   u32 visible[max_rows];
-  Weight weights[max_rows];
+  SoftmaxStats stats[max_rows];
   /// Scaled, so that a product with a key is a logit.
   alignas(64) float q[max_rows][max_head_dim];
   alignas(64) float outputs[max_rows][max_head_dim];

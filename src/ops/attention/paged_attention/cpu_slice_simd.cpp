@@ -50,11 +50,11 @@ PLAIT_INLINE void score(const CpuSlice& slice, int first_row, const Widened& k,
   }
 }
 
-// Turns a row's logits into weights. Returns what its earlier outputs shrink by.
+// Turns a row's logits into weights. Returns what its earlier outputs are rescaled by.
 PLAIT_INLINE float weigh(CpuSlice& slice, int row, float (&logits)[keys]) {
   Floats halves[2];
-  Weight& weight = slice.weights[row];
-  float level = weight.level;
+  SoftmaxStats& stats = slice.stats[row];
+  float shift = stats.shift;
   for (int h = 0; h < 2; ++h) {
     auto logit = cpu::load<Floats>(&logits[8L * h]);
     if (slice.soft_cap != 0) {
@@ -64,20 +64,20 @@ PLAIT_INLINE float weigh(CpuSlice& slice, int row, float (&logits)[keys]) {
     }
     const Words seen = Words{1, 2, 4, 8, 16, 32, 64, 128} & (slice.visible[row] >> 8 * h);
     halves[h] = seen != 0 ? logit : cpu::splat(-infinity());
-    for (int i = 0; i < 8; ++i) level = halves[h][i] > level ? halves[h][i] : level;
+    for (int i = 0; i < 8; ++i) shift = halves[h][i] > shift ? halves[h][i] : shift;
   }
-  const float shrink = level == weight.level ? 1 : __builtin_exp2f(weight.level - level);
-  for (Floats& half : halves) half = cpu::powers_of_2(half - level);
+  const float rescale = shift == stats.shift ? 1 : __builtin_exp2f(stats.shift - shift);
+  for (Floats& half : halves) half = cpu::powers_of_2(half - shift);
   cpu::store(logits, halves);
-  weight = {level, weight.sum * shrink + cpu::sum(halves[0] + halves[1])};
-  return shrink;
+  stats = {shift, stats.sum * rescale + cpu::sum(halves[0] + halves[1])};
+  return rescale;
 }
 
 // A slice is summed apart and then added, so that many small weights are not lost beside a large
 // one.
 template <int rows, int vectors>
 PLAIT_INLINE void accumulate(CpuSlice& slice, int first_row, int channel, const Widened& v,
-                             const float (&weights)[rows][keys], const float (&shrinks)[rows]) {
+                             const float (&weights)[rows][keys], const float (&rescales)[rows]) {
   Floats sums[rows * vectors] = {};
   for (int key = 0; key < keys; ++key) {
 #pragma GCC unroll 8
@@ -89,23 +89,23 @@ PLAIT_INLINE void accumulate(CpuSlice& slice, int first_row, int channel, const 
 #pragma GCC unroll 8
   for (int n = 0; n < rows * vectors; ++n) {
     float* output = &slice.outputs[first_row + n / vectors][channel + n % vectors * 8];
-    cpu::store(output, cpu::load<Floats>(output) * shrinks[n / vectors] + sums[n]);
+    cpu::store(output, cpu::load<Floats>(output) * rescales[n / vectors] + sums[n]);
   }
 }
 
 template <int rows>
 PLAIT_INLINE void attend(CpuSlice& slice, int first_row, const Widened& k, const Widened& v) {
   float weights[rows][keys];
-  float shrinks[rows];
+  float rescales[rows];
   score(slice, first_row, k, weights);
-  for (int r = 0; r < rows; ++r) shrinks[r] = weigh(slice, first_row + r, weights[r]);
+  for (int r = 0; r < rows; ++r) rescales[r] = weigh(slice, first_row + r, weights[r]);
   constexpr int vectors = 8 / rows;
   int channel = 0;
   for (; channel + 8 * vectors <= slice.head_dim; channel += 8 * vectors) {
-    accumulate<rows, vectors>(slice, first_row, channel, v, weights, shrinks);
+    accumulate<rows, vectors>(slice, first_row, channel, v, weights, rescales);
   }
   for (; channel < slice.head_dim; channel += 8) {
-    accumulate<rows, 1>(slice, first_row, channel, v, weights, shrinks);
+    accumulate<rows, 1>(slice, first_row, channel, v, weights, rescales);
   }
 }
 

@@ -1,9 +1,11 @@
-// Adds up the parts of each tile that was split, in a fixed order, and writes its rows.
+// out = sum of f(i) * O(i) / sum of f(i) * sum(i),  f(i) = 2^(shift(i) - the largest shift)
+//
+// over the parts i of each tile that was split by keys (partial.h), in a fixed order.
 //
 // Bound by latency, and so by the instructions between the first kernel's end and this one's. Each
 // of a tile's n parts has a block, which finishes one n-th of the outputs from all the parts, so
 // the work stays spread however few the tiles. A lane requests four channels of a batch of parts at
-// once; more parts take more layers of a warp's lanes.
+// once; with more parts, several lanes share those channels.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -12,12 +14,12 @@
 
 namespace plait::attention {
 
-/// A block's label is usually written well before the first kernel ends. So the block reads it
+/// A block's header is usually written well before the first kernel ends. So the block reads it
 /// early, as a guess, and works its addresses out while it waits; it writes nothing until the guess
 /// is confirmed.
-class GuessedLabel {
+class GuessedHeader {
  public:
-  PLAIT_INLINE GuessedLabel(const Params& p, int tile_rows) : address_(p.labels + grid_across()) {
+  PLAIT_INLINE GuessedHeader(const Params& p, int tile_rows) : address_(p.headers + grid_across()) {
     request();
     guess_ = read_;
     // Whatever the workspace held, the guess must not lead outside it.
@@ -25,12 +27,12 @@ class GuessedLabel {
     const auto part = static_cast<u32>(guess_.part);
     const auto parts = static_cast<u32>(guess_.parts);
     const bool possible = parts > 1 && part < parts && part <= block &&
-                          parts - part <= p.sharing.blocks - block &&
+                          parts - part <= p.partition.blocks - block &&
                           static_cast<u32>(guess_.tile.rows) <= static_cast<u32>(tile_rows);
     if (!possible) guess_.parts = 0;
   }
 
-  PLAIT_INLINE const Label& label() const { return guess_; }
+  PLAIT_INLINE const PartHeader& header() const { return guess_; }
 
   /// Before the parts are read.
   PLAIT_INLINE void wait() {
@@ -40,8 +42,8 @@ class GuessedLabel {
 
   /// If not, the guess is now right.
   PLAIT_INLINE bool confirmed() {
-    const Tile& a = guess_.tile;
-    const Tile& b = read_.tile;
+    const QueryTile& a = guess_.tile;
+    const QueryTile& b = read_.tile;
     const bool same = a.sequence == b.sequence && a.first_token == b.first_token &&
                       a.first_head == b.first_head && a.first_row == b.first_row &&
                       a.rows == b.rows && guess_.part == read_.part;
@@ -53,7 +55,7 @@ class GuessedLabel {
  private:
   // From L2, or the second reading would find the first in L1.
   PLAIT_INLINE void request() {
-    Tile& tile = read_.tile;
+    QueryTile& tile = read_.tile;
     [[maybe_unused]] int padding = 0;
     asm volatile(
         "ld.volatile.global.v4.b32 {%0, %1, %2, %3}, [%8]; ld.volatile.global.v4.b32 {%4, %5, %6, "
@@ -64,12 +66,12 @@ class GuessedLabel {
         : "memory");
   }
 
-  const Label* address_;
-  Label guess_{}, read_{};
+  const PartHeader* address_;
+  PartHeader guess_{}, read_{};
 };
 
 /// Nothing, unless `live`. A branch would make each load wait for the one before.
-template <int weight_offset, i64 values_offset>
+template <int stats_offset, i64 values_offset>
 PLAIT_INLINE Partial load_partial(const PartRow& row, bool live) {
   Partial loaded;
   float* to = loaded.channels.values;
@@ -77,30 +79,29 @@ PLAIT_INLINE Partial load_partial(const PartRow& row, bool live) {
       "{.reg .pred live; setp.ne.b32 live, %8, 0;"
       " @live ld.global.v2.f32 {%0, %1}, [%6 + %9]; @live ld.global.v4.f32 {%2, %3, %4, %5}, [%7 + "
       "%10];}"
-      : "+f"(loaded.weight.level), "+f"(loaded.weight.sum), "+f"(to[0]), "+f"(to[1]), "+f"(to[2]),
+      : "+f"(loaded.stats.shift), "+f"(loaded.stats.sum), "+f"(to[0]), "+f"(to[1]), "+f"(to[2]),
         "+f"(to[3])
-      : "l"(row.weight), "l"(row.values), "r"(live ? 1 : 0), "n"(weight_offset),
-        "n"(values_offset));
+      : "l"(row.stats), "l"(row.values), "r"(live ? 1 : 0), "n"(stats_offset), "n"(values_offset));
   return loaded;
 }
 
-/// Of a warp's lanes, `layers` share each item's parts, and each requests `batch` of them for each
-/// of `columns` items at a time.
-template <Config c, int layers, int batch, int columns = 1>
+/// Of a warp's lanes, `part_lanes` share each item's parts, and each requests `batch` of them for
+/// each of `columns` items at a time.
+template <Config c, int part_lanes, int batch, int columns = 1>
 class Merger {
  public:
-  /// Returns false, having written nothing, if the label was guessed wrong.
-  static PLAIT_INLINE bool merge(const Params& p, GuessedLabel& guess) {
-    const Label label = guess.label();
-    const u32 items = label.tile.rows * c.heads * across;
-    const u32 step = c.warps * label.parts * width;
-    u32 first = (warp_id() * label.parts + label.part) * width;
+  /// Returns false, having written nothing, if the header was guessed wrong.
+  static PLAIT_INLINE bool merge(const Params& p, GuessedHeader& guess) {
+    const PartHeader header = guess.header();
+    const u32 items = header.tile.rows * c.heads * across;
+    const u32 step = c.warps * header.parts * width;
+    u32 first = (warp_id() * header.parts + header.part) * width;
 #pragma unroll 1
     do {
       Item mine[columns];
 #pragma unroll
       for (int i = 0; i < columns; ++i)
-        mine[i] = item_at(p, label, first + i * step + lane_id() % width, items);
+        mine[i] = item_at(p, header, first + i * step + lane_id() % width, items);
       guess.wait();
       if (first >= items) return guess.confirmed();
       Partial partials[columns][batch];
@@ -115,7 +116,7 @@ class Merger {
   }
 
  private:
-  static constexpr int width = warp_size / layers;
+  static constexpr int width = warp_size / part_lanes;
   static constexpr u32 across = c.head_dim / Channels::count;
 
   // Four channels of a row.
@@ -125,25 +126,28 @@ class Merger {
     Destination to;
   };
 
-  static PLAIT_INLINE Item item_at(const Params& p, const Label& label, u32 index, u32 items) {
-    const int layer = lane_id() / width;
+  static PLAIT_INLINE Item item_at(const Params& p, const PartHeader& header, u32 index,
+                                   u32 items) {
+    const int part_lane = lane_id() / width;
     const int channel = static_cast<int>(index % across * Channels::count);
     const int head = static_cast<int>(index / across % c.heads);
     const int row = static_cast<int>(index / across / c.heads);
-    const int slot = slot_of(static_cast<int>(grid_across() / 2), label.part) - label.part + layer;
+    const int slot =
+        slot_of(static_cast<int>(grid_across() / 2), header.part) - header.part + part_lane;
     const PartRow from = part_row(c, p, slot, head, row);
-    const Destination to = destination_of<c>(p, place_of(c, label.tile, head, row), channel);
-    const bool writes = index < items && layer == 0;
-    return {{here(from.values + channel), here(from.weight)},
-            here(index < items ? label.parts - layer : 0),
-            {here(writes ? to.out : nullptr), here(to.lse)}};
+    const Destination to = destination_of<c>(p, place_of(c, header.tile, head, row), channel);
+    const bool writes = index < items && part_lane == 0;
+    return {{pin_register(from.values + channel), pin_register(from.stats)},
+            pin_register(index < items ? header.parts - part_lane : 0),
+            {pin_register(writes ? to.out : nullptr), pin_register(to.lse)}};
   }
 
   template <int i = 0>
   static PLAIT_INLINE void request(const PartRow& from, int parts, Partial (&partials)[batch]) {
     if constexpr (i < batch) {
-      partials[i] = load_partial<sizeof(Weight) * i * layers, c.part_bytes() * i * layers>(
-          from, i * layers < parts);
+      partials[i] =
+          load_partial<sizeof(SoftmaxStats) * i * part_lanes, c.part_bytes() * i * part_lanes>(
+              from, i * part_lanes < parts);
       request<i + 1>(from, parts, partials);
     }
   }
@@ -151,36 +155,36 @@ class Merger {
   static PLAIT_INLINE void finish(const Params& p, Item item, Partial (&partials)[batch]) {
     Partial sum = sum_of(partials);
 #pragma unroll 1
-    while (layers == 16 && (item.parts -= layers * batch) > 0) {
-      item.from = {item.from.values + c.part_bytes() / 4 * layers * batch,
-                   item.from.weight + i64{layers} * batch};
+    while (part_lanes == 16 && (item.parts -= part_lanes * batch) > 0) {
+      item.from = {item.from.values + c.part_bytes() / 4 * part_lanes * batch,
+                   item.from.stats + i64{part_lanes} * batch};
       request(item.from, item.parts, partials);
       sum = sum_of({sum, sum_of(partials)});
     }
-    if constexpr (layers > 1) {
-      Weight total{team_max<layers, width>(sum.weight.level), 0};
-      const float factor = total.factor_for(sum.weight);
-      total.sum = team_sum<layers, width>(sum.weight.sum * factor);
+    if constexpr (part_lanes > 1) {
+      SoftmaxStats total{team_max<part_lanes, width>(sum.stats.shift), 0};
+      const float factor = total.factor_for(sum.stats);
+      total.sum = team_sum<part_lanes, width>(sum.stats.sum * factor);
 #pragma unroll
-      for (float& value : sum.channels.values) value = team_sum<layers, width>(value * factor);
-      sum.weight = total;
+      for (float& value : sum.channels.values) value = team_sum<part_lanes, width>(value * factor);
+      sum.stats = total;
     }
     if (item.to.out != nullptr) write_output<c>(p, item.to, sum);
   }
 };
 
 template <Config c>
-PLAIT_INLINE bool merge_as_guessed(const Params& p, GuessedLabel& guess) {
+PLAIT_INLINE bool merge_as_guessed(const Params& p, GuessedHeader& guess) {
   constexpr int half_a_tile = c.block_rows() * c.head_dim / Channels::count / 2;
   constexpr int columns = ceil_div(half_a_tile, c.threads());
-  const int parts = guess.label().parts;
+  const int parts = guess.header().parts;
   if (parts == 0) {
     guess.wait();
     return guess.confirmed();
   }
   if (parts <= 2) return Merger<c, 1, 2, lesser(columns, 3)>::merge(p, guess);
   if (parts <= 5) return Merger<c, 1, 5, (columns > 2 ? 2 : 1)>::merge(p, guess);
-  // Batches of nine let 16 layers take a part from each of an H100's 132 multiprocessors at once.
+  // Batches of nine let 16 lanes take a part from each of an H100's 132 multiprocessors at once.
   if (parts <= 10) return Merger<c, 2, 5>::merge(p, guess);
   if (parts <= 36) return Merger<c, 4, 9>::merge(p, guess);
   if (parts <= 72) return Merger<c, 8, 9>::merge(p, guess);
@@ -190,7 +194,7 @@ PLAIT_INLINE bool merge_as_guessed(const Params& p, GuessedLabel& guess) {
 template <Config c>
 PLAIT_INLINE void merge(const Params& p) {
   release_next_kernel();
-  GuessedLabel guess(p, c.tile_rows());
+  GuessedHeader guess(p, c.tile_rows());
 #pragma unroll 1
   while (!merge_as_guessed<c>(p, guess)) {
   }

@@ -30,8 +30,8 @@ struct Problem {
 
 struct Schedule : Launch {
   Config config{};
-  Sharing sharing{};
-  Scouting scouting{};
+  Partition partition{};
+  Prefetching prefetching{};
   Launch merge{};
 
   std::vector<Kernel> kernels() const { return {kernel, merge.kernel}; }

@@ -27,7 +27,7 @@ PLAIT_INLINE Destination destination_of(const Params& p, const Place& place, i64
 template <Config c>
 PLAIT_INLINE void write_output(const Params& p, const Destination& to, const Partial& partial) {
   store_channels<c.output>(to.out, partial.output(), p.aligned);
-  if (to.lse != nullptr) store_float<DType::float32>(to.lse, partial.weight.log_sum_exp());
+  if (to.lse != nullptr) store_float<DType::float32>(to.lse, partial.stats.log_sum_exp());
 }
 
 }  // namespace plait::attention

@@ -9,7 +9,7 @@ namespace plait::attention {
 /// The most query tokens that a draft mask describes.
 inline constexpr int max_drafts = 32;
 
-/// Pages are cut into granules of this many keys, the depth of one tensor-core product.
+/// A granule is this many keys of one page: a TMA box, and the depth of one tensor-core product.
 inline constexpr int granule = 16;
 
 /// A row is one query head of one token. A block works on a tile: up to `tile_rows()` rows of each
@@ -30,30 +30,31 @@ struct Config {
   int rows;       ///< To a warp: 8, 16 or 32.
   int row_warps;  ///< The most warps that a head's rows are spread over.
   bool one_tile;  ///< No sequence has more rows than a tile.
-  int warps;      ///< That attend. Those that a tile's rows leave over take turns at its slices.
-  int feeders;    ///< Warps that copy.
+  int warps;      ///< Consumers. Those that a tile's rows leave over take turns at its slices.
+  int producers;  ///< Warps that copy.
   int slice;      ///< Keys: 16 or 32, and 64 on wgmma.
   int stages;     ///< Slices in the ring.
   int in_flight;  ///< Slices that may be on their way at once.
   int columns;    ///< Channels of the output that go through shared memory at once.
-  bool shared_queries;  ///< They stay in shared memory, since the outputs fill the registers.
-  bool bulk;            ///< Whole slices move by tensor map.
-  bool paired;  ///< Two heads share a line of the ring, as the copy engine is slow on short lines.
-  bool warpgroups;  ///< Products are on wgmma.
+  bool shared_queries;      ///< They stay in shared memory, since the outputs fill the registers.
+  bool bulk;                ///< Whole slices move by tensor map.
+  bool two_heads_per_line;  ///< In the ring, as TMA is slow on short lines.
+  bool warpgroups;          ///< Products are on wgmma.
   bool native_fp8;
   bool merging;  ///< The second kernel.
 
   PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
-               alignment, heads, rows, row_warps, one_tile, warps, feeders, slice, stages,
-               in_flight, columns, shared_queries, bulk, paired, warpgroups, native_fp8, merging)
+               alignment, heads, rows, row_warps, one_tile, warps, producers, slice, stages,
+               in_flight, columns, shared_queries, bulk, two_heads_per_line, warpgroups, native_fp8,
+               merging)
 
   /// Bytes to an element.
   constexpr int cache_size() const { return size_of(cache) == 1 ? 1 : 2; }
   constexpr int wideners() const { return warpgroups && cache_size() == 1 ? 4 : 0; }
   constexpr int wide_stages() const { return wideners() > 0 ? 3 : 0; }
   /// Only two stages of such long rows fit, so their keys and their values come and go apart.
-  constexpr bool staggered() const { return warpgroups && head_dim > 128; }
-  constexpr int all_warps() const { return warps + feeders + wideners(); }
+  constexpr bool separate_kv() const { return warpgroups && head_dim > 128; }
+  constexpr int all_warps() const { return warps + producers + wideners(); }
   constexpr int threads() const { return 32 * all_warps(); }
   constexpr int blocks_per_sm() const { return merging ? 768 / threads() : 1; }
   constexpr int tile_rows() const { return rows * row_warps; }
@@ -68,7 +69,7 @@ struct Config {
   /// In the ring a slice lies as [granule, head, line of the row, key, line_bytes()], swizzled; or
   /// for wgmma, which needs all its keys in line, as [line, key, line_bytes()].
   constexpr int line_bytes() const { return round_up(row_bytes(), 64) % 128 == 0 ? 128 : 64; }
-  constexpr int line_heads() const { return paired ? 2 : 1; }
+  constexpr int line_heads() const { return two_heads_per_line ? 2 : 1; }
   constexpr int lines() const { return ceil_div(row_bytes(), line_bytes()); }
   /// Keys are read in whole lines.
   constexpr int key_dim() const { return lines() * line_bytes() / cache_size(); }
@@ -80,18 +81,19 @@ struct Config {
   constexpr int box_lines() const { return warpgroups ? 1 : lines(); }
   constexpr int stage_bytes() const { return 2 * slice / granule * granule_bytes(); }
 
-  /// A feeder has a lane for each key, so a crew of two shares a long slice.
-  constexpr int crew() const { return ceil_div(slice, 32); }
-  constexpr int crews() const { return feeders / crew(); }
+  /// A producer has a lane for each key, so a group of two shares a long slice.
+  constexpr int slice_producers() const { return ceil_div(slice, 32); }
+  constexpr int producer_groups() const { return producers / slice_producers(); }
   constexpr int least_team() const { return warpgroups ? 4 : heads; }
 
   /// Whether a lane's outputs come as the even channels of 16, and then the odd.
   constexpr bool interleaves() const { return cache_size() == 1 && !warpgroups; }
   constexpr int exchange_rows() const { return lesser(rows, 16); }
   /// Padded, so that the rows that a warp writes together fall in different banks.
-  constexpr int desk_width() const { return columns + (interleaves() ? 16 : 8); }
+  constexpr int warp_output_stride() const { return columns + (interleaves() ? 16 : 8); }
   constexpr int exchange_bytes() const {
-    return greater(block_rows() * key_dim() * 2, warps * exchange_rows() * desk_width() * 4);
+    return greater(block_rows() * key_dim() * 2,
+                   warps * exchange_rows() * warp_output_stride() * 4);
   }
 
   /// An upper bound that the kernel asserts of its struct.
@@ -105,29 +107,29 @@ struct Config {
 };
 
 /// Some rows of some heads of one sequence.
-struct Tile {
+struct QueryTile {
   int sequence, first_token, first_head, first_row, rows;
 };
 
 /// Says what a slot of the workspace holds: part `part` of a tile's keys, or nothing if `parts` is
 /// 0.
-struct alignas(16) Label {
-  Tile tile;
+struct alignas(16) PartHeader {
+  QueryTile tile;
   int part, parts;
 };
 
 /// The terms of the schedule. A slice costs 4, or more where its rows outlast its bytes.
-struct Sharing {
+struct Partition {
   int blocks;
   int head_tiles;   ///< Across a sequence's KV heads.
   int gap;          ///< The cost of changing tiles.
-  int least_share;  ///< So that little work is not shattered.
+  int least_share;  ///< So that little work is not split finely.
   int whole_cost;   ///< A tile of no more than this is never split.
   float tolerated;  ///< The most shares that a block may get, if that spares all splits.
   double per_block;
 };
 
-struct Scouting {
+struct Prefetching {
   int granules;  ///< For each block.
   Divisor head_tiles, sequences;
 };
@@ -135,10 +137,10 @@ struct Scouting {
 struct Params {
   TensorMap k_map, v_map;
   Batch batch;
-  int window;
+  int sliding_window;
   bool aligned;  ///< The rows of q and out, to eight elements.
-  Sharing sharing;
-  Scouting scouting;
+  Partition partition;
+  Prefetching prefetching;
   Cache cache;
   View<4> q, out;  ///< [sequence, token, head, channel]
   View<3> lse;
@@ -146,9 +148,9 @@ struct Params {
   View<1> sinks;
   Factor q_scale, k_scale, v_scale, out_scale;
   float softmax_scale, soft_cap;
-  Label* labels;  ///< Two for each block, like the slots for parts.
-  char* parts;    ///< [slot, row, channel]
-  char* weights;  ///< [row, slot], since the merge reads all of a row's at once
+  PartHeader* headers;  ///< Two for each block, like the slots for parts.
+  char* parts;          ///< [slot, row, channel]
+  char* stats;          ///< [row, slot], since the merge reads all of a row's at once
 };
 
 PLAIT_INLINE Sequence sequence_of(const Config& c, const Params& p, int index) {

@@ -7,27 +7,28 @@
 
 namespace plait::attention {
 
-/// The level of a row that has seen no key. It is finite, so that differences of levels are too.
-inline constexpr float no_level = -1e30F;
+/// The shift of a row that has seen no key. It is finite, so that differences of shifts are too.
+inline constexpr float empty_shift = -1e30F;
 
-/// Logits are kept in base 2. `sum` is that of 2^(logit - level).
-struct alignas(8) Weight {
-  float level, sum;
+/// FlashAttention's m and l, in base 2: `sum` is that of 2^(logit - shift). The shift need only be
+/// near the row's largest logit.
+struct alignas(8) SoftmaxStats {
+  float shift, sum;
 
   /// A sink is a key whose value is zero. Minus infinity stands for none.
-  static PLAIT_INLINE Weight of_sink(float logit) {
-    return {greater(logit * log2_e, no_level), logit * log2_e <= no_level ? 0.0F : 1.0F};
+  static PLAIT_INLINE SoftmaxStats of_sink(float logit) {
+    return {greater(logit * log2_e, empty_shift), logit * log2_e <= empty_shift ? 0.0F : 1.0F};
   }
 
-  /// What brings sums at another's level to this one.
-  PLAIT_INLINE float factor_for(const Weight& other) const {
-    return power_of_2(other.level - level);
+  /// What brings sums at another's shift to this one.
+  PLAIT_INLINE float factor_for(const SoftmaxStats& other) const {
+    return power_of_2(other.shift - shift);
   }
 
   /// Zero for a row that saw nothing.
   PLAIT_INLINE float reciprocal() const { return sum == 0 ? 0 : quotient(1, sum); }
 
-  PLAIT_INLINE float log_sum_exp() const { return (level + log_2(sum)) * (1 / log2_e); }
+  PLAIT_INLINE float log_sum_exp() const { return (shift + log_2(sum)) * (1 / log2_e); }
 };
 
 struct alignas(16) Channels {
@@ -48,29 +49,29 @@ struct alignas(16) Channels {
   }
 };
 
-/// With some channels of the sum of 2^(logit - level) * v.
+/// With some channels of the sum of 2^(logit - shift) * v.
 struct Partial {
-  Weight weight{no_level, 0};
+  SoftmaxStats stats{empty_shift, 0};
   Channels channels{};
 
-  PLAIT_INLINE Channels output() const { return channels.times(weight.reciprocal()); }
+  PLAIT_INLINE Channels output() const { return channels.times(stats.reciprocal()); }
 };
 
 template <int count>
-PLAIT_INLINE Weight sum_of(const Weight (&weights)[count]) {
-  Weight total{no_level, 0};
-  for (const Weight& weight : weights) total.level = fmaxf(total.level, weight.level);
-  for (const Weight& weight : weights) total.sum += weight.sum * total.factor_for(weight);
+PLAIT_INLINE SoftmaxStats sum_of(const SoftmaxStats (&stats)[count]) {
+  SoftmaxStats total{empty_shift, 0};
+  for (const SoftmaxStats& part : stats) total.shift = fmaxf(total.shift, part.shift);
+  for (const SoftmaxStats& part : stats) total.sum += part.sum * total.factor_for(part);
   return total;
 }
 
 template <int count>
 PLAIT_INLINE Partial sum_of(const Partial (&partials)[count]) {
-  Weight weights[count];
-  for (int i = 0; i < count; ++i) weights[i] = partials[i].weight;
-  Partial total{sum_of(weights)};
-  for (const auto& [weight, channels] : partials)
-    total.channels.add(channels, total.weight.factor_for(weight));
+  SoftmaxStats stats[count];
+  for (int i = 0; i < count; ++i) stats[i] = partials[i].stats;
+  Partial total{sum_of(stats)};
+  for (const auto& [stats, channels] : partials)
+    total.channels.add(channels, total.stats.factor_for(stats));
   return total;
 }
 
@@ -79,7 +80,7 @@ struct Place {
   int sequence, token, head;
 };
 
-PLAIT_INLINE Place place_of(const Config& c, const Tile& tile, int head, int row) {
+PLAIT_INLINE Place place_of(const Config& c, const QueryTile& tile, int head, int row) {
   const auto in_sequence = static_cast<u32>(tile.first_row + row);
   return {tile.sequence, tile.first_token + static_cast<int>(in_sequence / c.group),
           (tile.first_head + head) * c.group + static_cast<int>(in_sequence % c.group)};
@@ -88,13 +89,13 @@ PLAIT_INLINE Place place_of(const Config& c, const Tile& tile, int head, int row
 /// A row of a part in the workspace.
 struct PartRow {
   float* values;
-  Weight* weight;
+  SoftmaxStats* stats;
 };
 
 PLAIT_INLINE PartRow part_row(const Config& c, const Params& p, int slot, int head, int row) {
   const i64 index = head * c.tile_rows() + row;
   return {reinterpret_cast<float*>(p.parts + slot * c.part_bytes()) + index * c.head_dim,
-          reinterpret_cast<Weight*>(p.weights) + (index * 2 * p.sharing.blocks + slot)};
+          reinterpret_cast<SoftmaxStats*>(p.stats) + (index * 2 * p.partition.blocks + slot)};
 }
 
 struct Scales {

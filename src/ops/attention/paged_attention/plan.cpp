@@ -1,5 +1,4 @@
-// The figures behind each choice are in docs/performance.md. They are from an H100; other
-// architectures inherit them.
+// Thresholds are from sweeps on an H100 (benchmarks/sweep.py); other architectures inherit them.
 #include <limits>
 
 #include "ops/attention/paged_attention/cpu_slice.h"
@@ -23,7 +22,7 @@ Algorithm choose_algorithm(const Problem& problem, const Target& target) {
   refuse_algorithm(name_of(problem.algorithm), target, "it needs sm_90", {"portable"});
 }
 
-// Why the copy engine cannot move the cache, or null if it can.
+// Why TMA cannot move the cache, or null if it can.
 const char* bulk_refusal(const Problem& problem) {
   if (problem.params.cache.page_size.value % granule != 0) return "its pages hold one token";
   if (problem.config.row_bytes() % 64 != 0) return "its rows are not a multiple of 64 bytes";
@@ -62,7 +61,7 @@ void tile_for_warpgroups(Config& c, int rows) {
   c.heads = 1;
   c.rows = 16;
   c.warps = 8;
-  c.feeders = 4;
+  c.producers = 4;
   c.row_warps = rows <= 64 ? 4 : 8;
   c.slice = 64;
 }
@@ -71,16 +70,16 @@ void tile_for_warps(Config& c, int rows, int kv_heads, Batching batching, bool h
                     const Tuning& tune) {
   c.rows = tune("rows", lesser(rows, most_warp_rows(c)));
   // Four warps cannot keep well ahead of memory with many rows, or with so few bytes to a key.
-  const bool thin = c.bulk && c.row_bytes() == 64;
-  c.warps = tune("warps", hopper && (rows > 16 || thin) ? 8 : 4);
-  c.feeders = tune("feeders", c.bulk && rows <= 16 ? 2 : 4);
+  const bool short_rows = c.bulk && c.row_bytes() == 64;
+  c.warps = tune("warps", hopper && (rows > 16 || short_rows) ? 8 : 4);
+  c.producers = tune("producers", c.bulk && rows <= 16 ? 2 : 4);
   c.row_warps = clamped(rows / c.rows, 1, c.warps);
   c.shared_queries =
       tune("shared_queries", greater(c.rows, 16) * c.padded_dim() > 16 * 128 ? 1 : 0) != 0;
 
   // Where a token's heads lie side by side, reading several at once keeps memory's bursts long. But
   // it makes each part that much larger.
-  int burst = (batching == Batching::some || thin) && rows <= 16 ? 256 : 128;
+  int burst = (batching == Batching::some || short_rows) && rows <= 16 ? 256 : 128;
   if (batching == Batching::many) burst = hopper ? 512 : 256;
   const int wanted = tune("heads", ceil_pow2(ceil_div(burst, c.row_bytes())));
   c.heads = std::min({wanted, kv_heads & -kv_heads, c.warps / c.row_warps});
@@ -89,7 +88,7 @@ void tile_for_warps(Config& c, int rows, int kv_heads, Batching batching, bool h
 }
 
 void fit_ring(Config& c, Batching batching, const Target& target, const Tuning& tune) {
-  const int least = c.wideners() > 0 ? 4 : greater(c.crews(), c.warps / c.least_team());
+  const int least = c.wideners() > 0 ? 4 : greater(c.producer_groups(), c.warps / c.least_team());
   const auto fits = [&] { return c.shared_bytes() <= target.shared_bytes; };
   c.columns = lesser(c.padded_dim(), tune("columns", c.rows == 8 ? 256 : 128));
   c.stages = least;
@@ -102,11 +101,11 @@ void fit_ring(Config& c, Batching batching, const Target& target, const Tuning& 
   int flight = batching == Batching::many && c.warps == 4 ? 128 : 64;
   if (batching == Batching::few && c.wideners() > 0) flight = 32;
   flight = tune("flight_kib", flight);
-  c.in_flight = round_up(ceil_div(flight * 1024, c.stage_bytes()), c.crews());
+  c.in_flight = round_up(ceil_div(flight * 1024, c.stage_bytes()), c.producer_groups());
 }
 
-Sharing sharing_of(const Problem& problem, const Config& c, const Target& target,
-                   const Tuning& tune) {
+Partition partition_of(const Problem& problem, const Config& c, const Target& target,
+                       const Tuning& tune) {
   const auto cost_of = [&](int kib) {
     return ceil_div(4 * 1024 * kib, 2 * c.slice * c.heads * c.row_bytes());
   };
@@ -124,29 +123,29 @@ Sharing sharing_of(const Problem& problem, const Config& c, const Target& target
 }
 
 // Under a window, a sequence's first keys may be dead.
-Scouting scouting_of(const Problem& problem, const Config& c, const Tuning& tune) {
+Prefetching prefetching_of(const Problem& problem, const Config& c, const Tuning& tune) {
   const Params& p = problem.params;
   const int sequences = p.batch.packing.sequences;
-  if (p.window < max_length || sequences == 0) return {};
-  const int granules = tune("scout_kib", 48) * 1024 / (2 * c.granule_bytes());
+  if (p.sliding_window < max_length || sequences == 0) return {};
+  const int granules = tune("prefetch_kib", 48) * 1024 / (2 * c.granule_bytes());
   return {lesser(granules, 2 * (c.all_warps() - 1)), Divisor::of(p.cache.heads / c.heads),
           Divisor::of(sequences)};
 }
 
-// The workspace has labels, weights and parts, in that order.
+// The workspace has headers, softmax statistics and parts, in that order.
 struct Layout {
-  i64 weights, parts, end;
+  i64 stats, parts, end;
 
   Layout(int blocks, int rows, int head_dim)
-      : weights(round_up<i64>(2L * blocks * i64{sizeof(Label)}, 128)),
-        parts(weights + 2L * blocks * rows * i64{sizeof(Weight)}),
+      : stats(round_up<i64>(2L * blocks * i64{sizeof(PartHeader)}, 128)),
+        parts(stats + 2L * blocks * rows * i64{sizeof(SoftmaxStats)}),
         end(parts + 2L * blocks * rows * head_dim * i64{sizeof(float)}) {}
 };
 
 // For the largest tile that any batch or query length can lead to, so that one size serves them
 // all.
 i64 workspace_bytes(const Schedule& plan, int most_rows) {
-  return Layout(plan.sharing.blocks, greater(most_rows, plan.config.block_rows()),
+  return Layout(plan.partition.blocks, greater(most_rows, plan.config.block_rows()),
                 plan.config.head_dim)
       .end;
 }
@@ -156,7 +155,7 @@ Schedule plan_for_cpu(const Problem& problem, const Target& target, const Tuning
   c.heads = c.row_warps = 1;
   c.rows = lesser(rows_wanted(problem, target), CpuSlice::max_rows);
   c.slice = CpuSlice::keys;
-  Schedule plan{cpu_launch("sliced", tune), c, sharing_of(problem, c, target, tune)};
+  Schedule plan{cpu_launch("sliced", tune), c, partition_of(problem, c, target, tune)};
   plan.workspace_bytes = workspace_bytes(plan, CpuSlice::max_rows);
   return plan;
 }
@@ -201,13 +200,13 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
     c.heads /= 2;
     fit_ring(c, batching, target, tune);
   }
-  c.paired = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
+  c.two_heads_per_line = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
 
-  const Sharing sharing = sharing_of(problem, c, target, tune);
+  const Partition partition = partition_of(problem, c, target, tune);
   const Batch& batch = problem.params.batch;
   const i64 blocks =
-      batch.tokens > 0 && batch.packing.sequences_to_visit() > 0 ? sharing.blocks : 0;
+      batch.tokens > 0 && batch.packing.sequences_to_visit() > 0 ? partition.blocks : 0;
   Schedule plan{{.algorithm = name_of(algorithm),
                  .kernel = {stream, c},
                  .grid = {blocks, 1, 1},
@@ -215,20 +214,20 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
                  .shared_bytes = c.shared_bytes(),
                  .dependent = problem.dependent && target.arch >= 90},
                 c,
-                sharing,
-                scouting_of(problem, c, tune),
+                partition,
+                prefetching_of(problem, c, tune),
                 plan_merge(c, blocks, target, tune)};
   plan.workspace_bytes = workspace_bytes(plan, 8 * most_warp_rows(c));
   return plan;
 }
 
 Params Schedule::complete(const Problem& problem) const {
-  const Layout layout(sharing.blocks, config.block_rows(), config.head_dim);
+  const Layout layout(partition.blocks, config.block_rows(), config.head_dim);
   Params p = problem.params;
-  p.sharing = sharing;
-  p.scouting = scouting;
-  p.labels = reinterpret_cast<Label*>(problem.workspace.data);
-  p.weights = problem.workspace.data + layout.weights;
+  p.partition = partition;
+  p.prefetching = prefetching;
+  p.headers = reinterpret_cast<PartHeader*>(problem.workspace.data);
+  p.stats = problem.workspace.data + layout.stats;
   p.parts = problem.workspace.data + layout.parts;
   return p;
 }
@@ -240,7 +239,7 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
     notes.push_back(concat(
         "the cache's rows are not aligned to 16 bytes, so they move in pieces of ", alignment));
   } else if (const char* reason = bulk_refusal(problem); reason != nullptr && target.arch == 90) {
-    notes.push_back(concat("threads copy the cache, and not the copy engine, since ", reason));
+    notes.push_back(concat("threads copy the cache, and not TMA, since ", reason));
   }
   if (target.batch_invariant)
     notes.emplace_back("in the batch-invariant mode, no sequence's keys are split");

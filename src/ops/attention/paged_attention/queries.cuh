@@ -80,7 +80,7 @@ class QueryRows {
         for (int j = 0; j < 4; ++j) to[j * warp_size + lane_id()] = eight.word[j];
       }
     }
-    if constexpr (c.warpgroups) fence_for_copy_engine();
+    if constexpr (c.warpgroups) fence_proxy_async();
     return fmaxf(quotient(fabsf(scale), factor), 0x1p-120F);
   }
 
@@ -148,7 +148,7 @@ class Queries {
 
   PLAIT_INLINE Chunk read(int band, int step) const {
     Chunk chunk;
-    load_block<false>(chunk.word, address_ + band * 2 * eight_rows + step * 256);
+    ldmatrix<false>(chunk.word, address_ + band * 2 * eight_rows + step * 256);
     return chunk;
   }
 

@@ -1,4 +1,4 @@
-// A warp's running softmax over the slices that it takes: scores, weights and outputs never leave
+// A warp's online softmax over the slices that it takes: scores, weights and outputs never leave
 // its registers.
 #pragma once
 
@@ -17,15 +17,15 @@ PLAIT_INLINE auto products_for(const Shared<c>& shared, int member) {
 }
 
 template <Config c>
-class RunningSoftmax {
+class OnlineSoftmax {
  public:
   /// For one `member` of a team, once the queries are staged.
-  PLAIT_INLINE RunningSoftmax(const Piece& piece, const Shared<c>& shared, int member)
+  PLAIT_INLINE OnlineSoftmax(const Piece& piece, const Shared<c>& shared, int member)
       : products_(products_for(shared, member)),
-        first_row_(piece.label.tile.first_row + member / c.heads * c.rows),
+        first_row_(piece.header.tile.first_row + member / c.heads * c.rows),
         rows_(&shared.rows[member * c.rows]) {
     Rows<c>::for_each([&](int r) {
-      weights_[r] = {no_level, 0};
+      stats_[r] = {empty_shift, 0};
       scales_[r] = rows_[Rows<c>::row(r)].logit_scale;
     });
   }
@@ -36,45 +36,45 @@ class RunningSoftmax {
   PLAIT_INLINE void take(const Params& p, const Piece& piece, int first_key, u32 stage,
                          After after_keys, Before before_values) {
     Scores<c> scores = {};
-    const bool by_threads = !c.bulk || !piece.sight.any.cover(first_key, c.slice);
-    products_.admit(by_threads);
+    const bool by_threads = !c.bulk || !piece.mask.any.cover(first_key, c.slice);
+    products_.fence_stage(by_threads);
     products_.score(stage, scores);
     after_keys();
     if constexpr (c.capped) {
-      const float steepness = quotient(2 * log2_e, p.soft_cap);
+      const float tanh_scale = quotient(2 * log2_e, p.soft_cap);
       for_scores(scores, [&](int r, int /*key*/, float& score) {
-        score = 1 - quotient(2, power_of_2(score * scales_[r] * steepness) + 1);  // tanh
+        score = 1 - quotient(2, power_of_2(score * scales_[r] * tanh_scale) + 1);  // tanh
       });
     }
-    if (!piece.sight.all.cover(first_key, c.slice)) {
-      Sight sights[rows];
+    if (!piece.mask.all.cover(first_key, c.slice)) {
+      RowMask masks[rows];
       Rows<c>::for_each([&](int r) {
-        sights[r] = sight_of(c, p, piece.sequence, token_at(r), rows_[Rows<c>::row(r)].mask);
+        masks[r] = row_mask_of(c, p, piece.sequence, token_at(r), rows_[Rows<c>::row(r)].mask);
       });
       for_scores(scores, [&](int r, int key, float& score) {
-        if (!sights[r].sees(c, first_key + key)) score = -infinity();
+        if (!masks[r].sees(c, first_key + key)) score = -infinity();
       });
     }
-    raise_levels(p, scores);
+    update_shifts(p, scores);
     for_scores(scores, [&](int r, int /*key*/, float& score) {
-      score = power_of_2(fmaf(score, slope(p, r), -weights_[r].level));
-      weights_[r].sum += score;
+      score = power_of_2(fmaf(score, log2_scale(p, r), -stats_[r].shift));
+      stats_[r].sum += score;
     });
     before_values();
-    if (c.staggered()) products_.admit(by_threads);
+    if (c.separate_kv()) products_.fence_stage(by_threads);
     products_.accumulate(stage, scores, outputs_);
   }
 
-  PLAIT_INLINE void publish_weights(Weight* to) const {
+  PLAIT_INLINE void store_stats(SoftmaxStats* to) const {
     Rows<c>::for_each([&](int r) {
-      const Weight weight{weights_[r].level, team_sum<4>(weights_[r].sum)};
-      if (lane_id() % 4 == 0) to[Rows<c>::row(r)] = weight;
+      const SoftmaxStats stats{stats_[r].shift, team_sum<4>(stats_[r].sum)};
+      if (lane_id() % 4 == 0) to[Rows<c>::row(r)] = stats;
     });
   }
 
   /// Writes `c.columns` channels of a band's rows, from `first_channel`.
-  PLAIT_INLINE void publish_outputs(int band, int first_channel,
-                                    float (*to)[c.desk_width()]) const {
+  PLAIT_INLINE void store_outputs(int band, int first_channel,
+                                  float (*to)[c.warp_output_stride()]) const {
     struct alignas(8) Pair {
       float low, high;
     };
@@ -102,7 +102,7 @@ class RunningSoftmax {
   PLAIT_INLINE int token_at(int r) const { return token_of(c, first_row_ + Rows<c>::row(r)); }
 
   // What turns a score into a logit in base 2.
-  PLAIT_INLINE float slope(const Params& p, int r) const {
+  PLAIT_INLINE float log2_scale(const Params& p, int r) const {
     return (c.capped ? p.soft_cap : scales_[r]) * log2_e;
   }
 
@@ -116,27 +116,28 @@ class RunningSoftmax {
     });
   }
 
-  // A row's level need not follow its largest logit, so it seldom moves: a new one gives that logit
+  // A row's shift need not follow its largest logit, so it seldom moves: a new one gives that logit
   // the weight 2^7, and stands until a weight would pass 2^15. Weights then fit fp16, and keep all
   // their digits down to 2^-21 of the largest.
-  PLAIT_INLINE void raise_levels(const Params& p, Scores<c>& scores) {
+  PLAIT_INLINE void update_shifts(const Params& p, Scores<c>& scores) {
     float largest[rows];
     Rows<c>::for_each([&](int r) { largest[r] = -infinity(); });
     for_scores(scores,
                [&](int r, int /*key*/, float score) { largest[r] = fmaxf(largest[r], score); });
     bool passed = false;
     Rows<c>::for_each(
-        [&](int r) { passed |= fmaf(largest[r], slope(p, r), -weights_[r].level) > 15; });
+        [&](int r) { passed |= fmaf(largest[r], log2_scale(p, r), -stats_[r].shift) > 15; });
     if (!__any_sync(whole_warp, passed)) return;
 
     Rows<c>::for_each([&](int r) {
-      const float level = fmaxf(weights_[r].level, fmaf(team_max<4>(largest[r]), slope(p, r), -7));
-      const float shrink = power_of_2(weights_[r].level - level);
-      weights_[r] = {level, weights_[r].sum * shrink};
+      const float shift =
+          fmaxf(stats_[r].shift, fmaf(team_max<4>(largest[r]), log2_scale(p, r), -7));
+      const float rescale = power_of_2(stats_[r].shift - shift);
+      stats_[r] = {shift, stats_[r].sum * rescale};
 #pragma unroll
       for (auto& output : outputs_[r / 2]) {
-        output[r % 2][0] *= shrink;
-        output[r % 2][1] *= shrink;
+        output[r % 2][0] *= rescale;
+        output[r % 2][1] *= rescale;
       }
     });
   }
@@ -145,7 +146,7 @@ class RunningSoftmax {
   decltype(products_for(shared<Shared<c>>(), 0)) products_;
   int first_row_;
   const typename Shared<c>::Row* rows_;
-  Weight weights_[rows];
+  SoftmaxStats stats_[rows];
   Outputs<c> outputs_ = {};
 };
 

@@ -20,25 +20,26 @@ class StartFinder {
   PLAIT_INLINE Start find(const Params& p, Shared<c>& shared) const {
     const int sequences = p.batch.packing.sequences;
     const int end = lesser(first_.index + run_, sequences);
-    Tally mine;
-    if (first_.index < end) mine.add(load_of(c, p, first_));
+    CostTotals mine;
+    if (first_.index < end) mine.add(sequence_cost(c, p, first_));
     i64 cost = mine.total;
 #pragma unroll 1
-    for (int i = first_.index + 1; i < end; ++i) mine.add(load_of(c, p, sequence_of(c, p, i)));
+    for (int i = first_.index + 1; i < end; ++i)
+      mine.add(sequence_cost(c, p, sequence_of(c, p, i)));
 
-    const i64 through_mine = sequences > 1 ? running_sum(mine.total) : mine.total;
+    const i64 through_mine = sequences > 1 ? inclusive_sum(mine.total) : mine.total;
     i64 before = through_mine - mine.total;
-    Tally all{__shfl_sync(whole_warp, through_mine, sequences > 1 ? warp_size - 1 : 0),
-              __reduce_min_sync(whole_warp, mine.cheapest),
-              __reduce_max_sync(whole_warp, mine.dearest)};
+    CostTotals all{__shfl_sync(whole_warp, through_mine, sequences > 1 ? warp_size - 1 : 0),
+                   __reduce_min_sync(whole_warp, mine.min_cost),
+                   __reduce_max_sync(whole_warp, mine.max_cost)};
     if (sequences > warp_size) {
-      if (lane_id() == 0) shared.tallies[warp_id()] = all;
+      if (lane_id() == 0) shared.totals[warp_id()] = all;
       __syncthreads();
       all = {};
 #pragma unroll
       for (int warp = 0; warp < c.all_warps(); ++warp) {
         if (warp == warp_id()) before += all.total;
-        all.add(shared.tallies[warp]);
+        all.add(shared.totals[warp]);
       }
     }
 
@@ -51,7 +52,7 @@ class StartFinder {
       while (skipped >= cost) {
         skipped -= cost;
         sequence = sequence_of(c, p, sequence.index + 1);
-        cost = load_of(c, p, sequence).total;
+        cost = sequence_cost(c, p, sequence).total;
       }
       shared.start = {sequence, share, skipped, whole_cost_of(p, all, share)};
     }

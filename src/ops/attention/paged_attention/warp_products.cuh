@@ -14,7 +14,7 @@ class WarpProducts {
         key_address_(slice_offset<c>(lane_id() / 4, member % c.heads, KeyChunks<c>::chunk(0))),
         value_address_(slice_offset<c>(lane_id() % 16, member % c.heads, lane_id() / 16)) {}
 
-  static PLAIT_INLINE void admit(bool /*by_threads*/) {}
+  static PLAIT_INLINE void fence_stage(bool /*by_threads*/) {}
 
   PLAIT_INLINE void score(u32 stage, Scores<c>& scores) const {
     const u32 keys = stage + key_address_;
@@ -73,7 +73,7 @@ class WarpProducts {
 #pragma unroll
       for (int span = 0; span < spans; ++span) {
         u32 words[2][2];
-        load_block<true>(words[0], span_address(values, g, span));
+        ldmatrix<true>(words[0], span_address(values, g, span));
 #pragma unroll
         for (int chunk = 0; chunk < 2; ++chunk) {
           if constexpr (size_of(c.cache) == 2) {

@@ -13,18 +13,18 @@ class WarpgroupProducts {
   PLAIT_INLINE WarpgroupProducts(const Shared<c>& shared, int member)
       : queries_(shared_address(shared.queries[member / 4 * 8])) {}
 
-  /// After the wait for a stage. `by_threads` says that it was not filled by the copy engine.
-  static PLAIT_INLINE void admit(bool by_threads) {
-    if (by_threads && c.wideners() == 0) Mma::share_writes();
+  /// After the wait for a stage. `by_threads` says that it was not filled by TMA.
+  static PLAIT_INLINE void fence_stage(bool by_threads) {
+    if (by_threads && c.wideners() == 0) Mma::fence_proxy_async();
   }
 
   PLAIT_INLINE void score(u32 stage, Scores<c>& scores) const {
     auto& product = reinterpret_cast<Accumulator&>(scores);
     Mma::begin();
-    Mma::template multiply<Lie::transposed, false>(product, panel(queries_, 0), panel(stage, 0));
+    Mma::template multiply<Major::column, false>(product, panel(queries_, 0), panel(stage, 0));
 #pragma unroll
     for (int i = 1; i < panels; ++i)
-      Mma::template multiply<Lie::transposed>(product, panel(queries_, i), panel(stage, i));
+      Mma::template multiply<Major::column>(product, panel(queries_, i), panel(stage, i));
     Mma::commit();
     Mma::template wait<0>();
     Mma::pin(product);
@@ -42,7 +42,7 @@ class WarpgroupProducts {
     Mma::begin();
 #pragma unroll
     for (int i = 0; i < panels; ++i)
-      Mma::template multiply<Lie::upright>(sums[i], left, panel(stage, panels + i));
+      Mma::template multiply<Major::row>(sums[i], left, panel(stage, panels + i));
     Mma::commit();
     Mma::template wait<0>();
     pin();
@@ -55,7 +55,7 @@ class WarpgroupProducts {
 
   static PLAIT_INLINE Panel panel(u32 first, int index) { return {first + index * Panel::bytes}; }
 
-  // They stay in shared memory: CUDA 13.0's assembler overwrites a left operand in registers that a
+  // They stay in shared memory: CUDA 13.0's ptxas overwrites a left operand in registers that a
   // loop uses only in wgmma.
   u32 queries_;
 };

@@ -22,21 +22,21 @@ class Widener {
 #pragma unroll 1
     for (int slice = piece.slices.first; slice < piece.slices.end; ++slice) {
       Chunk bytes[2][chunks];
-      shared_.stored.filled[from_.stage].wait(from_.round);
+      shared_.stored.full[from_.stage].wait(from_.phase);
       const u32 source = shared_address(shared_.stages[from_.stage]) + source_;
 #pragma unroll
       for (int i = 0; i < 2 * chunks; ++i) {
         bytes[i / chunks][i % chunks] =
             load_shared_chunk((source ^ i % chunks * 32) + i / chunks * c.stage_bytes() / 2);
       }
-      if (to_.round > 0) shared_.widened.emptied[to_.stage].wait(to_.round - 1);
+      if (to_.phase > 0) shared_.widened.empty[to_.stage].wait(to_.phase - 1);
       const u32 destination =
           shared_address(shared_.stages[c.stages + 2 * to_.stage]) + destination_;
       store(destination, bytes[0]);
       store(destination + c.stage_bytes(), bytes[1]);
-      shared_.stored.emptied[from_.stage].arrive(c.warps / c.wideners());
-      fence_for_copy_engine();
-      shared_.widened.filled[to_.stage].arrive();
+      shared_.stored.empty[from_.stage].arrive(c.warps / c.wideners());
+      fence_proxy_async();
+      shared_.widened.full[to_.stage].arrive();
       from_.advance(1);
       to_.advance(1);
     }
@@ -59,8 +59,8 @@ class Widener {
 
   Shared<c>& shared_;
   u32 source_, destination_;
-  Turn<c.stages> from_{0};
-  Turn<c.wide_stages()> to_{0};
+  PipelineState<c.stages> from_{0};
+  PipelineState<c.wide_stages()> to_{0};
 };
 
 }  // namespace plait::attention

@@ -49,7 +49,8 @@ i64 read_groups(const Tensor& state, const Tensor& conv_state, const char* what)
   return shared / pair;
 }
 
-View<3> check_projection(const Tensor& projection, const step::Lead& lead, Checker& checker) {
+View<3> check_projection(const Tensor& projection, const step::LeadingAxes& lead,
+                         Checker& checker) {
   const View<3> view = checker.input(
       "projection", projection, float_dtypes,
       {lead.sequences, lead.tokens, {"width", projection.shape[projection.rank - 1]}});
@@ -57,8 +58,8 @@ View<3> check_projection(const Tensor& projection, const step::Lead& lead, Check
   return {view.data, {view.stride[0], view.stride[1], size_of(projection.dtype)}};
 }
 
-void check_ends(const Call& call, Checker& checker, const step::Config& step, step::Params& views,
-                LayerConfig& c, LayerParams& p) {
+void check_conv_and_norm(const Call& call, Checker& checker, const step::Config& step,
+                         step::Params& views, LayerConfig& c, LayerParams& p) {
   const i64 width = i64{p.groups} * step.group_rows();
   const i64 channels = call.conv_state.shape[1];
   const char* snapshots = "intermediate_states_buffer";

@@ -24,7 +24,7 @@ struct Call {
   const ConvFilter& conv;
   const OutputNorm& norm;
   const std::optional<Tensor>& windows;
-  const step::Lead& lead;
+  const step::LeadingAxes& lead;
   i64 norm_size;
   bool weight_per_group;  ///< The norm's weight is one group's, and not the whole width's.
   bool norm_first;        ///< By default.
@@ -34,7 +34,7 @@ struct Call {
 i64 read_groups(const Tensor& state, const Tensor& conv_state, const char* what);
 
 /// The projection as [sequence, token, column].
-View<3> check_projection(const Tensor& projection, const step::Lead& lead, Checker& checker);
+View<3> check_projection(const Tensor& projection, const step::LeadingAxes& lead, Checker& checker);
 
 /// `count` elements on from a view's start.
 template <int Rank>
@@ -43,7 +43,7 @@ char* column(const View<Rank>& view, i64 count) {
 }
 
 /// For a step whose recurrence is checked, and whose `groups` and `gate` are set.
-void check_ends(const Call& call, Checker& checker, const step::Config& step, step::Params& views,
-                LayerConfig& c, LayerParams& p);
+void check_conv_and_norm(const Call& call, Checker& checker, const step::Config& step,
+                         step::Params& views, LayerConfig& c, LayerParams& p);
 
 }  // namespace plait::layer

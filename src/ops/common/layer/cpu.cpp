@@ -6,7 +6,7 @@ namespace plait::layer {
 
 using Lines = std::array<float*, step::max_tokens>;
 
-bool CpuInputs::admit(int sequence) const {
+bool CpuInputs::is_live(int sequence) const {
   return source_slot(c_, p_, sequence, conv::read_indices(c_, p_, sequence).slot) != no_slot;
 }
 
@@ -48,7 +48,7 @@ void finish_on_cpu(const Config& c, const Params& p, const Launch& plan) {
     CpuInputs inputs(c, p, plan);
     norm::CpuNorm normalise(c.norm, p.eps, plan);
     for (auto sequence = static_cast<int>(begin); sequence < end; ++sequence) {
-      if (!inputs.admit(sequence) ||
+      if (!inputs.is_live(sequence) ||
           source_slot(c, p, sequence, step::read_source(c, p, sequence)) == no_slot)
         continue;
       const step::Tokens tokens = tokens_of(c, p, sequence);

@@ -13,7 +13,7 @@ class CpuInputs {
   CpuInputs(const Config& c, const Params& p, const Launch& plan)
       : c_(c), p_(p), channels_(c.conv, p.filter, plan) {}
 
-  bool admit(int sequence) const;
+  bool is_live(int sequence) const;
   void read_vectors(const step::CpuPlace& at, step::CpuRows& work);
   /// Also moves the rows' windows on.
   void read_rows(const step::CpuPlace& at, step::CpuRows& work);

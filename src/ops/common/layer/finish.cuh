@@ -19,7 +19,8 @@ class SharedWindows {
   PLAIT_INLINE void fetch(const P& p, int sequence, int part, const step::Tokens& tokens,
                           const conv::Source& source) {
     for_channels(p, sequence, part, [&](auto& channel, const Input& input) {
-      channel.aim(input.first + tokens.first * p.B.stride[1], p.B.stride[1], tokens.count);
+      channel.set_addresses(input.first + tokens.first * p.B.stride[1], p.B.stride[1],
+                            tokens.count);
       channel.fetch();
       channel.fetch_past(p.pool, source, input.channel);
     });

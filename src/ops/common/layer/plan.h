@@ -1,5 +1,5 @@
-// The plan and launches of a fused layer, for a family whose Config has an `appetite_of`. The
-// figures behind each choice are in docs/performance.md.
+// The plan and launches of a fused layer, for a family whose Config has `tiling_hints`. Its
+// thresholds are from sweeps on an H100 (benchmarks/sweep.py).
 #pragma once
 
 #include "ops/common/layer/checks.h"
@@ -17,11 +17,12 @@ struct Schedule : Launch {
 };
 
 /// Tiles a group for at most eight blocks, the most that every GPU with clusters takes.
-/// Returns whether its threads are as lean as the step's own, so that it streams as well.
-bool tile_cluster(step::Config& c, const LayerConfig& layer, step::Load load,
-                  step::Appetite& appetite, const Tuning& tune);
+/// Returns whether its threads need as few registers as the step's own, so that it streams as well.
+bool tile_cluster(step::Config& c, const LayerConfig& layer, step::Footprint footprint,
+                  step::TilingHints& hints, const Tuning& tune);
 
-void tile_split(step::Config& c, step::Load load, step::Appetite& appetite, const Tuning& tune);
+void tile_split(step::Config& c, step::Footprint footprint, step::TilingHints& hints,
+                const Tuning& tune);
 
 /// Why a cluster that is tiled so cannot serve the call, or null if it can.
 const char* cluster_refusal(const Config& c, int shared_bytes, const Target& target);
@@ -43,26 +44,26 @@ struct Op {
 
     Fused<C> c = problem.config;
     plan_protocol(c, p, target);
-    const step::Load load = load_of(c, problem.groups, p, target);
-    const step::Appetite step_alone = appetite_of(c, load);
-    step::Appetite appetite = step_alone;
+    const step::Footprint footprint = footprint_of(c, problem.groups, p, target);
+    const step::TilingHints step_alone = tiling_hints(c, footprint);
+    step::TilingHints hints = step_alone;
     const auto launch_as = [&](const char* name) {
-      return launch_of(name, source, c, problem.groups, p, target, appetite, tune);
+      return launch_of(name, source, c, problem.groups, p, target, hints, tune);
     };
     if (problem.algorithm != Algorithm::split) {
       c.clustered = true;
-      const bool lean = tile_cluster(c, c, load, appetite, tune);
+      const bool few_registers = tile_cluster(c, c, footprint, hints, tune);
       const char* reason = cluster_refusal({{c}, {c}}, c.shared_bytes(), target);
       if (reason != nullptr && forced) refuse_algorithm("cluster", target, reason, {"split"});
-      if (reason == nullptr && (forced || lean || load <= step::Load::small)) {
+      if (reason == nullptr && (forced || few_registers || footprint <= step::Footprint::small)) {
         Schedule plan{launch_as("cluster"), {}};
         plan.cluster = c.group_blocks();
         return plan;
       }
       c.clustered = false;
     }
-    appetite = step_alone;
-    tile_split(c, load, appetite, tune);
+    hints = step_alone;
+    tile_split(c, footprint, hints, tune);
     return {launch_as("split"), plan_finish({{c}, {c}}, problem.groups, p, target)};
   }
 

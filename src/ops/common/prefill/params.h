@@ -18,13 +18,14 @@ struct Pool {
 
 struct Params {
   Packing packing;
-  /// A sequence of more than `span` tokens is cut into segments. There is a station at every
-  /// multiple of it in the packed tokens, and each segment has one of its sequence's stations.
-  int span, stations;
+  /// A sequence of more than `span` tokens is cut into segments. Each multiple of it in the packed
+  /// tokens gives the sequence there a segment slot: a row of the grid, and a place in the
+  /// workspace.
+  int span, segment_slots;
   int first_weight;  ///< A segment's share of its sequence goes by its weight.
   /// The rows of the grid that this launch leaves out, and whether it is for first segments only.
   int skipped_items;
-  bool leading;
+  bool first_segments_only;
   int checkpoints;  ///< For each sequence.
   Indices source, destination, has_initial_state;
   i64 source_slots, pad_slot_id;

@@ -29,7 +29,7 @@ std::string refusal(Algorithm algorithm, const Config& c, const Layout& layout,
   if (algorithm == Algorithm::wgmma && target.arch != 90) return "it needs sm_90";
   if (c.input == DType::float32) return "tensor cores need 16-bit inputs";
   if (layout.untileable != nullptr) return layout.untileable;
-  return concat("tensor cores need stride 1 on the last axis of ", layout.streams);
+  return concat("tensor cores need stride 1 on the last axis of ", layout.tensor_names);
 }
 
 }  // namespace
@@ -84,7 +84,8 @@ std::vector<std::string> notes_of(const Config& c, const Layout& layout, const T
   }
   std::vector<std::string> notes;
   if (layout.alignment < 16) {
-    notes.push_back(concat("the rows of ", layout.streams, " are aligned to ", layout.alignment,
+    notes.push_back(concat("the rows of ", layout.tensor_names, " are aligned to ",
+                           layout.alignment,
                            " bytes only, so they move in pieces of that size, not in bulk"));
   }
   if (target.batch_invariant) notes.emplace_back("in the batch-invariant mode, no sequence is cut");
@@ -94,7 +95,7 @@ std::vector<std::string> notes_of(const Config& c, const Layout& layout, const T
 std::vector<Kernel> Schedule::kernels() const {
   std::vector found{kernel};
   for (const Launch& each : before) {
-    if (split.stations > 0 && each.threads > 0) found.push_back(each.kernel);
+    if (split.segment_slots > 0 && each.threads > 0) found.push_back(each.kernel);
   }
   return found;
 }
@@ -107,7 +108,7 @@ void launch_all(const Layout& layout, const Schedule& plan, TiledParams& p, cons
   const Config& c = plan.config;
 
   p.span = plan.split.span;
-  p.stations = plan.split.stations;
+  p.segment_slots = plan.split.segment_slots;
   p.first_weight = plan.split.first_weight;
   p.summaries = {layout.workspace.data,
                  {plan.summary_bytes * plan.summary_units, plan.summary_bytes}};
@@ -125,11 +126,11 @@ void launch_all(const Layout& layout, const Schedule& plan, TiledParams& p, cons
     if (each.grid[1] == 0) return;
     each.dependent = std::exchange(follows, gpu.target.arch >= 90);
     p.skipped_items = each.skipped_items;
-    p.leading = each.leading;
+    p.first_segments_only = each.first_segments_only;
     launch(each, params, layout.device, stream);
   };
   for (const Pass& each : plan.before) {
-    if (p.stations > 0 && each.threads > 0) enqueue(each);
+    if (p.segment_slots > 0 && each.threads > 0) enqueue(each);
   }
   enqueue(static_cast<const Pass&>(plan));
 }

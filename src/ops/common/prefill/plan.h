@@ -21,12 +21,12 @@ inline const char* name_of(Algorithm algorithm) {
 struct Layout {
   Device device;
   int heads, groups;
-  const char* streams;     ///< The names of x, B, C, z and out, for messages.
-  const char* untileable;  ///< The operation's own reason why tensor cores cannot serve, or null.
-  bool strided;            ///< One of those has a last axis that is not contiguous.
-  int alignment;           ///< Of their rows.
-  bool mappable;           ///< They all fit tensor maps.
-  bool paired;             ///< States' rows are contiguous, and aligned to two elements.
+  const char* tensor_names;  ///< The names of x, B, C, z and out, for messages.
+  const char* untileable;    ///< The operation's own reason why tensor cores cannot serve, or null.
+  bool strided;              ///< One of those has a last axis that is not contiguous.
+  int alignment;             ///< Of their rows.
+  bool mappable;             ///< They all fit tensor maps.
+  bool paired;               ///< States' rows are contiguous, and aligned to two elements.
   Workspace workspace;
   Algorithm algorithm;
   int segments;  ///< In a listing of kernels, how many to cut the tokens into. Otherwise 0.
@@ -51,12 +51,12 @@ void plan_copies(Config& c, const Layout& layout, Algorithm algorithm, const Tun
 std::vector<std::string> notes_of(const Config& c, const Layout& layout, const Target& target);
 
 /// Whether that many units are better run in pairs. The batch-invariant mode keeps to one kernel.
-inline bool crowds(i64 units, const Target& target) {
+inline bool exceeds_one_wave(i64 units, const Target& target) {
   return !target.batch_invariant && units > target.sm_count;
 }
 
 struct Split {
-  int span = 0, stations = 0;
+  int span = 0, segment_slots = 0;
   int first_weight = segment_weight;
 
   /// `span` is the most tokens that one block should run alone, or 0 for any number.
@@ -68,15 +68,15 @@ struct Split {
 /// One launch, with its own fields of Params.
 struct Pass : Launch {
   int skipped_items = 0;
-  bool leading = false;
+  bool first_segments_only = false;
 };
 
 struct Schedule : Pass {
   Config config{};
   Split split;
-  i64 summary_bytes = 0;  ///< For each unit of each station.
+  i64 summary_bytes = 0;  ///< For each unit of each segment slot.
   int summary_units = 0;
-  std::array<Pass, 3> before;  ///< Those that have threads run first, if there are stations.
+  std::array<Pass, 3> before;  ///< Those that have threads run first, if there are segment slots.
 
   static Schedule of(const Launch& only) { return {{only}, {}, {}, 0, 0, {}}; }
   std::vector<Kernel> kernels() const;

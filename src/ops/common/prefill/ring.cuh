@@ -1,6 +1,10 @@
-// The ring of chunks in shared memory that a block's warps pass round.
+// The ring of chunks in shared memory: a pipeline with four mbarriers to a stage.
 //
-//   copiers and gaters --filled--> mixers --mixed--> scanners --done--> copiers and gaters
+//   barrier         arrive                        wait
+//   BC_full         producers and gate warps      the warpgroup that makes M, and scanners
+//   x_full          producers                     scanners
+//   matrices_full   the warpgroup that makes M    scanners
+//   empty           scanners                      producers and gate warps
 #pragma once
 
 #include "device/barrier.cuh"
@@ -9,54 +13,54 @@
 
 namespace plait::prefill {
 
-inline constexpr int copy_threads = 64;
+inline constexpr int producer_threads = 64;
 
 /// Beyond this log2 of a decay a state is gone anyway, and a larger step would swallow the digits
 /// of later ones.
-inline constexpr float steepest = -48;
+inline constexpr float min_log2_decay = -48;
 
 template <auto c, class Gates>
 struct RingMemory {
-  struct Slot {
-    Gates gates[c.gaters()];
-    Barrier filled;  ///< B, C and the gates.
-    Barrier
-        stocked;  ///< x and z, which come later, since the last output must first leave x's place.
-    Barrier mixed, done;
+  struct Control {
+    Gates gates[c.gate_warps()];
+    Barrier BC_full;  ///< B, C and the gates.
+    /// x and z, which come later, since the last output must first leave x's place.
+    Barrier x_full;
+    Barrier matrices_full, empty;
   };
 
   static constexpr int stage_panels = c.loaded_panels() + c.matrices();
 
   char panels[c.stages][stage_panels][Panel::bytes];
-  Slot slots[c.stages];
+  Control controls[c.stages];
 
   /// Every thread arrives for itself, since an arrival publishes only that thread's own accesses.
   PLAIT_INLINE void init() {
     if (thread_id() < c.stages) {
-      slots[thread_id()].filled.init(copy_threads + warp_size * c.gaters());
-      slots[thread_id()].stocked.init(copy_threads);
-      slots[thread_id()].mixed.init(warpgroup_size);
-      slots[thread_id()].done.init(warpgroup_size * c.units);
+      controls[thread_id()].BC_full.init(producer_threads + warp_size * c.gate_warps());
+      controls[thread_id()].x_full.init(producer_threads);
+      controls[thread_id()].matrices_full.init(warpgroup_size);
+      controls[thread_id()].empty.init(warpgroup_size * c.units);
     }
   }
 };
 
-/// One role's place in the ring.
+/// The stage that a role is at. `phase` counts its earlier uses, as `Barrier::wait` does.
 template <auto c, class Gates>
-class Cursor {
+class Stage {
  public:
-  explicit PLAIT_INLINE Cursor(RingMemory<c, Gates>& memory, u32 chunk = 0)
+  explicit PLAIT_INLINE Stage(RingMemory<c, Gates>& memory, u32 chunk = 0)
       : memory_(memory),
-        stage_(static_cast<int>(chunk % c.stages)),
-        lap_(static_cast<int>(chunk / c.stages)) {}
+        index_(static_cast<int>(chunk % c.stages)),
+        phase_(static_cast<int>(chunk / c.stages)) {}
 
-  PLAIT_INLINE auto* operator->() const { return &memory_.slots[stage_]; }
-  PLAIT_INLINE int lap() const { return lap_; }
+  PLAIT_INLINE auto* operator->() const { return &memory_.controls[index_]; }
+  PLAIT_INLINE int phase() const { return phase_; }
 
   PLAIT_INLINE void next() {
-    if (++stage_ == c.stages) {
-      stage_ = 0;
-      ++lap_;
+    if (++index_ == c.stages) {
+      index_ = 0;
+      ++phase_;
     }
   }
 
@@ -70,26 +74,26 @@ class Cursor {
  private:
   PLAIT_INLINE Panel at(int panel) const {
     return {shared_address(memory_.panels) +
-            (stage_ * RingMemory<c, Gates>::stage_panels + panel) * Panel::bytes};
+            (index_ * RingMemory<c, Gates>::stage_panels + panel) * Panel::bytes};
   }
 
   RingMemory<c, Gates>& memory_;
-  int stage_, lap_;
+  int index_, phase_;
 };
 
-/// Waits for a chunk's B, C and gates. Unless the copy engine brought them, they came by ordinary
+/// Waits for a chunk's B, C and gates. Unless TMA brought them, they came by ordinary
 /// writes.
 template <auto c, class Mma, class Gates>
-PLAIT_INLINE void receive(const Cursor<c, Gates>& cursor, bool maybe_short) {
-  cursor->filled.wait(cursor.lap());
-  if (!c.bulk || maybe_short) Mma::share_writes();
+PLAIT_INLINE void wait_for_BC(const Stage<c, Gates>& stage, bool maybe_short) {
+  stage->BC_full.wait(stage.phase());
+  if (!c.bulk || maybe_short) Mma::fence_proxy_async();
 }
 
 /// Calls `chunk(packed position, length)` for each of the segment's chunks, in the order that every
 /// role shares, and `keep` as `walk` does.
 template <auto c, class Chunk, class Keep>
 PLAIT_INLINE void for_chunks(const Params& p, const Segment& segment, Chunk chunk, Keep keep) {
-  walk<!c.summary>(p, segment.sequence, segment.begin, segment.end, tile, chunk, keep);
+  walk<!c.summary>(p, segment.sequence, segment.begin, segment.end, tile_size, chunk, keep);
 }
 
 template <auto c, class Chunk>

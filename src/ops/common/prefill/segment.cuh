@@ -1,8 +1,8 @@
 // Which tokens a block of a chunked kernel owns.
 //
-// Only the device knows the lengths, so the grid has a row for each station, then one for each
-// sequence. A long sequence's segments run on its stations' rows, which start first; its own row
-// has nothing to do. A short one runs on its own row, and its stations have nothing to do.
+// Only the device knows the lengths, so the grid has a row for each segment slot (params.h), then
+// one for each sequence. A long sequence's segments run on its slots' rows, which start first; its
+// own row has nothing to do. A short one runs on its own row, and its slots have nothing to do.
 #pragma once
 
 #include "device/grid.cuh"
@@ -13,12 +13,12 @@ namespace plait::prefill {
 struct Segment {
   Sequence sequence;  ///< Not live if the block has nothing to do.
   int begin, end;
-  int first_station;  ///< The sequence's.
-  int ordinal;        ///< Among the sequence's segments, or -1 if it is not cut.
-  int count = 1;      ///< Of those.
+  int first_segment_slot;  ///< The sequence's.
+  int ordinal;             ///< Among the sequence's segments, or -1 if it is not cut.
+  int count = 1;           ///< Of those.
 };
 
-/// The block's row, among all stations and sequences.
+/// The block's row, among all segment slots and sequences.
 PLAIT_INLINE int item_of(const Params& p) { return grid_item() + p.skipped_items; }
 
 /// The last sequence that starts at or before `token`. The warp tries 32 at a time.
@@ -38,22 +38,23 @@ PLAIT_INLINE int find_sequence(const Packing& packing, i64 token) {
 /// With `previous`, it has the tokens of the segment before its own; the first has none.
 template <bool previous = false>
 PLAIT_INLINE Segment segment_of(const Params& p, int item) {
-  const bool at_station = item < p.stations;
-  const int index = at_station ? find_sequence(p.packing, i64{item} * p.span) : item - p.stations;
+  const bool in_segment_slot = item < p.segment_slots;
+  const int index =
+      in_segment_slot ? find_sequence(p.packing, i64{item} * p.span) : item - p.segment_slots;
   if (index >= p.packing.sequences) return {};
   const Sequence sequence = sequence_of(p, index);
-  if (!at_station && (p.stations == 0 || sequence.length <= p.span))
+  if (!in_segment_slot && (p.segment_slots == 0 || sequence.length <= p.span))
     return {sequence, 0, sequence.length, 0, -1};
 
   const u32 span = p.span;
-  const auto stations_before = [&](u32 token) { return static_cast<int>(ceil_div(token, span)); };
-  const int first_station = stations_before(sequence.first);
-  const int count = lesser(stations_before(sequence.first + sequence.length) - first_station,
-                           stations_before(sequence.length));
-  if (count < 2) return at_station ? Segment{} : Segment{sequence, 0, sequence.length, 0, -1};
+  const auto slots_before = [&](u32 token) { return static_cast<int>(ceil_div(token, span)); };
+  const int first_segment_slot = slots_before(sequence.first);
+  const int count = lesser(slots_before(sequence.first + sequence.length) - first_segment_slot,
+                           slots_before(sequence.length));
+  if (count < 2) return in_segment_slot ? Segment{} : Segment{sequence, 0, sequence.length, 0, -1};
 
-  const int ordinal = item - first_station;
-  if (!at_station || ordinal < 0 || ordinal >= count) return {};
+  const int ordinal = item - first_segment_slot;
+  if (!in_segment_slot || ordinal < 0 || ordinal >= count) return {};
   // Spans are whole chunks, so there are at least as many chunks as segments.
   const int chunks = ceil_div(sequence.length, chunk_tokens);
   const int fair = chunks * p.first_weight / (p.first_weight + segment_weight * (count - 1));
@@ -63,17 +64,17 @@ PLAIT_INLINE Segment segment_of(const Params& p, int item) {
     return i > 0 ? lesser(before * chunk_tokens, sequence.length) : 0;
   };
   const int own = previous ? ordinal - 1 : ordinal;
-  return {sequence, boundary(own), boundary(own + 1), first_station, ordinal, count};
+  return {sequence, boundary(own), boundary(own + 1), first_segment_slot, ordinal, count};
 }
 
-/// The station that a row of a `leading` launch looks for a first segment at. It has a row for each
-/// sequence if they are few, and otherwise for each station but the last.
-PLAIT_INLINE int leading_station(const Params& p, int row) {
-  if (p.packing.sequences >= p.stations) return row;
-  if (row >= p.packing.sequences) return p.stations;
+/// The segment slot that a row of a `first_segments_only` launch looks for a first segment at. It
+/// has a row for each sequence if they are few, and otherwise for each segment slot but the last.
+PLAIT_INLINE int find_first_segment_slot(const Params& p, int row) {
+  if (p.packing.sequences >= p.segment_slots) return row;
+  if (row >= p.packing.sequences) return p.segment_slots;
   const auto [first, end] = p.packing.span(row);
   // Or a short sequence would find the next one's.
-  return end - first > p.span ? static_cast<int>(ceil_div<u32>(first, p.span)) : p.stations;
+  return end - first > p.span ? static_cast<int>(ceil_div<u32>(first, p.span)) : p.segment_slots;
 }
 
 }  // namespace plait::prefill

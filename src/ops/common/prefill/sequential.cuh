@@ -36,10 +36,10 @@ struct SequentialRow {
     if (live && lane == 0) store_float<c.input>(p.out.at(token, head, channel), y);
   }
 
-  /// Calls `window(packed position, length)` for each window of the block's sequence, and sees to
+  /// Calls `run_chunk(packed position, length)` for each chunk of the block's sequence, and sees to
   /// the states and the dead rows.
-  template <class Window>
-  PLAIT_INLINE void run(const TiledParams& p, Window window) {
+  template <class RunChunk>
+  PLAIT_INLINE void run(const TiledParams& p, RunChunk run_chunk) {
     for_dead_rows(p, grid_item(), [&](i64 token) { write(p, token, 0); });
     if (grid_item() >= p.packing.sequences) return;
     const Sequence sequence = sequence_of(p, grid_item());
@@ -56,7 +56,7 @@ struct SequentialRow {
       for_stored(sequence.initial, p.initial,
                  [](float& value, char* from) { value = load_float<c.initial>(from); });
     }
-    walk(p, sequence, 0, sequence.length, sequential_tile, window,
+    walk(p, sequence, 0, sequence.length, sequential_tile, run_chunk,
          [&](char* slot, const Pool& pool) {
            for_stored(slot, pool, [](float value, char* to) { store_float<c.kept>(to, value); });
          });

@@ -7,15 +7,16 @@
 
 namespace plait::prefill {
 
-/// On tensor cores, tokens go in chunks and a head's channels in units, both of this size.
-inline constexpr int tile = chunk_tokens;
+/// On tensor cores, a warpgroup's tile is a chunk of this many tokens by a unit of as many of a
+/// head's channels.
+inline constexpr int tile_size = chunk_tokens;
 
-/// A sequential kernel's tokens per window, and channels per block.
+/// A sequential kernel's tokens per chunk, and channels per block.
 inline constexpr int sequential_tile = 16;
 
-/// An operation's own Config adds `matrices()` and `gaters()`, the panels and the sets of gates
-/// that its warps make for each chunk, and `covered_units()`, those that the grid has for each
-/// head.
+/// An operation's own Config adds `matrices()`, the panels that its warps make for each chunk;
+/// `gate_warps()`, each of which makes a set of gates; and `covered_units()`, those that the grid
+/// has for each head.
 struct Config {
   // From the call. An absent tensor has DType::none; `kept` is for final states and checkpoints.
   DType input, z, initial, kept;
@@ -33,8 +34,8 @@ struct Config {
                paired, bulk, summary)
 
   static constexpr int blocks_per_sm() { return 1; }
-  constexpr int head_units() const { return ceil_div(head_dim, tile); }
-  constexpr int panels() const { return ceil_div(dstate, tile); }
+  constexpr int head_units() const { return ceil_div(head_dim, tile_size); }
+  constexpr int panels() const { return ceil_div(dstate, tile_size); }
   constexpr bool gated() const { return z != DType::none && !summary; }
   /// A stage has B and each unit's x; unless it is a summary, C and each unit's z.
   constexpr int group_panels() const { return (summary ? 1 : 2) * panels(); }
@@ -43,7 +44,7 @@ struct Config {
 
 struct TiledParams : Params {
   View<3> x, B, C, z, out;
-  View<2> summaries;  ///< [station, unit]
+  View<2> summaries;  ///< [segment slot, unit]
   TensorMap x_map, B_map, C_map, z_map, out_map;
 };
 

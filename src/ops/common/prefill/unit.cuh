@@ -14,9 +14,10 @@ struct Unit {
   explicit PLAIT_INLINE Unit(int in_block)
       : index(static_cast<int>(grid_across()) * c.units + in_block),
         head(index / c.covered_units()),
-        channel(index % c.covered_units() * tile),
-        channels(c.head_dim == c.covered_units() * tile ? tile
-                                                        : lesser(tile, c.head_dim - channel)) {}
+        channel(index % c.covered_units() * tile_size),
+        channels(c.head_dim == c.covered_units() * tile_size
+                     ? tile_size
+                     : lesser(tile_size, c.head_dim - channel)) {}
 
   PLAIT_INLINE int group() const { return head / c.heads_per_group; }
 };

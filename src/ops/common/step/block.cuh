@@ -13,51 +13,53 @@ struct NoFollowUp {
   PLAIT_INLINE void operator()() const {}
 };
 
-/// Calls `aim()`, for arithmetic that does not need the slot; `request(slot)`, which starts loading
-/// the state without waiting; `follow_up()`, which may wait, once no other load can be issued;
-/// and when the operands are staged, `update(tokens)`. For a pad slot it only aims, and writes
-/// zeros.
-template <auto c, class P, class Rule, class Ends, class Aim, class Request, class Update,
+/// Calls `set_addresses()`, for arithmetic that does not need the slot; `request(slot)`, which
+/// starts loading the state without waiting; `follow_up()`, which may wait, once no other load can
+/// be issued; and when the operands are staged, `update(tokens)`. For a pad slot it only sets
+/// addresses, and writes zeros.
+template <auto c, class P, class Rule, class Io, class SetAddresses, class Request, class Update,
           class FollowUp = NoFollowUp>
-PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, Ends>& staged,
-                            Aim aim, Request request, Update update, FollowUp follow_up = {}) {
+PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, Io>& staged,
+                            SetAddresses set_addresses, Request request, Update update,
+                            FollowUp follow_up = {}) {
   const bool exists = block.sequence < p.batch;
-  constexpr bool aimed_early = c.early && !c.ragged;
-  Ends ends;
+  constexpr bool addressed_early = c.early && !c.ragged;
+  Io io;
   typename Rule::Gates gates;
-  Window<c> window{};
+  StagingPass<c> pass{};
   i64 slot = no_slot;
 
-  const auto aim_window = [&] {
-    ends.aim(p, block, window);
-    gates.aim(p, block, window);
+  const auto set_pass_addresses = [&] {
+    io.set_addresses(p, block, pass);
+    gates.set_addresses(p, block, pass);
   };
   const auto fetch = [](auto&... operand) { (operand.fetch(), ...); };
   const auto read_slots = [&] {
     const Indices::Raw source = read_source(c, p, block.sequence);
-    ends.read_slot(p, block.sequence);
+    io.read_slot(p, block.sequence);
     return source;
   };
   const auto resolve = [&](Indices::Raw source) {
-    aim();
-    slot = ends.admit(p, block.sequence, source_slot(c, p, block.sequence, here(source)));
+    set_addresses();
+    slot =
+        io.filter_slot(p, block.sequence, source_slot(c, p, block.sequence, pin_register(source)));
   };
   const auto request_states = [&] {
     request(slot);
-    ends.request(p, block);
+    io.request(p, block);
   };
 
   if (c.release_first && p.dependent) release_next_kernel();
-  ends.start(staged.ends);
+  io.start(staged.io);
   if (c.early && exists) {
     const Indices::Raw source = read_slots();
     issue_loads_now();
-    if (aimed_early) {
+    if (addressed_early) {
       const auto prefetch = [](auto&... operand) { (operand.prefetch(), ...); };
-      window.tokens = tokens_of(c, p, block.sequence);
-      aim_window();
-      ends.for_operands(p, window, prefetch);
-      gates.for_operands(window, prefetch);
+      pass.tokens = tokens_of(c, p, block.sequence);
+      set_pass_addresses();
+      io.for_operands(p, pass, prefetch);
+      gates.for_operands(pass, prefetch);
     }
     resolve(source);
     if (slot != no_slot) {
@@ -70,47 +72,48 @@ PLAIT_INLINE void run_block(const P& p, const Block<c>& block, Staged<c, Rule, E
 
   if (exists) {
     const Indices::Raw source = c.early ? Indices::Raw{} : read_slots();
-    const Tokens tokens = window.tokens = tokens_of(c, p, block.sequence);
+    const Tokens tokens = pass.tokens = tokens_of(c, p, block.sequence);
     issue_loads_now();
     // The last warp routes the tokens, because earlier ones have the rows and the gates.
     const int token = c.threads() - 1 - thread_id();
     const bool routes = token < greater(tokens.count, 1);
     TokenIndices indices{};
-    const auto fetch_first_window = [&] {
-      if (!aimed_early) aim_window();
-      ends.for_operands(p, window, fetch);
-      gates.for_operands(window, fetch);
+    const auto fetch_first_pass = [&] {
+      if (!addressed_early) set_pass_addresses();
+      io.for_operands(p, pass, fetch);
+      gates.for_operands(pass, fetch);
       if (routes) indices = read_token_indices(c, p, block.sequence, token);
       issue_loads_now();
     };
-    if (!c.state_first) fetch_first_window();
+    if (!c.state_first) fetch_first_pass();
     if (!c.early) resolve(source);
 
     i64 zero_from = tokens.first;
     if (slot != no_slot) {
       if (!c.early) request_states();
       issue_loads_now();
-      if (c.state_first) fetch_first_window();
+      if (c.state_first) fetch_first_pass();
       if (!c.early) follow_up();
-      gates.publish(p, window, staged);
-      ends.publish(p, block, window, staged);
+      gates.store_staged(p, pass, staged);
+      io.store_staged(p, block, pass, staged);
 #pragma unroll 1
-      for (window.from = window.size; window.from < lesser(tokens.count, c.tokens);
-           window.from += window.size) {
-        if (Ends::windowed) ends.aim(p, block, window);
-        if (Ends::windowed) ends.for_operands(p, window, fetch);
-        gates.aim(p, block, window);
-        gates.for_operands(window, fetch);
-        gates.publish(p, window, staged);
-        if (Ends::windowed) ends.publish(p, block, window, staged);
+      for (pass.from = pass.size; pass.from < lesser(tokens.count, c.tokens);
+           pass.from += pass.size) {
+        if (Io::multi_pass) io.set_addresses(p, block, pass);
+        if (Io::multi_pass) io.for_operands(p, pass, fetch);
+        gates.set_addresses(p, block, pass);
+        gates.for_operands(pass, fetch);
+        gates.store_staged(p, pass, staged);
+        if (Io::multi_pass) io.store_staged(p, block, pass, staged);
       }
       if (routes) {
-        indices = {here(indices.destination), here(indices.snapshot_row), here(indices.parent)};
+        indices = {pin_register(indices.destination), pin_register(indices.snapshot_row),
+                   pin_register(indices.parent)};
         staged.routes[token] = route_of(c, p, indices, slot, token, tokens.count);
       }
       __syncthreads();  // From here on x has been read, so out may overwrite it.
       update(tokens);
-      ends.finish(p, block, tokens, staged.ends);
+      io.finish(p, block, tokens, staged.io);
       zero_from += tokens.count;
     }
 #pragma unroll 1

@@ -60,8 +60,8 @@ void check_drafts(const StepOptions& a, Axis batch, Checker& checker, const Prot
 
 }  // namespace
 
-Lead read_lead(const StepOptions& options, const char* name, const Tensor& input, int rank,
-               const char* inner) {
+LeadingAxes read_leading_axes(const StepOptions& options, const char* name, const Tensor& input,
+                              int rank, const char* inner) {
   const bool ragged = options.cu_seqlens.has_value();
   if (input.rank <= rank || input.rank > rank + (ragged ? 1 : 2)) {
     const std::string expected = ragged ? concat("[tokens, ", inner, "] with cu_seqlens")
@@ -73,7 +73,7 @@ Lead read_lead(const StepOptions& options, const char* name, const Tensor& input
             {"tokens", input.shape[0]}};
   }
   const bool drafts = input.rank == rank + 2;
-  const Lead lead{{"batch", input.shape[0]}, {"T", drafts ? input.shape[1] : 1, drafts}};
+  const LeadingAxes lead{{"batch", input.shape[0]}, {"T", drafts ? input.shape[1] : 1, drafts}};
   require_size(name, "batch", lead.sequences.size, 0, max_batch);
   require_size(name, "tokens per sequence", lead.tokens.size, 0, max_tokens);
   return lead;
@@ -87,7 +87,7 @@ void fit_tokens(const Protocol& c, const char* name, const char* what, i64 width
   }
 }
 
-void check_routing(const StepOptions& options, const Lead& lead, i64 slots, Checker& checker,
+void check_routing(const StepOptions& options, const LeadingAxes& lead, i64 slots, Checker& checker,
                    Protocol& c, Routing& p) {
   require_companion("early_state_load", options.early_state_load, "enable_pdl", options.enable_pdl);
   c = {.indexed = options.state_batch_indices.has_value(),
@@ -129,8 +129,8 @@ std::array<Axis, 2> check_snapshot_axes(const char* name, const Tensor& buffer, 
 }
 
 void check_recurrence(const StepOptions& options, const StateStorage& storage, const Tensor& state,
-                      const Lead& lead, const Heads& shape, bool transposable, Checker& checker,
-                      Config& c, Params& p) {
+                      const LeadingAxes& lead, const Heads& shape, bool transposable,
+                      Checker& checker, Config& c, Params& p) {
   const auto& [heads, groups, head_dim, dstate] = shape;
   p.state =
       checker.state("state", state, !options.disable_state_update,

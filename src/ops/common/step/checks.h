@@ -9,18 +9,18 @@ namespace plait::step {
 
 /// The axes that come first in each input. Those that the call's layout lacks are marked absent, so
 /// one list of axes fits every layout.
-struct Lead {
+struct LeadingAxes {
   Axis sequences, tokens;
 
   int rank() const { return (sequences.present ? 1 : 0) + (tokens.present ? 1 : 0); }
 };
 
 /// From an input that has `rank` further axes, which `inner` names for messages.
-Lead read_lead(const StepOptions& options, const char* name, const Tensor& input, int rank,
-               const char* inner);
+LeadingAxes read_leading_axes(const StepOptions& options, const char* name, const Tensor& input,
+                              int rank, const char* inner);
 
 /// All the options but the snapshots' buffer, for a pool of `slots`.
-void check_routing(const StepOptions& options, const Lead& lead, i64 slots, Checker& checker,
+void check_routing(const StepOptions& options, const LeadingAxes& lead, i64 slots, Checker& checker,
                    Protocol& c, Routing& p);
 
 /// A sequence's tokens must fit the `width` columns that argument `name` has for them. Fixed
@@ -47,8 +47,8 @@ struct Problem {
 /// The options, the pool, the snapshots and the sizes. If `transposable`, states may be contiguous
 /// along head_dim in place of dstate.
 void check_recurrence(const StepOptions& options, const StateStorage& storage, const Tensor& state,
-                      const Lead& lead, const Heads& shape, bool transposable, Checker& checker,
-                      Config& c, Params& p);
+                      const LeadingAxes& lead, const Heads& shape, bool transposable,
+                      Checker& checker, Config& c, Params& p);
 
 /// The part of that which concerns `storage`. It leaves the log's own shape to `check_log`.
 void check_storage(const StateStorage& storage, const StepOptions& options, const Heads& shape,

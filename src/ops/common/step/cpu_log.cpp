@@ -42,7 +42,7 @@ CpuLog::CpuLog(const Config& c, const Params& p, const Launch& plan)
       p_(p),
       layout_(c.log_layout()),
       in_place_(c.rounds_plainly() && !c.transposed),
-      recall_(PLAIT_PICK_ISA(plan, recall)),
+      matvec_(PLAIT_PICK_ISA(plan, matvec)),
       fold_(PLAIT_PICK_ISA(plan, fold)) {}
 
 void CpuLog::keep_vectors(const CpuRows& work) {
@@ -107,7 +107,7 @@ void CpuLog::to_strip_order(CpuVector& vector) const {
 float CpuLog::dot(const CpuVector& a, const CpuVector& b) const {
   CpuColumn sum;
   const CpuRows::Lines lines{const_cast<char*>(reinterpret_cast<const char*>(a.value)), 0};
-  recall_({DType::float32, lines, 0, 1, c_.dstate}, &b, 1, &sum);
+  matvec_({DType::float32, lines, 0, 1, c_.dstate}, &b, 1, &sum);
   return sum.value[0];
 }
 
@@ -139,29 +139,29 @@ void CpuLog::flush(int sequence, i64 slot, int head) {
   }
 }
 
-// Each probe goes back through its token's ancestors, then meets the log and the base.
-void CpuLog::prepare_probes(const CpuRows& work) {
-  for (int i = 0; i < work.count * probes_; ++i) {
-    const int token = i / probes_;
-    CpuVector& probe = base_probes_[i];
-    probe = vector_of(i % probes_ == 0 ? work.tokens[token].C : work.tokens[token].B, c_.dstate);
+// Each right-hand side goes back through its token's ancestors, then meets the log and the base.
+void CpuLog::prepare_rhs(const CpuRows& work) {
+  for (int i = 0; i < work.count * rhs_count_; ++i) {
+    const int token = i / rhs_count_;
+    CpuVector& rhs = base_rhs_[i];
+    rhs = vector_of(i % rhs_count_ == 0 ? work.tokens[token].C : work.tokens[token].B, c_.dstate);
     paths_[token] = 0;
     for (int t = token; t >= 0; t = work.tokens[t].parent) {
       paths_[token] |= 1U << t;
-      scores_[i][max_log + t] = dot(probe, kept_[t]);
-      scale_by(probe, c_.dstate, work.tokens[t].decay, layout_.head_decays());
+      scores_[i][max_log + t] = dot(rhs, kept_[t]);
+      scale_by(rhs, c_.dstate, work.tokens[t].decay, layout_.head_decays());
     }
-    for (int entry = 0; entry < count_; ++entry) scores_[i][entry] = dot(probe, vectors_[entry]);
-    scale_by(probe, c_.dstate, decay_.value, c_.dstate);
-    to_strip_order(probe);
+    for (int entry = 0; entry < count_; ++entry) scores_[i][entry] = dot(rhs, vectors_[entry]);
+    scale_by(rhs, c_.dstate, decay_.value, c_.dstate);
+    to_strip_order(rhs);
   }
 }
 
 // Leaves each token's value in its `input`.
 void CpuLog::run_through(CpuRows& work) {
   for (int t = 0; t < work.count; ++t) {
-    const int first = t * probes_;
-    for (int i = first; i < first + probes_; ++i) {
+    const int first = t * rhs_count_;
+    for (int i = first; i < first + rhs_count_; ++i) {
       for (int entry = 0; entry < count_; ++entry)
         add_scaled(sums_[i], values_[entry].value, scores_[i][entry], rows_);
       for (int a = 0; a < t; ++a) {
@@ -170,9 +170,9 @@ void CpuLog::run_through(CpuRows& work) {
       }
     }
     CpuRows::Token& token = work.tokens[t];
-    const float strength = probes_ > 1 ? token.rate * token.key_scale : 0;
-    for (int row = 0; row < (probes_ > 1 ? rows_ : 0); ++row)
-      token.input[row] = strength * (token.x[row] - sums_[first + 1].value[row]);
+    const float scaled_beta = rhs_count_ > 1 ? token.rate * token.key_scale : 0;
+    for (int row = 0; row < (rhs_count_ > 1 ? rows_ : 0); ++row)
+      token.input[row] = scaled_beta * (token.x[row] - sums_[first + 1].value[row]);
     add_scaled(sums_[first], token.input, scores_[first][max_log + t], rows_);
     std::copy_n(sums_[first].value, rows_, token.y);
   }
@@ -198,12 +198,12 @@ void CpuLog::append(const CpuRows& work) const {
   store_cursors(next.word(work.count, paths_[work.count - 1]));
 }
 
-void CpuLog::step(const CpuPlace& at, i64 slot, bool recalls, CpuRows& work) {
+void CpuLog::step(const CpuPlace& at, i64 slot, bool needs_Sk, CpuRows& work) {
   enter(at.sequence, slot, at.head, at.channel, work.rows);
-  probes_ = recalls ? 2 : 1;
-  prepare_probes(work);
+  rhs_count_ = needs_Sk ? 2 : 1;
+  prepare_rhs(work);
   for_base(false, [&](const CpuBase& base) {
-    recall_(base, base_probes_.data(), work.count * probes_, sums_.data());
+    matvec_(base, base_rhs_.data(), work.count * rhs_count_, sums_.data());
   });
   run_through(work);
   if (cursor_.folds_for(work.count, c_.log)) fold();

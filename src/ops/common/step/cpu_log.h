@@ -17,9 +17,9 @@ class CpuLog {
   /// Keeps a group's B as it came, before the family's rule scales it.
   void keep_vectors(const CpuRows& work);
 
-  /// Takes the staged tokens, and leaves s . C in their `y`. If it `recalls`, a token's value is
+  /// Takes the staged tokens, and leaves s . C in their `y`. If it `needs_Sk`, a token's value is
   /// rate * (x - s . B), and otherwise its `input`.
-  void step(const CpuPlace& at, i64 slot, bool recalls, CpuRows& work);
+  void step(const CpuPlace& at, i64 slot, bool needs_Sk, CpuRows& work);
 
   void flush(int sequence, i64 slot, int head);
 
@@ -32,7 +32,7 @@ class CpuLog {
   float dot(const CpuVector& a, const CpuVector& b) const;
   void fold();
   void store_cursors(u32 word) const;
-  void prepare_probes(const CpuRows& work);
+  void prepare_rhs(const CpuRows& work);
   void run_through(CpuRows& work);
   void append(const CpuRows& work) const;
 
@@ -40,19 +40,19 @@ class CpuLog {
   const Params& p_;
   LogLayout layout_;
   bool in_place_;
-  decltype(&portable::recall) recall_;
+  decltype(&portable::matvec) matvec_;
   decltype(&portable::fold) fold_;
 
   i64 slot_ = no_slot;
-  int head_ = 0, in_group_ = 0, channel_ = 0, rows_ = 0, probes_ = 1, count_ = 0;
+  int head_ = 0, in_group_ = 0, channel_ = 0, rows_ = 0, rhs_count_ = 1, count_ = 0;
   char* log_ = nullptr;
   Cursor cursor_{};
   std::array<CpuColumn, max_log> values_;   // Of the live entries, of which there are `count_`.
   std::array<CpuVector, max_log> vectors_;  // Theirs, decayed to the log's end.
   CpuVector decay_;                         // Over them all.
   std::array<CpuVector, max_tokens> kept_;
-  std::array<CpuVector, 2UL * max_tokens> base_probes_;  // [token * probes + probe]
-  std::array<CpuColumn, 2UL * max_tokens> sums_;         // Likewise.
+  std::array<CpuVector, 2UL * max_tokens> base_rhs_;  // [token * rhs_count_ + i]
+  std::array<CpuColumn, 2UL * max_tokens> sums_;      // Likewise.
   float scores_[2 * max_tokens][max_log + max_tokens];
   std::array<u32, max_tokens> paths_;
 };

@@ -9,8 +9,7 @@ using cpu::Strip;
 
 // `known_dstate` is 0, or a common size for which a row's loop unrolls whole.
 template <DType dtype, int known_dstate, int count>
-PLAIT_INLINE void recall_row(const CpuBase& base, int row, const CpuVector* probes,
-                             CpuColumn* sums) {
+PLAIT_INLINE void matvec_row(const CpuBase& base, int row, const CpuVector* rhs, CpuColumn* sums) {
   constexpr i64 bytes = size_of(dtype);
   const int dstate = known_dstate > 0 ? known_dstate : base.dstate;
   const char* from = base.lines.first + row * base.lines.stride;
@@ -20,25 +19,24 @@ PLAIT_INLINE void recall_row(const CpuBase& base, int row, const CpuVector* prob
     if (known_dstate == 0 || n * bytes % 64 == 0)
       __builtin_prefetch(from + n * bytes + cpu_prefetch_bytes);
     const Strip state = load_part<dtype>(from + n * bytes, dstate - n);
-    for (int i = 0; i < count; ++i) found[i] = found[i] + state * strip_at(probes[i].value + n);
+    for (int i = 0; i < count; ++i) found[i] = found[i] + state * strip_at(rhs[i].value + n);
   }
   for (int i = 0; i < count; ++i) sums[i].value[base.first_row + row] = cpu::sum(found[i]);
 }
 
 template <DType dtype, int known_dstate>
-void recall_rows(const CpuBase& base, const CpuVector* probes, int count, CpuColumn* sums) {
+void matvec_rows(const CpuBase& base, const CpuVector* rhs, int count, CpuColumn* sums) {
   for (int row = 0; row < base.rows; ++row) {
     int i = 0;
-    for (; i + 2 <= count; i += 2)
-      recall_row<dtype, known_dstate, 2>(base, row, probes + i, sums + i);
-    if (i < count) recall_row<dtype, known_dstate, 1>(base, row, probes + i, sums + i);
+    for (; i + 2 <= count; i += 2) matvec_row<dtype, known_dstate, 2>(base, row, rhs + i, sums + i);
+    if (i < count) matvec_row<dtype, known_dstate, 1>(base, row, rhs + i, sums + i);
   }
 }
 
 template <DType dtype>
-void recall_as(const CpuBase& base, const CpuVector* probes, int count, CpuColumn* sums) {
-  if (base.dstate == 128) return recall_rows<dtype, 128>(base, probes, count, sums);
-  recall_rows<dtype, 0>(base, probes, count, sums);
+void matvec_as(const CpuBase& base, const CpuVector* rhs, int count, CpuColumn* sums) {
+  if (base.dstate == 128) return matvec_rows<dtype, 128>(base, rhs, count, sums);
+  matvec_rows<dtype, 0>(base, rhs, count, sums);
 }
 
 // Several rows share each load of a vector, and their sums do not wait for each other.
@@ -74,10 +72,10 @@ void fold_as(const CpuBase& base, const CpuVector& decay, const CpuVector* vecto
 
 }  // namespace
 
-void recall(const CpuBase& base, const CpuVector* probes, int count, CpuColumn* sums) {
-  if (base.dtype == DType::bfloat16) return recall_as<DType::bfloat16>(base, probes, count, sums);
-  if (base.dtype == DType::float16) return recall_as<DType::float16>(base, probes, count, sums);
-  recall_as<DType::float32>(base, probes, count, sums);
+void matvec(const CpuBase& base, const CpuVector* rhs, int count, CpuColumn* sums) {
+  if (base.dtype == DType::bfloat16) return matvec_as<DType::bfloat16>(base, rhs, count, sums);
+  if (base.dtype == DType::float16) return matvec_as<DType::float16>(base, rhs, count, sums);
+  matvec_as<DType::float32>(base, rhs, count, sums);
 }
 
 void fold(const CpuBase& base, const CpuVector& decay, const CpuVector* vectors,

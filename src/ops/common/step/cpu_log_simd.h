@@ -22,15 +22,15 @@ struct CpuBase {
   int first_row, rows, dstate;
 };
 
-// `recall` sets sums[i] = base . probes[i]. `fold` sets base = base * decay + the sum of
+// `matvec` sets sums[i] = base . rhs[i]. `fold` sets base = base * decay + the sum of
 // values[i] * vectors[i]^T, whose NaNs must be quiet.
 namespace portable {
-void recall(const CpuBase& base, const CpuVector* probes, int count, CpuColumn* sums);
+void matvec(const CpuBase& base, const CpuVector* rhs, int count, CpuColumn* sums);
 void fold(const CpuBase& base, const CpuVector& decay, const CpuVector* vectors,
           const CpuColumn* values, int count);
 }  // namespace portable
 namespace avx2 {
-void recall(const CpuBase& base, const CpuVector* probes, int count, CpuColumn* sums);
+void matvec(const CpuBase& base, const CpuVector* rhs, int count, CpuColumn* sums);
 void fold(const CpuBase& base, const CpuVector& decay, const CpuVector* vectors,
           const CpuColumn* values, int count);
 }  // namespace avx2

@@ -30,7 +30,7 @@ class CpuDirectInputs {
   CpuDirectInputs(const Config& c, const Params& p) : input_(c.input), p_(p) {}
 
   /// Whether a sequence whose state has a slot is live.
-  static bool admit(int /*sequence*/) { return true; }
+  static bool is_live(int /*sequence*/) { return true; }
 
   void read_vectors(const CpuPlace& at, CpuRows& work) const {
     for (int t = 0; t < work.count; ++t) {
@@ -63,9 +63,9 @@ int run_length_of(const Config& c, const Rule& rule) {
                                          : lesser(rule.run_length(), cpu_copied_rows);
 }
 
-/// A family's `Rule` has `recalls`, `tied()`, `run_length()`, `prepare(token)` for B and C in their
-/// own order, `stage(place, work)` for the gates, `advance(work)`, which leaves s . C in y, and
-/// `read_out(place, work)`, which makes that the output.
+/// A family's `Rule` has `needs_Sk`, `tied()`, `run_length()`, `prepare(token)` for B and C in
+/// their own order, `stage(place, work)` for the gates, `advance(work)`, which leaves s . C in y,
+/// and `read_out(place, work)`, which makes that the output.
 template <class Rule, class Inputs>
 class CpuWorker {
  public:
@@ -98,7 +98,7 @@ class CpuWorker {
   void enter_sequence(int sequence) {
     const bool exists = sequence < p_.batch;
     at_ = {sequence, -1, 0, 0, exists ? tokens_of(c_, p_, sequence) : Tokens{}};
-    slot_ = exists && inputs_.admit(sequence)
+    slot_ = exists && inputs_.is_live(sequence)
                 ? source_slot(c_, p_, sequence, read_source(c_, p_, sequence))
                 : no_slot;
     work_.count = at_.tokens.count;
@@ -128,7 +128,7 @@ class CpuWorker {
     }
     rule_.stage(at_, work_);
     if (c_.log > 0) {
-      log_.step(at_, slot_, Rule::recalls, work_);
+      log_.step(at_, slot_, Rule::needs_Sk, work_);
     } else if (c_.rounds_plainly()) {
       rule_.advance(work_);
     } else {

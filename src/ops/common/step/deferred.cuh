@@ -1,37 +1,37 @@
 // A step with deferred writes (log.h). It reads the base, and forms a state only to fold.
 //
-// A token probes the state with C, and the delta rule's also with B. For a probe p:
+// A token needs S . C, and the delta rule's also S . B. For either right-hand side (rhs) p:
 //
 //   S . p = (...((base . p) * decay[0] + value[0] * (vector[0] . p)) * decay[1] + ...)
 //
 // through the live entries, then the token's ancestors and the token itself.
 //
 // Bound by reading the base. A warp streams its tiles through its registers, finds base . p for
-// their rows (recall.cuh), and if the log is full folds each in passing (fold.cuh). The rest
+// their rows (matvec.cuh), and if the log is full folds each in passing (fold.cuh). The rest
 // happens while its next tile is on the way. Once for the block, a team of eight lanes owns an
 // entry and finds its scores, vector . p. Then a lane owns one token of one row and runs the sum
 // above; a row's tokens are neighbouring lanes, since the delta rule's values depend on each other.
-// Decays that are per channel go into the probes instead.
+// Decays that are per channel go into p instead.
 #pragma once
 
 #include "ops/common/step/block.cuh"
 #include "ops/common/step/fold.cuh"
-#include "ops/common/step/recall.cuh"
+#include "ops/common/step/matvec.cuh"
 
 namespace plait::step {
 
-template <auto c, class Rule, class Ends>
+template <auto c, class Rule, class Io>
 struct DeferredMemory {
-  Staged<c, Rule, Ends> staged;
+  Staged<c, Rule, Io> staged;
   LogMemory<c> log;
-  float recalled[c.tokens][Rule::probes][c.block_rows()];
-  /// The log's entries, then from `c.log` on the step's tokens, then the probe's own square.
-  alignas(16) float scores[c.tokens][Rule::probes][round_up(c.log + c.tokens + 1, 4)];
+  float base_dots[c.tokens][Rule::rhs_count][c.block_rows()];
+  /// The log's entries, then from `c.log` on the step's tokens, then p . p.
+  alignas(16) float scores[c.tokens][Rule::rhs_count][round_up(c.log + c.tokens + 1, 4)];
 };
 
-template <auto c, class Rule, class Ends, class P>
+template <auto c, class Rule, class Io, class P>
 class DeferredStep {
-  static constexpr int probes = Rule::probes;
+  static constexpr int rhs_count = Rule::rhs_count;
   static constexpr LogLayout layout = c.log_layout();
   static constexpr int vector_quads = layout.vector_bytes() / (4 * size_of(c.input));
   static constexpr int turns = ceil_div(vector_quads, entry_lanes);
@@ -39,7 +39,7 @@ class DeferredStep {
   static constexpr int together = lesser(c.tokens, 4);
 
  public:
-  using Memory = DeferredMemory<c, Rule, Ends>;
+  using Memory = DeferredMemory<c, Rule, Io>;
 
   PLAIT_INLINE DeferredStep(const P& p, const Block<c>& block, Memory& memory, Log<c>& log,
                             int count)
@@ -51,13 +51,13 @@ class DeferredStep {
         count_(count),
         next_(log.cursor().before(count, c.log)) {}
 
-  PLAIT_INLINE void run(i64 slot, Tile<c>& tile) {
+  PLAIT_INLINE void run(i64 slot, StateTile<c>& tile) {
     const bool folds = log_.cursor().folds_for(count_, c.log);
     if constexpr (c.per_channel_log) log_.accumulate_decays();
 #pragma unroll 1
     for (int turn = 0; turn < c.tiles; ++turn) {
       const int index = warp_id() * c.tiles + turn;
-      recall(index, tile);
+      multiply_base(index, tile);
       if (folds) {
         if (turn == 0 && !c.per_channel_log) Log<c>::share_entries();
         Fold<c>(log_, index).into(p_, block_, slot, tile);
@@ -78,7 +78,7 @@ class DeferredStep {
   }
 
   // Decayed, if that is per channel, back through the tokens in `path`.
-  PLAIT_INLINE Quad probe(int token, int which, int quad, u32 path) const {
+  PLAIT_INLINE Quad rhs(int token, int which, int quad, u32 path) const {
     Quad found = staged_.vectors[token][1 - which].quad(quad);
     if constexpr (c.per_channel_log) {
 #pragma unroll
@@ -89,35 +89,36 @@ class DeferredStep {
     return found;
   }
 
-  PLAIT_INLINE void recall(int index, const Tile<c>& tile) {
-    constexpr int columns = c.tokens * probes;
+  PLAIT_INLINE void multiply_base(int index, const StateTile<c>& tile) {
+    constexpr int columns = c.tokens * rhs_count;
 #pragma unroll 1
-    for (int first = 0; first < (columns <= 8 ? columns : count_ * probes); first += 8) {
-      Recall<c> products;
-      const int given = first + Tile<c>::team() % columns;
+    for (int first = 0; first < (columns <= 8 ? columns : count_ * rhs_count); first += 8) {
+      TileMatVec<c> products;
+      const int given = first + StateTile<c>::team() % columns;
 #pragma unroll
       for (int k = 0; k < c.chunks_per_lane(); ++k) {
         float with[c.chunk()];
-        probe_base(given / probes, given % probes, Tile<c>::chunk(k), with);
+        rhs_for_base(given / rhs_count, given % rhs_count, StateTile<c>::chunk(k), with);
         products.add(tile, k, with);
       }
 #pragma unroll
       for (int i = 0; i < 2 * c.rows; ++i) {
-        const int found = first + 2 * Tile<c>::member() + i % 2;
-        const int row = index * c.tile_rows() + Tile<c>::row(i / 2);
+        const int found = first + 2 * StateTile<c>::member() + i % 2;
+        const int row = index * c.tile_rows() + StateTile<c>::row(i / 2);
         if (found < columns)
-          memory_.recalled[found / probes][found % probes][row] = products.sum(tile, i / 2, i % 2);
+          memory_.base_dots[found / rhs_count][found % rhs_count][row] =
+              products.sum(tile, i / 2, i % 2);
       }
     }
   }
 
-  // The part of a probe that meets one chunk of the base.
-  PLAIT_INLINE void probe_base(int token, int which, int chunk, float (&with)[c.chunk()]) const {
+  // The part of a right-hand side that meets one chunk of the base.
+  PLAIT_INLINE void rhs_for_base(int token, int which, int chunk, float (&with)[c.chunk()]) const {
 #pragma unroll
     for (int first = 0; first < c.chunk(); first += 4) {
       const int quad = chunk * (c.chunk() / 4) + first / 4;
       Quad found =
-          probe(token, which, quad, c.per_channel_log ? path_of(lesser(token, count_ - 1)) : 0);
+          rhs(token, which, quad, c.per_channel_log ? path_of(lesser(token, count_ - 1)) : 0);
       if constexpr (c.per_channel_log) found = found * log_.later_decays(-1, quad);
 #pragma unroll
       for (int i = 0; i < 4; ++i) with[first + i] = found.value[i];
@@ -159,26 +160,26 @@ class DeferredStep {
   }
 
   PLAIT_INLINE void score_tokens(int first, int own, int column, const Quad (&vector)[turns]) {
-    constexpr int each = 2 * probes - 1;  // With two probes, the last is the first one's square.
+    constexpr int each = 2 * rhs_count - 1;  // With two sides, the last is C . C.
     const int later = greater(own + 1, 0);
     float sums[together * each] = {};
     for_quads([&](int turn, int quad) {
 #pragma unroll
-      for (int i = 0; i < together * probes; ++i) {
-        const int token = first + i / probes;
+      for (int i = 0; i < together * rhs_count; ++i) {
+        const int token = first + i / rhs_count;
         const u32 between =
             c.per_channel_log ? path_of(lesser(token, count_ - 1)) >> later << later : 0;
-        const Quad with = probe(token, i % probes, quad, between);
-        float* sum = sums + i / probes * each;
-        sum[i % probes] = with.dot(vector[turn], sum[i % probes]);
-        if (probes > 1 && i % probes == 0) sum[each - 1] = with.dot(with, sum[each - 1]);
+        const Quad with = rhs(token, i % rhs_count, quad, between);
+        float* sum = sums + i / rhs_count * each;
+        sum[i % rhs_count] = with.dot(vector[turn], sum[i % rhs_count]);
+        if (rhs_count > 1 && i % rhs_count == 0) sum[each - 1] = with.dot(with, sum[each - 1]);
       }
     });
     team_sums<entry_lanes>(sums, [&](u32 i, float sum) {
       const auto token = static_cast<int>(first + i / each);
       const u32 which = i % each;
-      if (which < probes && own < count_) memory_.scores[token][which][column] = sum;
-      if (which == probes && own == token) memory_.scores[token][0][c.log + c.tokens] = sum;
+      if (which < rhs_count && own < count_) memory_.scores[token][which][column] = sum;
+      if (which == rhs_count && own == token) memory_.scores[token][0][c.log + c.tokens] = sum;
     });
   }
 
@@ -208,7 +209,7 @@ class DeferredStep {
       const float sum = run_through(row, lesser(token, count_ - 1), value);
       if (item >= items || token >= count_ || place.rows <= 0) continue;
 
-      Ends::emit(
+      Io::emit(
           staged_, token, row,
           Rule::output(p_, staged_, token, row, sum, memory_.scores[token][0][c.log + c.tokens]));
       const auto& own = staged_.rows[token][row];
@@ -227,12 +228,13 @@ class DeferredStep {
   PLAIT_INLINE float run_through(int row, int token, float& value) const {
     const auto& scores = memory_.scores[token];
     const int tile = row / c.tile_rows();
-    float sums[probes];
+    float sums[rhs_count];
 #pragma unroll
-    for (int which = 0; which < probes; ++which) sums[which] = memory_.recalled[token][which][row];
+    for (int which = 0; which < rhs_count; ++which)
+      sums[which] = memory_.base_dots[token][which][row];
     const auto take = [&](bool live, int entry, float decay, float entry_value) {
 #pragma unroll
-      for (int which = 0; which < probes; ++which) {
+      for (int which = 0; which < rhs_count; ++which) {
         const float taken = fmaf(sums[which], decay, __fmul_rn(entry_value, scores[which][entry]));
         sums[which] = live ? taken : sums[which];
       }
@@ -253,11 +255,11 @@ class DeferredStep {
 #pragma unroll 4
     for (int t = 0; t < token_bound(); ++t) {
       // By now token t has taken all its ancestors.
-      const float written = Rule::written(own, __fmul_rn(sums[probes - 1], decay_of(token)),
-                                          scores[probes - 1][c.log + token]);
-      if (t == token) value = written;
+      const float own_value = Rule::value_of(own, __fmul_rn(sums[rhs_count - 1], decay_of(token)),
+                                             scores[rhs_count - 1][c.log + token]);
+      if (t == token) value = own_value;
       take((path >> t & 1) != 0, c.log + t, decay_of(t),
-           c.tokens == 1 ? written : __shfl_sync(whole_warp, written, t, c.tokens));
+           c.tokens == 1 ? own_value : __shfl_sync(whole_warp, own_value, t, c.tokens));
     }
     return sums[0];
   }
@@ -276,24 +278,24 @@ class DeferredStep {
   const P& p_;
   const Block<c>& block_;
   Memory& memory_;
-  const Staged<c, Rule, Ends>& staged_;
+  const Staged<c, Rule, Io>& staged_;
   Log<c>& log_;
   int count_;
   Cursor next_;
 };
 
-template <auto c, int shared_bytes, class Rule, class Ends, class P>
+template <auto c, int shared_bytes, class Rule, class Io, class P>
 PLAIT_INLINE void run_deferred(const P& p) {
-  using Step = DeferredStep<c, Rule, Ends, P>;
+  using Step = DeferredStep<c, Rule, Io, P>;
   static_assert(sizeof(typename Step::Memory) <= shared_bytes);
   auto& memory = shared<typename Step::Memory>();
   const Block<c> block;
   TileSource<c> source(p, block);
-  Tile<c> tile;
+  StateTile<c> tile;
   Log<c> log(block, memory.log);
   i64 live_slot = no_slot;
 
-  const auto aim = [&] { source.aim(); };
+  const auto set_addresses = [&] { source.set_addresses(); };
   const auto request = [&](i64 slot) {
     live_slot = slot;
     const u32 accepted =
@@ -306,7 +308,7 @@ PLAIT_INLINE void run_deferred(const P& p) {
     if (tokens.count == 0) return Log<c>::wait_for_entries();
     Step(p, block, memory, log, tokens.count).run(live_slot, tile);
   };
-  run_block<c>(p, block, memory.staged, aim, request, update, follow_up);
+  run_block<c>(p, block, memory.staged, set_addresses, request, update, follow_up);
 }
 
 }  // namespace plait::step

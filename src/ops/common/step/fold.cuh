@@ -21,31 +21,32 @@ class Fold {
     float later[2 * rounds] = {};
 #pragma unroll
     for (int entry = c.log - 1; entry >= 0; --entry) {
-      if (Tile<c>::member() == entry % 4) later[entry / 4] = decay_;
+      if (StateTile<c>::member() == entry % 4) later[entry / 4] = decay_;
       const float own = log.decay(entry, index);
       decay_ *= log.cursor().has(entry) ? own : 1;
     }
 #pragma unroll
     for (int i = 0; i < 2 * rounds; ++i) {
       // A dead entry may hold NaN, which no weight cancels, so a live one stands in for it.
-      const int entry = 4 * i + Tile<c>::member();
+      const int entry = 4 * i + StateTile<c>::member();
       const bool live = log.cursor().has(entry);
       entries_[i] = live ? entry : log.cursor().span - 1;
 #pragma unroll
       for (int r = 0; r < c.rows; ++r) {
-        const float value = log.value(entries_[i], index, first_row_ + Tile<c>::row(r));
+        const float value = log.value(entries_[i], index, first_row_ + StateTile<c>::row(r));
         weights_[r][i] = live ? later[i] * value : 0;
       }
     }
   }
 
   /// Folds into `tile`, and stores it.
-  PLAIT_INLINE void into(const Params& p, const Block<c>& block, i64 slot, Tile<c>& tile) const {
+  PLAIT_INLINE void into(const Params& p, const Block<c>& block, i64 slot,
+                         StateTile<c>& tile) const {
     const Place place = block.place(first_row_);
     if constexpr (c.state == DType::bfloat16 && !c.multiplies_as_stored()) {
-      // With a zero that it cannot see, the assembler does not keep the whole tile as it was
-      // widened for the probes, which would spill.
-      Tile<c>::for_each([&](int r, int k) {
+      // With a zero that it cannot see, ptxas does not keep the whole tile as it was
+      // widened for matvec.cuh, which would spill.
+      StateTile<c>::for_each([&](int r, int k) {
 #pragma unroll
         for (u32& word : tile.bits[r][k].word) word ^= static_cast<u32>(p.batch) >> 31;
       });
@@ -67,18 +68,18 @@ class Fold {
   }
 
  private:
-  PLAIT_INLINE void add_chunks(const Tile<c>& tile, int k, Row (&rows)[c.rows]) const {
+  PLAIT_INLINE void add_chunks(const StateTile<c>& tile, int k, Row (&rows)[c.rows]) const {
 #pragma unroll
     for (int r = 0; r < c.rows; ++r) tile.widen(r, k, rows[r][k]);
-    const int own = Tile<c>::team() / 2 * c.chunk() + Tile<c>::team() % 2;
+    const int own = StateTile<c>::team() / 2 * c.chunk() + StateTile<c>::team() % 2;
 #pragma unroll
     for (int pair = 0; pair < c.chunk(); pair += 2) {
       const int column = own + k * c.lanes * c.chunk() + pair;
       Tf32Product added[c.rows];
 #pragma unroll
       for (int i = 0; i < 2 * rounds; i += 2) {
-        const Tf32Pair<c.vectors_are_short()> vectors(log_.decayed(entries_[i], column),
-                                                      log_.decayed(entries_[i + 1], column));
+        const Tf32Pair<c.vectors_fit_tf32()> vectors(log_.decayed(entries_[i], column),
+                                                     log_.decayed(entries_[i + 1], column));
 #pragma unroll
         for (int r = 0; r < c.rows; ++r)
           added[r].add(Tf32Pair<false>(weights_[r][i], weights_[r][i + 1]), vectors);
@@ -88,7 +89,7 @@ class Fold {
         const int n = pair + i % 2;
         float decay = decay_;
         if constexpr (c.per_channel_log)
-          decay = log_.later_decay(-1, Tile<c>::chunk(k) * c.chunk() + n);
+          decay = log_.later_decay(-1, StateTile<c>::chunk(k) * c.chunk() + n);
         rows[i / 2][k][n] = fmaf(rows[i / 2][k][n], decay, added[i / 2][i % 2]);
       }
     }

@@ -38,7 +38,7 @@ class Log {
 
   /// Waits for the cursor, and starts reading the entries up to it.
   PLAIT_INLINE void follow_cursor() {
-    cursor_ = Cursor::of(here(word_), c.log, accepted_);
+    cursor_ = Cursor::of(pin_register(word_), c.log, accepted_);
     fetch_values();
     fetch_vectors();
     if constexpr (!c.per_channel_log) fetch_gates();

@@ -54,15 +54,15 @@ struct alignas(16) Quad {
   }
 };
 
-/// Values along dstate. Those beside a narrow state's chunk are several quads. They lie in separate
-/// planes, so that neighbouring lanes read neighbouring quads.
+/// Values along dstate. Those that meet a narrow state's chunk are several quads. They lie in
+/// separate planes, so that neighbouring lanes read neighbouring quads.
 template <auto c>
 class Vector {
  public:
   PLAIT_INLINE float& operator[](u32 n) {
     return quads_[n / 4 % planes][n / c.chunk()].value[n % 4];
   }
-  PLAIT_INLINE float beside(int chunk, int element) const {
+  PLAIT_INLINE float at(int chunk, int element) const {
     return quads_[element / 4][chunk].value[element % 4];
   }
   PLAIT_INLINE Quad quad(u32 index) const { return quads_[index % planes][index / planes]; }
@@ -86,9 +86,9 @@ struct Operands {
   Route routes[c.tokens];
 };
 
-/// The tokens whose operands are on their way to shared memory at one time.
+/// The tokens whose operands are staged in one pass: up to four, starting at `from`.
 template <auto c>
-struct Window {
+struct StagingPass {
   static constexpr int size = lesser(c.tokens, 4);
   static constexpr int gates = c.block_rows() / c.gate_rows();  ///< For each token.
 
@@ -130,52 +130,53 @@ struct Window {
 /// Stages x, B and C as the caller gave them, and writes the outputs. A fused layer has another
 /// such class. Loading is in steps, so that a block can do other work between them.
 template <auto c>
-class DirectEnds {
+class DirectIo {
  public:
   struct Shared {};
-  /// If not, the first window brings every token.
-  static constexpr bool windowed = true;
+  /// If not, the first pass brings every token.
+  static constexpr bool multi_pass = true;
 
   PLAIT_INLINE void start(Shared& /*shared*/) {}
   /// Beside the read of the state's slot.
   PLAIT_INLINE void read_slot(const Params& /*p*/, int /*sequence*/) {}
   /// The state's `slot`, or `no_slot` if the sequence is dead all the same.
-  PLAIT_INLINE i64 admit(const Params& /*p*/, int /*sequence*/, i64 slot) { return slot; }
+  PLAIT_INLINE i64 filter_slot(const Params& /*p*/, int /*sequence*/, i64 slot) { return slot; }
   /// Beside the request of the state.
   PLAIT_INLINE void request(const Params& /*p*/, const Block<c>& /*block*/) {}
 
-  PLAIT_INLINE void aim(const Params& p, const Block<c>& block, const Window<c>& window) {
-    window.template for_share<c.padded_dstate()>([&](int i, int token, int n) {
-      vectors_[i][0] = {window.at(p.B, block.sequence, token, block.group, n)};
-      vectors_[i][1] = {window.at(p.C, block.sequence, token, block.group, n)};
+  PLAIT_INLINE void set_addresses(const Params& p, const Block<c>& block,
+                                  const StagingPass<c>& pass) {
+    pass.template for_share<c.padded_dstate()>([&](int i, int token, int n) {
+      vectors_[i][0] = {pass.at(p.B, block.sequence, token, block.group, n)};
+      vectors_[i][1] = {pass.at(p.C, block.sequence, token, block.group, n)};
     });
-    window.template for_share<c.block_rows()>([&](int i, int token, int row) {
+    pass.template for_share<c.block_rows()>([&](int i, int token, int row) {
       const auto [head, channel, rows] = block.place(row);
-      rows_[i] = {.x = {window.at(p.x, block.sequence, token, head, channel)},
-                  .out = window.at(p.out, block.sequence, token, head, channel),
+      rows_[i] = {.x = {pass.at(p.x, block.sequence, token, head, channel)},
+                  .out = pass.at(p.out, block.sequence, token, head, channel),
                   .live = rows > 0};
     });
   }
 
   /// Calls `each` with the Pending operands that exist.
   template <class Each>
-  PLAIT_INLINE void for_operands(const Params& /*p*/, const Window<c>& window, Each each) {
-    window.template for_share<c.padded_dstate()>([&](int i, int /*token*/, int n) {
+  PLAIT_INLINE void for_operands(const Params& /*p*/, const StagingPass<c>& pass, Each each) {
+    pass.template for_share<c.padded_dstate()>([&](int i, int /*token*/, int n) {
       if (c.padded_dstate() == c.dstate || n < c.dstate) each(vectors_[i][0], vectors_[i][1]);
     });
-    window.template for_share<c.block_rows()>([&](int i, int /*token*/, int /*row*/) {
+    pass.template for_share<c.block_rows()>([&](int i, int /*token*/, int /*row*/) {
       if (rows_[i].live) each(rows_[i].x);
     });
   }
 
   template <class Staged>
-  PLAIT_INLINE void publish(const Params& /*p*/, const Block<c>& /*block*/, const Window<c>& window,
-                            Staged& staged) const {
-    window.template for_share<c.padded_dstate()>([&](int i, int token, int n) {
+  PLAIT_INLINE void store_staged(const Params& /*p*/, const Block<c>& /*block*/,
+                                 const StagingPass<c>& pass, Staged& staged) const {
+    pass.template for_share<c.padded_dstate()>([&](int i, int token, int n) {
       staged.vectors[token][0][n] = vectors_[i][0].value();
       staged.vectors[token][1][n] = vectors_[i][1].value();
     });
-    window.template for_share<c.block_rows()>([&](int i, int token, int row) {
+    pass.template for_share<c.block_rows()>([&](int i, int token, int row) {
       staged.outputs[token][row] = rows_[i].out;
       staged.rows[token][row].x = rows_[i].x.value();
     });
@@ -196,15 +197,15 @@ class DirectEnds {
     bool live;
   };
 
-  Pending<c.input> vectors_[Window<c>::share_of(c.padded_dstate())][2];
-  Row rows_[Window<c>::share_of(c.block_rows())];
+  Pending<c.input> vectors_[StagingPass<c>::share_of(c.padded_dstate())][2];
+  Row rows_[StagingPass<c>::share_of(c.block_rows())];
 };
 
-/// A block's shared memory, for a family's `Rule` and a class like DirectEnds.
-template <auto c, class Rule, class Ends>
+/// A block's shared memory, for a family's `Rule` and a class like DirectIo.
+template <auto c, class Rule, class Io>
 struct Staged : Operands<c> {
   typename Rule::Shared gates;
-  typename Ends::Shared ends;
+  typename Io::Shared io;
 };
 
 }  // namespace plait::step

@@ -18,7 +18,7 @@ namespace plait::step {
 
 inline constexpr int max_tokens = 16;
 inline constexpr int max_dstate = 256;
-/// With a log, a tile lies as tensor cores want it.
+/// With a log, four lanes share a row, as in an mma.sync fragment.
 inline constexpr int log_lanes = 4;
 /// Heads times head_dim. It keeps tile indices in 32 bits.
 inline constexpr i64 max_channels = i64{1} << 22;
@@ -75,11 +75,11 @@ struct Config : Protocol {
   int resident;  ///< Blocks that must fit on a multiprocessor, which caps their registers.
   bool state_first;    ///< The state is requested before the operands, and not after.
   bool release_first;  ///< The next kernel may start before this one's wait, and not after.
-  bool in_bulk;        ///< A tile is also asked into L2 as one run, just before its loads.
+  bool l2_prefetch;    ///< A tile is also asked into L2 as one run, just before its loads.
 
   PLAIT_FIELDS(Protocol(*this), state, input, head_dim, dstate, heads_per_group, transposed, dense,
                alignment, per_channel_log, factored_log, philox_rounds, lanes, rows, warps, tiles,
-               stages, skewed, resident, state_first, release_first, in_bulk)
+               stages, skewed, resident, state_first, release_first, l2_prefetch)
 
   constexpr int threads() const { return 32 * warps; }
   constexpr int blocks_per_sm() const { return resident; }
@@ -108,8 +108,8 @@ struct Config : Protocol {
   /// A log needs one decay and rate for each head, so they are staged for a tile's first row alone.
   constexpr int gate_rows() const { return log > 0 ? tile_rows() : 1; }
   /// B and C have at most 11 bits where they meet the state.
-  constexpr bool vectors_are_short() const { return size_of(input) == 2 && !per_channel_log; }
-  constexpr bool multiplies_as_stored() const { return vectors_are_short() && state == input; }
+  constexpr bool vectors_fit_tf32() const { return size_of(input) == 2 && !per_channel_log; }
+  constexpr bool multiplies_as_stored() const { return vectors_fit_tf32() && state == input; }
   constexpr DType log_values() const { return factored_log ? input : DType::float32; }
   constexpr int log_decay_rows() const { return per_channel_log ? 1 + log : block_tiles(); }
   constexpr int log_decay_columns() const {

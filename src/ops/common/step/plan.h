@@ -1,5 +1,5 @@
-// The tiling and launch of a recurrent step. The figures behind each choice are in
-// docs/performance.md. They are from an H100; other architectures inherit them.
+// The tiling and launch of a recurrent step. Its thresholds are from sweeps on an H100
+// (benchmarks/sweep.py); other architectures inherit them.
 #pragma once
 
 #include <string>
@@ -11,17 +11,17 @@
 namespace plait::step {
 
 /// How much of the GPU the batch's states take up.
-enum class Load {
+enum class Footprint {
   tiny,      ///< Latency is everything.
   small,     ///< Likewise, and with dependent launch the next kernel's states fit beside these.
   moderate,  ///< One wave of ordinary blocks.
-  one_wave,  ///< Fits on chip only in fat blocks. That spares a second round of latencies.
+  one_wave,  ///< Fits on chip only in large blocks. That spares a second round of latencies.
   large,
-  streaming,  ///< Several waves even of the fattest blocks.
+  streaming,  ///< Several waves even of the largest blocks.
 };
 
 /// Planning sees the batch only through this, so a few batches stand for all of them in `traffic`.
-Load load_of(const Config& c, int groups, const Routing& p, const Target& target);
+Footprint footprint_of(const Config& c, int groups, const Routing& p, const Target& target);
 
 /// Sets the fields of the protocol that come from the plan. Returns whether the launch is
 /// dependent.
@@ -40,44 +40,47 @@ int rows_per_team(const Config& c, int chunks);
 /// Otherwise finding a tile's head takes each thread a division.
 inline bool addresses_are_cheap(const Config& c) { return ceil_pow2(c.head_dim) == c.head_dim; }
 
-inline Load usual_late_release(const Config& c) { return c.tokens == 1 ? Load::tiny : Load::small; }
+inline Footprint usual_late_release(const Config& c) {
+  return c.tokens == 1 ? Footprint::tiny : Footprint::small;
+}
 
 /// What a family's recurrence asks of a tiling with direct loads.
-struct Appetite {
+struct TilingHints {
   int lanes;
   int chunks, warps;    ///< For each lane, and for each block.
   int tiles = 1;        ///< Of that many chunks, for a warp with a log to take in turn.
   int most_chunks;      ///< That fit in a lane's registers.
   bool operands_first;  ///< They are requested while the slot is on its way.
-  /// Released too soon, small kernels pile up on a few multiprocessors.
-  Load last_to_release_late;
+  /// Up to this, the next kernel is released after the wait. Released sooner, small kernels pile up
+  /// on a few multiprocessors.
+  Footprint release_late_up_to;
   int registers;  ///< That a thread may have.
 };
 
 /// With a log, every family's is the same.
-Appetite log_appetite(const Config& c, Load load);
+TilingHints log_tiling_hints(const Config& c, Footprint footprint);
 
 /// Adjusts a tiling to what a log needs of it, if there is one.
 void fit_log(Config& c);
 
-void tile_directly(Config& c, const Appetite& appetite, const Tuning& tune);
+void tile_directly(Config& c, const TilingHints& hints, const Tuning& tune);
 
-void plan_bulk_reads(Config& c, Load load, const Target& target, const Tuning& tune);
+void plan_l2_prefetch(Config& c, Footprint footprint, const Target& target, const Tuning& tune);
 
 /// Sets the rest of a tiled config: when it requests and releases, and its registers.
-void plan_schedule(Config& c, Load load, const Appetite& appetite, const Tuning& tune);
+void plan_schedule(Config& c, Footprint footprint, const TilingHints& hints, const Tuning& tune);
 
 /// Narrows the block until it fits in shared memory, and completes the plan.
 template <class C>
 Launch launch_of(const char* algorithm, const KernelTemplate& source, C c, int groups,
-                 const Routing& p, const Target& target, const Appetite& appetite,
+                 const Routing& p, const Target& target, const TilingHints& hints,
                  const Tuning& tune) {
-  const Load load = load_of(c, groups, p, target);
+  const Footprint footprint = footprint_of(c, groups, p, target);
   while (c.log > 0 && c.shared_bytes() > target.shared_bytes && c.tiles > 1) c.tiles /= 2;
   while (c.shared_bytes() > target.shared_bytes && c.warps > 1) c.warps /= 2;
   fit_log(c);
-  plan_bulk_reads(c, load, target, tune);
-  plan_schedule(c, load, appetite, tune);
+  plan_l2_prefetch(c, footprint, target, tune);
+  plan_schedule(c, footprint, hints, tune);
   return {.algorithm = algorithm,
           .kernel = {source, c},
           .grid = grid_of(i64{c.group_blocks()} * groups, p.packing.sequences_to_visit()),

@@ -24,7 +24,7 @@ PLAIT_INLINE Lines lines_at(char* state, const i64* strides, const Place& place)
 /// chunk's worth of neighbours: it moves squares, and transposes them in its registers. With a log,
 /// whose tiles have no room for squares, it moves elements.
 template <auto c>
-struct Tile {
+struct StateTile {
   static constexpr bool squares = c.transposed && c.log == 0;
   static constexpr bool scattered = c.transposed && !squares;
   static_assert(!squares || (c.rows == c.chunk() && c.stages == 0));
@@ -83,7 +83,8 @@ struct Tile {
     }
   }
 
-  /// Call `arrange` before using the tile.
+  /// Call `arrange` before using the tile. Loading as evict_last is up to 2% faster, but would pin
+  /// states in L2 at every other kernel's expense.
   PLAIT_INLINE void load(const char* my_share, i64 stride, const Place& place) {
     for_chunks(place, stride, [&](int r, int k, i64 offset, int bytes) {
       const char* at = my_share + offset;
@@ -108,7 +109,7 @@ struct Tile {
   }
 
   PLAIT_INLINE void store(const Lines& to, const Place& place) const {
-    Tile stored = *this;
+    StateTile stored = *this;
     stored.arrange();
     for_chunks(place, to.stride, [&](int r, int k, i64 offset, int bytes) {
       char* at = to.first + share(to.stride) + offset;
@@ -166,16 +167,16 @@ class TileSource {
   PLAIT_INLINE TileSource(const Params& p, const Block<c>& block, int turn = 0)
       : place_(block.place((warp_id() * c.tiles + turn) * c.tile_rows())) {
     const Lines in_slot_0 = lines_at<c>(p.state.data, p.state.stride + 1, place_);
-    share_ = in_slot_0.first + Tile<c>::share(in_slot_0.stride);
+    share_ = in_slot_0.first + StateTile<c>::share(in_slot_0.stride);
     stride_ = in_slot_0.stride;
   }
 
   /// Finishes the arithmetic that does not need the slot.
-  PLAIT_INLINE void aim() { share_ = here(share_); }
+  PLAIT_INLINE void set_addresses() { share_ = pin_register(share_); }
 
-  PLAIT_INLINE void request(const Params& p, i64 slot, Tile<c>& tile) const {
+  PLAIT_INLINE void request(const Params& p, i64 slot, StateTile<c>& tile) const {
     const char* share = share_ + slot * p.state.stride[0];
-    if constexpr (c.in_bulk) {
+    if constexpr (c.l2_prefetch) {
       if (lane_id() == 0 && place_.rows > 0) bulk_prefetch(share, place_.rows * c.row_bytes());
       issue_loads_now();  // After the loads, it would fetch the tile a second time.
     }

@@ -30,8 +30,9 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   Config c = problem.config;
   c.warps = tune("warps", 4);
   c.run = tune("run", 8);
-  const bool lean = c.alignment == 16 && c.conv.width <= 4;  // Others would spill registers.
-  c.resident = tune("resident", lean ? 4 : 1);
+  const bool few_registers =
+      c.alignment == 16 && c.conv.width <= 4;  // Others would spill registers.
+  c.resident = tune("resident", few_registers ? 4 : 1);
   const i64 token_bytes = greater<i64>(p.filter.channels * i64{size_of(c.conv.input)}, 1);
   const auto ahead = static_cast<int>(i64{tune("ahead_kib", 4096)} * 1024 / token_bytes);
   Schedule plan{launch_of(c, problem), c, ahead, {}};

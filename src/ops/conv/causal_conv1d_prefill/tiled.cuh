@@ -16,7 +16,7 @@ namespace plait::conv_prefill {
 template <Config c>
 PLAIT_INLINE void run_edges(const Params& p, int index, int channel) {
   conv::Taps<c.conv> taps;
-  taps.aim(p.filter, channel);
+  taps.set_addresses(p.filter, channel);
   taps.fetch();
   const prefill::Sequence sequence = prefill::sequence_of(p, index);
   if (!sequence.live) return;
@@ -53,13 +53,13 @@ PLAIT_INLINE void run_edges(const Params& p, int index, int channel) {
       });
 }
 
-enum class Duty : u8 { none, zero, convolve };
+enum class Action : u8 { none, zero, convolve };
 
 template <Config c>
-PLAIT_INLINE Duty duty_of(const Params& p, int row, i64 token) {
-  if (token >= p.packing.tokens) return Duty::none;
-  if (c.copying) return Duty::convolve;
-  if (p.packing.sequences == 0) return Duty::zero;
+PLAIT_INLINE Action action_of(const Params& p, int row, i64 token) {
+  if (token >= p.packing.tokens) return Action::none;
+  if (c.copying) return Action::convolve;
+  if (p.packing.sequences == 0) return Action::zero;
   int index = row;
   for (int count = p.packing.offsets.bytes == 0 ? 1 : p.packing.sequences; count > 1;) {
     const int half = count / 2;
@@ -68,14 +68,14 @@ PLAIT_INLINE Duty duty_of(const Params& p, int row, i64 token) {
   }
   const prefill::Sequence sequence = prefill::sequence_of(p, index);
   const i64 position = token - sequence.first;
-  if (!sequence.live || position < 0 || position >= sequence.length) return Duty::zero;
-  return position + 1 < c.conv.width ? Duty::none : Duty::convolve;
+  if (!sequence.live || position < 0 || position >= sequence.length) return Action::zero;
+  return position + 1 < c.conv.width ? Action::none : Action::convolve;
 }
 
 template <Config c>
-class Tile {
+class ConvTile {
  public:
-  PLAIT_INLINE Tile(const Params& p, int item)
+  PLAIT_INLINE ConvTile(const Params& p, int item)
       : p_(p), row_(p.tiles.quotient(item)), token_(p.tiles.remainder(item) * c.tile_tokens()) {}
 
   PLAIT_INLINE void run() {
@@ -93,7 +93,7 @@ class Tile {
 
   struct Memory {
     alignas(16) float taps[width + 1][c.tile_channels()];  ///< The last is the bias.
-    alignas(16) Duty duties[c.tile_tokens()];
+    alignas(16) Action actions[c.tile_tokens()];
   };
   static_assert(sizeof(Memory) <= c.shared_bytes());
 
@@ -141,12 +141,12 @@ class Tile {
       }
     };
     for_channels([&](auto& mine, int n) {
-      mine.aim(p_.filter, lesser(channel_ + n, p_.filter.channels - 1));
+      mine.set_addresses(p_.filter, lesser(channel_ + n, p_.filter.channels - 1));
       mine.fetch();
     });
     issue_loads_now();
     for (int t = thread_id(); t < c.tile_tokens(); t += c.threads()) {
-      memory.duties[t] = duty_of<c>(p_, row_, i64{token_} + t);
+      memory.actions[t] = action_of<c>(p_, row_, i64{token_} + t);
     }
     for_channels([&](const auto& mine, int n) {
 #pragma unroll
@@ -158,10 +158,10 @@ class Tile {
   }
 
   template <class Weight, class Input>
-  static PLAIT_INLINE float result(Duty duty, Weight weight, Input x) {
+  static PLAIT_INLINE float result(Action action, Weight weight, Input x) {
     if (c.copying) return x(width - 1);
     const float y = conv::convolve<c.conv>(weight(width), weight, x);
-    return duty == Duty::convolve ? y : 0;
+    return action == Action::convolve ? y : 0;
   }
 
   static PLAIT_INLINE float element(const Chunk& values, int i) {
@@ -188,7 +188,7 @@ class Tile {
     const int earliest = token_ + first - (width - 1);
     const char* from = p_.x.at(row_, earliest, channel_ + n);
 #pragma unroll
-    for (int t = 0; t < width - 1 + c.run; ++t, from = here(from + p_.x.stride[1]))
+    for (int t = 0; t < width - 1 + c.run; ++t, from = pin_register(from + p_.x.stride[1]))
       x[t] = load(earliest + t, channel_ + n, from);
     prefetch_ahead();
     const Memory& memory = stage();
@@ -201,16 +201,16 @@ class Tile {
     char* to = p_.out.at(row_, token_ + first, channel_ + n);
 #pragma unroll
     for (int t = 0; t < c.run; ++t) {
-      const Duty duty = memory.duties[first + t];
+      const Action action = memory.actions[first + t];
       float y[chunk];
 #pragma unroll
       for (int j = 0; j < chunk; ++j) {
         y[j] = result(
-            duty, [&](int i) { return taps[i][j]; }, [&](int i) { return element(x[t + i], j); });
+            action, [&](int i) { return taps[i][j]; }, [&](int i) { return element(x[t + i], j); });
       }
-      const int count = duty == Duty::none ? 0 : left;
+      const int count = action == Action::none ? 0 : left;
       store(to, y, count >= chunk, [&](int j) { return j < count; });
-      to = here(to + p_.out.stride[1]);
+      to = pin_register(to + p_.out.stride[1]);
     }
   }
 
@@ -228,12 +228,12 @@ class Tile {
     }
     const Memory& memory = stage();
 
-    Duty duties[chunk];
+    Action actions[chunk];
     bool whole = true;
 #pragma unroll
     for (int t = 0; t < chunk; ++t) {
-      duties[t] = memory.duties[first + t];
-      whole = whole && duties[t] != Duty::none;
+      actions[t] = memory.actions[first + t];
+      whole = whole && actions[t] != Action::none;
     }
 #pragma unroll
     for (int r = 0; r < c.run; ++r) {
@@ -242,14 +242,14 @@ class Tile {
 #pragma unroll
       for (int t = 0; t < chunk; ++t) {
         y[t] = result(
-            duties[t], [&](int i) { return memory.taps[i][n + r]; },
+            actions[t], [&](int i) { return memory.taps[i][n + r]; },
             [&](int i) {
               const int at = before * chunk + t - (width - 1) + i;
               return element(x[r][at / chunk], at % chunk);
             });
       }
       store(p_.out.at(row_, token_ + first, channel_ + n + r), y, whole,
-            [&](int t) { return duties[t] != Duty::none; });
+            [&](int t) { return actions[t] != Action::none; });
     }
   }
 
@@ -262,7 +262,7 @@ template <Config c>
 PLAIT_INLINE void tiled(const Params& p) {
   const int item = grid_item();
   if (item >= p.items) return;
-  if (item >= p.packing.sequences) return Tile<c>(p, item - p.packing.sequences).run();
+  if (item >= p.packing.sequences) return ConvTile<c>(p, item - p.packing.sequences).run();
   const int first = static_cast<int>(grid_across()) * c.tile_channels();
   const int end = c.copying ? 0 : lesser(first + c.tile_channels(), p.filter.channels);
 #pragma unroll 1

@@ -22,7 +22,7 @@ PLAIT_INLINE void simple(const Params& p) {
     source = conv::source_of(c, p, p.pool, sequence, indices);
     if (source.slot != no_slot) channel.fetch_past(p.pool, source, index);
   };
-  taps.aim(p.filter, index);
+  taps.set_addresses(p.filter, index);
   if (c.early && exists) {
     taps.prefetch();
     request(conv::read_indices(c, p, sequence));
@@ -37,7 +37,7 @@ PLAIT_INLINE void simple(const Params& p) {
     const auto indices = c.early ? conv::SourceIndices{} : conv::read_indices(c, p, sequence);
     const step::Tokens tokens = step::tokens_of(c, p, sequence);
     taps.fetch();
-    channel.aim(p.x.at(sequence, tokens.first, index), p.x.stride[1], tokens.count);
+    channel.set_addresses(p.x.at(sequence, tokens.first, index), p.x.stride[1], tokens.count);
     channel.fetch();
     conv::Targets targets;
     targets.read(c, p, sequence, tokens.count);

@@ -32,8 +32,8 @@ void split_projection(const Args& a, const View<3>& projection, Config& c, Param
 }
 
 // [b, a], whole or for each key head in turn.
-void split_gates(const Tensor& ba, bool interleaved, const step::Lead& lead, Checker& checker,
-                 Config& c, Params& p) {
+void split_gates(const Tensor& ba, bool interleaved, const step::LeadingAxes& lead,
+                 Checker& checker, Config& c, Params& p) {
   const i64 heads = i64{p.groups} * c.heads_per_group;
   const View<3> view = checker.input("ba", ba, float_dtypes,
                                      {lead.sequences, lead.tokens, {"2 * heads", 2 * heads}});
@@ -52,7 +52,8 @@ Op::Problem Op::check(const Args& a) {
   const auto& shape = a.state.shape;
   step::Heads s = delta::check_heads("state", shape[1], shape[2], "state", 1, shape[3]);
   s.groups.size = layer::read_groups(a.state, a.conv_state, "key heads");
-  const step::Lead lead = step::read_lead(a.step, "projection", a.projection, 1, "width");
+  const step::LeadingAxes lead =
+      step::read_leading_axes(a.step, "projection", a.projection, 1, "width");
   Problem problem{};
   Config& c = problem.config;
   Params& p = problem.params;
@@ -75,9 +76,9 @@ Op::Problem Op::check(const Args& a) {
     p.gate.stride[2] = 0;
     c.norm.gated = true;
   }
-  layer::check_ends({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows, lead,
-                     c.head_dim, true, true},
-                    checker, c, p, c, p);
+  layer::check_conv_and_norm({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows,
+                              lead, c.head_dim, true, true},
+                             checker, c, p, c, p);
   step::check_log(a.storage, s, c.log_kind(), checker, c, p);
   problem.device = checker.device();
   return problem;

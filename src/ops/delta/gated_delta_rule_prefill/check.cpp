@@ -38,7 +38,7 @@ Problem Op::check(const Args& a) {
   c.head_dim = static_cast<int>(s.head_dim.size);
   c.dstate = static_cast<int>(s.dstate.size);
   c.heads_per_group = problem.heads / problem.groups;
-  problem.streams = "q, k, v and out";
+  problem.tensor_names = "q, k, v and out";
   if (c.gates.per_channel)
     problem.untileable =
         "tensor cores need one decay to a head, and KDA has one to each key channel";

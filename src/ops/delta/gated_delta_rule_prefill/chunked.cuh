@@ -9,12 +9,13 @@
 //
 // The norms of q and k scale rows and columns of these, so q and k are used as they came.
 //
-// The state never leaves the chip. A block owns one or two units of one head, for a sequence or a
-// segment of it, and has specialised warps:
+// The state never leaves the chip. A block owns one or two units (64 rows of S each) of one head,
+// for a sequence or a segment of it, and has specialised warps:
 //
-//   warpgroup 0   copiers (ops/common/prefill/copier.cuh), the gater (gates.cuh) and a courier
-//   (twin.cuh) 1 or 2 more   solvers, which do not need S and so run ahead (solve.cuh) the others
-//   scanners, a warpgroup for each unit, with S in its accumulators (scan.cuh)
+//   warpgroup 0   producers (ops/common/prefill/producer.cuh), the gate warp (gates.cuh), and in a
+//                 cluster the thread that sends T and M to the other block (exchange.cuh)
+//   1 or 2 more   solvers, which make T and M without S, and so run ahead (solve.cuh)
+//   the others    scanners, a warpgroup for each unit, with S in its accumulators (scan.cuh)
 //
 // On Hopper the three roles' loops only just fit the 32 KiB cache of instructions.
 //
@@ -23,30 +24,30 @@
 //   1. Summaries of all segments but the first and the last: Z, by starting from zero, and P, by
 //      starting from the identity with v = 0.
 //   2. Beside those, the first segment itself, whose start is known.
-//   3. The chain from its end through the summaries, which gives every other start (chain.cuh).
+//   3. State passing from its end through the summaries, for every other start (state_passing.cuh).
 //   4. The other segments, and the sequences that are not cut.
 #pragma once
 
-#include "ops/common/prefill/copier.cuh"
+#include "ops/common/prefill/producer.cuh"
 #include "ops/delta/gated_delta_rule_prefill/scan.cuh"
 #include "ops/delta/gated_delta_rule_prefill/solve.cuh"
 
 namespace plait::delta_prefill {
 
-enum class Role { feeder, solver, scanner };
+enum class Role { producer, solver, scanner };
 
 /// Where the hardware allows, moves registers to the scanners.
 template <Config c, class Mma, Role role>
-PLAIT_INLINE void become() {
+PLAIT_INLINE void set_registers_for() {
   constexpr int at_launch = 65536 / c.threads() / 8 * 8;
   using Shares = int[3];
-  constexpr Shares alone{96, 152, 256}, twinned{64, 216, 224}, two_solvers{40, 128, 216};
+  constexpr Shares alone{96, 152, 256}, clustered{64, 216, 224}, two_solvers{40, 128, 216};
   constexpr Shares two_units{24, 136, 176}, two_summaries{40, 120, 176};
   constexpr auto index = static_cast<int>(role);
   constexpr int with_one_unit =
-      (c.solvers == 2 ? two_solvers : (c.twinned ? twinned : alone))[index];
+      (c.solvers == 2 ? two_solvers : (c.clustered ? clustered : alone))[index];
   constexpr int with_two = (c.summary ? two_summaries : two_units)[index];
-  Mma::template change_registers<at_launch, (c.units == 2 ? with_two : with_one_unit)>();
+  Mma::template set_max_registers<at_launch, (c.units == 2 ? with_two : with_one_unit)>();
 }
 
 template <Config c>
@@ -54,7 +55,7 @@ struct Memory {
   Solved<c> solved;
   RingMemory<c> ring;
   Triangle<1> triangles[c.solvers];
-  Twin<c> twin;
+  ClusterExchange<c> exchange;
 };
 
 template <Config c, class Mma>
@@ -63,38 +64,40 @@ PLAIT_INLINE void run_chunked(const Params& p) {
                 c.solvers <= c.stages);
   auto& memory = shared_in_register<Memory<c>>();
   memory.ring.init();
-  if constexpr (c.twinned) memory.twin.init();
-  Mma::share_writes();
-  if (c.summary || p.leading) release_next_kernel();
+  if constexpr (c.clustered) memory.exchange.init();
+  Mma::fence_proxy_async();
+  if (c.summary || p.first_segments_only) release_next_kernel();
   const Segment segment = prefill::segment_of(
-      p, p.leading ? prefill::leading_station(p, grid_item()) : prefill::item_of(p));
+      p, p.first_segments_only ? prefill::find_first_segment_slot(p, grid_item())
+                               : prefill::item_of(p));
   __syncthreads();
-  if constexpr (c.twinned) wait_for_cluster();
+  if constexpr (c.clustered) wait_for_cluster();
 
   const int warp = uniform_warp_id();
   const bool live = segment.sequence.live &&
                     (c.summary ? segment.ordinal > 0 && segment.ordinal + 1 < segment.count
-                               : p.leading == (segment.ordinal == 0));
+                               : p.first_segments_only == (segment.ordinal == 0));
   if (warp < 4) {
-    become<c, Mma, Role::feeder>();
-    if (live && warp < 2) prefill::Copier<c, Gates>(p, memory.ring).run(segment);
-    if (live && warp == 2) run_gater<c>(p, memory.ring, segment);
-    if constexpr (c.twinned) {
+    set_registers_for<c, Mma, Role::producer>();
+    if (live && warp < 2) prefill::Producer<c, Gates>(p, memory.ring).run(segment);
+    if (live && warp == 2) run_gate_warp<c>(p, memory.ring, segment);
+    if constexpr (c.clustered) {
       if (live && warp == 3 && lane_id() == 0)
-        memory.twin.run_courier(memory.ring, memory.solved, count_chunks<c>(p, segment));
+        memory.exchange.run_sender(memory.ring, memory.solved, count_chunks<c>(p, segment));
     }
   } else if (const int index = warp / 4 - 1; index < c.solvers) {
-    become<c, Mma, Role::solver>();
+    set_registers_for<c, Mma, Role::solver>();
     if (live)
-      Solver<c, Mma>(p, memory.ring, memory.solved, memory.twin, memory.triangles[index], index)
+      Solver<c, Mma>(p, memory.ring, memory.solved, memory.exchange, memory.triangles[index], index)
           .run(segment);
-    if (!c.summary && index == 0 && !p.leading) prefill::zero_dead_rows<c>(p);
-    // The chain waits for this launch alone, which must therefore outlast the summaries.
-    if (p.leading && grid_across() == 0 && grid_item() == 0) wait_for_previous_kernel();
+    if (!c.summary && index == 0 && !p.first_segments_only) prefill::zero_dead_rows<c>(p);
+    // State passing waits for this launch alone, which must therefore outlast the summaries.
+    if (p.first_segments_only && grid_across() == 0 && grid_item() == 0) wait_for_previous_kernel();
   } else {
-    become<c, Mma, Role::scanner>();
+    set_registers_for<c, Mma, Role::scanner>();
     if (live)
-      Scanner<c, Mma>(p, memory.ring, memory.solved, memory.twin, index - c.solvers).run(segment);
+      Scanner<c, Mma>(p, memory.ring, memory.solved, memory.exchange, index - c.solvers)
+          .run(segment);
   }
 }
 

@@ -1,11 +1,11 @@
 // The CPU back end. A thread takes some rows of one head through a sequence. It stages each
-// window's operands in fp32, and hands them to the vector loop in cpu_window_simd.cpp.
+// chunk's operands in fp32, and hands them to the vector loop in cpu_chunk_simd.cpp.
 #include <algorithm>
 #include <cstring>
 
 #include "ops/common/prefill/protocol.h"
 #include "ops/delta/cpu_gates.h"
-#include "ops/delta/gated_delta_rule_prefill/cpu_window.h"
+#include "ops/delta/gated_delta_rule_prefill/cpu_chunk.h"
 #include "ops/delta/gated_delta_rule_prefill/operation.h"
 #include "runtime/threads.h"
 
@@ -20,8 +20,8 @@ class Worker {
       : c_(problem.config),
         p_(problem.params),
         gates_{c_.gates, p_.gates, c_.dstate, c_.heads_per_group},
-        scan_window_(PLAIT_PICK_ISA(plan, scan_window)) {
-    window_.key_dim = c_.dstate;
+        scan_chunk_(PLAIT_PICK_ISA(plan, scan_chunk)) {
+    chunk_.key_dim = c_.dstate;
   }
 
   void run(int index, int head, int channel, int rows) {
@@ -41,8 +41,8 @@ class Worker {
       });
     }
     walk(
-        p_, sequence, 0, sequence.length, CpuWindow::size,
-        [&](int first, int length) { run_window(first, length); },
+        p_, sequence, 0, sequence.length, CpuChunk::size,
+        [&](int first, int length) { run_chunk(first, length); },
         [&](char* slot, const prefill::Pool& pool) {
           for_runs(slot, pool, [&](char* to, int count, const float* from) {
             cpu::narrow(c_.kept, from, count, to, pool.view.stride[2]);
@@ -62,23 +62,22 @@ class Worker {
     }
   }
 
-  void run_window(int first, int length) {
+  void run_chunk(int first, int length) {
     const int group = head_ / c_.heads_per_group;
-    window_.tokens = length;
+    chunk_.tokens = length;
     for (int t = 0; t < length; ++t) {
-      cpu::widen(c_.input, p_.B.at(first + t, group), p_.B.stride[2], c_.dstate, window_.k[t]);
-      cpu::widen(c_.input, p_.C.at(first + t, group), p_.C.stride[2], c_.dstate, window_.q[t]);
-      cpu::widen(c_.input, p_.x.at(first + t, head_, channel_), p_.x.stride[2], rows_,
-                 window_.v[t]);
-      gates_.normalise(window_.k[t], window_.q[t]);
-      float* change = window_.change[t];
-      window_.beta[t] = gates_.read(0, first + t, head_, change, true);
-      if (!c_.gates.per_channel) std::fill_n(change + 1, c_.dstate - 1, change[0]);
+      cpu::widen(c_.input, p_.B.at(first + t, group), p_.B.stride[2], c_.dstate, chunk_.k[t]);
+      cpu::widen(c_.input, p_.C.at(first + t, group), p_.C.stride[2], c_.dstate, chunk_.q[t]);
+      cpu::widen(c_.input, p_.x.at(first + t, head_, channel_), p_.x.stride[2], rows_, chunk_.v[t]);
+      gates_.normalise(chunk_.k[t], chunk_.q[t]);
+      float* alpha_minus_1 = chunk_.alpha_minus_1[t];
+      chunk_.beta[t] = gates_.read(0, first + t, head_, alpha_minus_1, true);
+      if (!c_.gates.per_channel) std::fill_n(alpha_minus_1 + 1, c_.dstate - 1, alpha_minus_1[0]);
       for (int n = 0; n < c_.dstate; ++n)
-        window_.decayed_k[t][n] = window_.k[t][n] * (1 + change[n]);
+        chunk_.decayed_k[t][n] = chunk_.k[t][n] * (1 + alpha_minus_1[n]);
     }
-    for (int i = 0; i < rows_; i += 16) scan_window_(window_, i, state_[i / 16]);
-    for (int t = 0; t < length; ++t) write(first + t, window_.v[t]);
+    for (int i = 0; i < rows_; i += 16) scan_chunk_(chunk_, i, state_[i / 16]);
+    for (int t = 0; t < length; ++t) write(first + t, chunk_.v[t]);
   }
 
   void write(i64 token, const float* values) const {
@@ -86,11 +85,11 @@ class Worker {
   }
 
   CpuStrip state_[max_strips] = {};
-  CpuWindow window_{};
+  CpuChunk chunk_{};
   const Config& c_;
   const Params& p_;
   delta::CpuGates gates_;
-  void (*scan_window_)(CpuWindow&, int, CpuStrip&);
+  void (*scan_chunk_)(CpuChunk&, int, CpuStrip&);
   int head_ = 0, channel_ = 0, rows_ = 0;
 };
 

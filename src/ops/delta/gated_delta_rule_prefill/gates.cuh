@@ -1,4 +1,4 @@
-// The gater: a warp that works out each chunk's decays and strengths. A lane has two of its tokens.
+// The gate warp works out each chunk's decays and betas. A lane has two of its tokens.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -16,16 +16,14 @@ struct Gates {
     float beta[2];  ///< The solver multiplies it by the scale of k.
   };
 
-  static constexpr int solved_bytes = 3 * tile * 4;
+  static constexpr int solved_bytes = 3 * tile_size * 4;
 
-  Tokens tokens[tile / 2];
+  Tokens tokens[tile_size / 2];
   // From the solver.
-  alignas(8) float recall[tile];   ///< The decay from the chunk's start through this token, times
-                                   ///< the scale of k.
-  alignas(8) float readout[tile];  ///< The same, for q.
-  alignas(8) float exit[tile];     ///< The decay from this token to the chunk's end, times beta and
-                                   ///< the scale of k.
-  float log_decay, decay;          ///< Over the whole chunk.
+  alignas(8) float k_factor[tile_size];  ///< exp(g), times the scale of k.
+  alignas(8) float q_factor[tile_size];  ///< The same, for q.
+  alignas(8) float to_end[tile_size];    ///< exp(g(last) - g), times beta and the scale of k.
+  float log_decay, decay;                ///< Over the whole chunk.
 };
 
 /// The values beside a lane's pair `i` of an accumulator whose columns are tokens.
@@ -40,17 +38,17 @@ struct alignas(8) Pair {
 template <Config c>
 using RingMemory = prefill::RingMemory<c, Gates>;
 template <Config c>
-using Cursor = prefill::Cursor<c, Gates>;
+using Stage = prefill::Stage<c, Gates>;
 using prefill::Segment;
 
 /// Where the T and M of a block's chunks go, in turn.
 template <Config c>
 struct Solved {
-  char panels[c.solved_places()][c.solved_panels()][Panel::bytes];
+  char panels[c.solved_buffers()][c.solved_panels()][Panel::bytes];
 
   PLAIT_INLINE Panel matrix(u32 chunk, int index) const {
     return {shared_address(panels) +
-            (chunk % c.solved_places() * c.solved_panels() + index) * Panel::bytes};
+            (chunk % c.solved_buffers() * c.solved_panels() + index) * Panel::bytes};
   }
 };
 
@@ -62,23 +60,23 @@ PLAIT_INLINE u32 count_chunks(const Params& p, const Segment& segment) {
 }
 
 template <Config c>
-PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segment& segment) {
+PLAIT_INLINE void run_gate_warp(const Params& p, RingMemory<c>& memory, const Segment& segment) {
   const int head = prefill::Unit<c>(0).head;
   const int end = segment.sequence.first + segment.end;
-  Cursor<c> cursor(memory);
+  Stage<c> stage(memory);
 
   Pending<c.gates.decay> decays[2];
-  Pending<c.gates.beta> strengths[2];
+  Pending<c.gates.beta> betas[2];
   const char* head_decays = p.gates.decay.at(0, 0, head);
-  const char* head_strengths = p.gates.beta.at(0, 0, head);
+  const char* head_betas = p.gates.beta.at(0, 0, head);
   const auto fetch = [&](int first) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const u32 token = lesser(first + 2 * lane_id() + i, end - 1);
       decays[i].address = head_decays + token * p.gates.decay.stride[1];
-      strengths[i].address = head_strengths + token * p.gates.beta.stride[1];
+      betas[i].address = head_betas + token * p.gates.beta.stride[1];
       decays[i].fetch();
-      strengths[i].fetch();
+      betas[i].fetch();
     }
   };
   if (segment.begin < segment.end) fetch(segment.sequence.first + segment.begin);
@@ -92,24 +90,24 @@ PLAIT_INLINE void run_gater(const Params& p, RingMemory<c>& memory, const Segmen
     for (int i = 0; i < 2; ++i) {
       const bool live = 2 * lane_id() + i < length;
       const float log_alpha = p.gates.log_alpha(c.gates, decays[i].value(), A_log, dt_bias);
-      sum[i] = live ? greater(log_alpha * log2_e, prefill::steepest) : 0;
-      beta[i] = live ? p.gates.strength(c.gates, strengths[i].value()) : 0;
+      sum[i] = live ? greater(log_alpha * log2_e, prefill::min_log2_decay) : 0;
+      beta[i] = live ? p.gates.beta_of(c.gates, betas[i].value()) : 0;
     }
     fetch(token + length);
     issue_loads_now();
     const float second = sum[1];
-    sum[1] = running_sum(sum[0] + second);
+    sum[1] = inclusive_sum(sum[0] + second);
     sum[0] = sum[1] - second;
 
-    if (cursor.lap() > 0) cursor->done.wait(cursor.lap() - 1);
-    Gates& gates = cursor->gates[0];
+    if (stage.phase() > 0) stage->empty.wait(stage.phase() - 1);
+    Gates& gates = stage->gates[0];
     gates.tokens[lane_id()] = {{sum[0], sum[1]}, {beta[0], beta[1]}};
     if (lane_id() == warp_size - 1) {
       gates.log_decay = sum[1];
       gates.decay = power_of_2(sum[1]);
     }
-    cursor->filled.arrive();
-    cursor.next();
+    stage->BC_full.arrive();
+    stage.next();
   });
 }
 

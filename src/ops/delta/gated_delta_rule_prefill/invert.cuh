@@ -61,7 +61,7 @@ class Triangle {
   /// Replaces the warp's block on the diagonal by its inverse, and returns that too.
   PLAIT_INLINE HalfRow invert_diagonal(int own) {
     __syncwarp();
-    const u32 row = thread_id_here() % 16;
+    const u32 row = reread_thread_id() % 16;
     float x[16];
 #pragma unroll
     for (int j = 0; j < 16; ++j) x[j] = static_cast<float>(j == row);
@@ -128,7 +128,7 @@ class Triangle {
     template <bool transpose>
     PLAIT_INLINE Packed load() const {
       Packed packed;
-      load_block<transpose>(packed.pair, [&](int part) { return address(part); });
+      ldmatrix<transpose>(packed.pair, [&](int part) { return address(part); });
       return packed;
     }
   };

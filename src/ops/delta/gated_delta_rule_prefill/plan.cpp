@@ -1,5 +1,4 @@
-// The figures behind each choice are in docs/performance.md. They are from an H100; other
-// architectures inherit them.
+// Thresholds are from sweeps on an H100 (benchmarks/sweep.py); other architectures inherit them.
 #include "ops/delta/gated_delta_rule_prefill/operation.h"
 
 namespace plait::delta_prefill {
@@ -14,7 +13,8 @@ constexpr std::array<KernelTemplate, 4> templates{{
     {"ops/delta/gated_delta_rule_prefill/mma.cuh", scope, "mma"},
     {"ops/delta/gated_delta_rule_prefill/wgmma.cuh", scope, "wgmma"},
 }};
-constexpr KernelTemplate chain{"ops/delta/gated_delta_rule_prefill/chain.cuh", scope, "chain"};
+constexpr KernelTemplate state_passing{"ops/delta/gated_delta_rule_prefill/state_passing.cuh",
+                                       scope, "state_passing"};
 
 // The second of two segments could only wait for the first.
 constexpr int least_segments = 3;
@@ -33,7 +33,7 @@ prefill::Layout layout_on(const Target& target, const Problem& problem) {
   return layout;
 }
 
-bool can_pair(Algorithm algorithm, const Config& c) {
+bool can_take_two_units(Algorithm algorithm, const Config& c) {
   return algorithm == Algorithm::wgmma && c.panels() <= 2 && c.covered_units() % 2 == 0;
 }
 
@@ -41,23 +41,23 @@ bool can_pair(Algorithm algorithm, const Config& c) {
 constexpr std::array scan_time{1.65, 3.1}, summary_time{1.25, 1.8};
 
 // The first segment and the summaries, which run side by side and should end together.
-struct Opening {
+struct FirstLaunches {
   int scan_units, summary_units;
   bool fits;
 
   double first_share() const { return summary_time[summary_units - 1] / scan_time[scan_units - 1]; }
 };
 
-Opening opening_of(Algorithm algorithm, const Problem& problem, const Target& target,
-                   int segments) {
+FirstLaunches first_launches_of(Algorithm algorithm, const Problem& problem, const Target& target,
+                                int segments) {
   Config summary = problem.config;
   summary.summary = true;
-  const auto with = [&](bool paired_scan, bool paired_summaries) {
-    const int scan_units = paired_scan && can_pair(algorithm, problem.config) ? 2 : 1;
-    const int summary_units = paired_summaries && can_pair(algorithm, summary) ? 2 : 1;
+  const auto with = [&](bool two_unit_scan, bool two_unit_summaries) {
+    const int scan_units = two_unit_scan && can_take_two_units(algorithm, problem.config) ? 2 : 1;
+    const int summary_units = two_unit_summaries && can_take_two_units(algorithm, summary) ? 2 : 1;
     const i64 blocks = problem.config.covered_units() / scan_units +
                        i64{segments - 2} * summary.covered_units() / summary_units;
-    return Opening{scan_units, summary_units, blocks * problem.heads <= target.sm_count};
+    return FirstLaunches{scan_units, summary_units, blocks * problem.heads <= target.sm_count};
   };
   if (with(false, false).fits) return with(false, false);
   return with(!with(false, true).fits, true);
@@ -66,7 +66,9 @@ Opening opening_of(Algorithm algorithm, const Problem& problem, const Target& ta
 // Two units share the solve, but halve the blocks.
 int units_of(Algorithm algorithm, const Problem& problem, const Target& target, i64 busy_items) {
   const i64 units = busy_items * problem.heads * problem.config.covered_units();
-  return can_pair(algorithm, problem.config) && prefill::crowds(units, target) ? 2 : 1;
+  return can_take_two_units(algorithm, problem.config) && prefill::exceeds_one_wave(units, target)
+             ? 2
+             : 1;
 }
 
 // Microseconds, if one sequence has all the tokens and is cut into that many segments.
@@ -76,18 +78,17 @@ double estimate(Algorithm algorithm, const Problem& problem, const Target& targe
   const i64 blocks = i64{items} * problem.heads * problem.config.covered_units() / units;
   const double scan =
       static_cast<double>(ceil_div<i64>(blocks, target.sm_count)) * scan_time[units - 1];
-  const double chunks = static_cast<double>(problem.params.packing.tokens) / tile;
+  const double chunks = static_cast<double>(problem.params.packing.tokens) / tile_size;
   if (segments == 1) return chunks * scan;
-  const Opening opening = opening_of(algorithm, problem, target, segments);
-  return chunks / (opening.first_share() + items) *
-             (summary_time[opening.summary_units - 1] + scan) +
+  const FirstLaunches first = first_launches_of(algorithm, problem, target, segments);
+  return chunks / (first.first_share() + items) * (summary_time[first.summary_units - 1] + scan) +
          13.5 + 1.5 * segments;
 }
 
 // Microseconds, if short sequences fill the GPU. Each costs a few chunks to start and to end.
 double even_time(const Problem& problem, const Target& target) {
   const Packing& packing = problem.params.packing;
-  const double chunks = static_cast<double>(packing.tokens) / tile + 2.5 * packing.sequences;
+  const double chunks = static_cast<double>(packing.tokens) / tile_size + 2.5 * packing.sequences;
   return chunks * scan_time[1] / 2 * problem.heads * problem.config.covered_units() /
          target.sm_count;
 }
@@ -100,7 +101,8 @@ int segments_of(Algorithm algorithm, const Problem& problem, const Target& targe
   const int most = lesser(target.sm_count / greater(problem.heads, 1), 16) + 1;
   int best = 1;
   for (int more = least_segments; more <= most; ++more) {
-    if (opening_of(algorithm, problem, target, more).fits && time(more) < time(best)) best = more;
+    if (first_launches_of(algorithm, problem, target, more).fits && time(more) < time(best))
+      best = more;
   }
   if (best > 1 && problem.segments > 0) return problem.segments;
 
@@ -114,52 +116,57 @@ int segments_of(Algorithm algorithm, const Problem& problem, const Target& targe
   return best >= least_segments ? best : 1;
 }
 
-// The scanners keep up with two solvers: those of twin blocks, or two in a block of one unit.
+// The scanners keep up with two solvers: those of a cluster's two blocks, or two in a block of one
+// unit.
 Launch plan_pass(Algorithm algorithm, Config& c, int units, int heads, i64 items,
                  const Target& target, const Tuning& tune) {
   const bool hopper = algorithm == Algorithm::wgmma;
-  c.units = can_pair(algorithm, c) ? tune(c.summary ? "summary_units" : "units", units) : 1;
-  const bool lean = hopper && c.panels() <= 2;
-  c.twinned = lean && c.covered_units() / c.units % 2 == 0 && tune("twinned", 1) != 0;
-  c.solvers = lean && c.units == 1 && !c.twinned ? tune("solvers", 2) : 1;
+  c.units =
+      can_take_two_units(algorithm, c) ? tune(c.summary ? "summary_units" : "units", units) : 1;
+  const bool few_registers = hopper && c.panels() <= 2;
+  c.clustered = few_registers && c.covered_units() / c.units % 2 == 0 && tune("clustered", 1) != 0;
+  c.solvers = few_registers && c.units == 1 && !c.clustered ? tune("solvers", 2) : 1;
   c.stages = tune("stages", 4);
   while (c.stages > 1 && c.shared_bytes() > target.shared_bytes) --c.stages;
-  // A solver that is a whole lap ahead would mistake the lap that it waits for.
+  // A solver that is a whole ring ahead would mistake the phase that it waits for.
   c.solvers = lesser(c.solvers, c.stages);
-  c.twinned = c.twinned && c.stages % 2 == 0;
+  c.clustered = c.clustered && c.stages % 2 == 0;
   Launch launch = launch_of(algorithm, c, heads * c.covered_units() / c.units, items);
-  // Even blocks that are not twins go in pairs. Two neighbouring multiprocessors share a cache of
-  // instructions, which one of these kernels fills.
+  // Even blocks that exchange nothing go in clusters of two. Two neighbouring multiprocessors share
+  // a cache of instructions, which one of these kernels fills.
   if (hopper && launch.grid[0] % 2 == 0) launch.cluster = 2;
   return launch;
 }
 
 // The launches before the last, as chunked.cuh describes them.
-void plan_opening(Algorithm algorithm, const Problem& problem, Config c, const Target& target,
-                  const Tuning& tune, Schedule& plan) {
-  const int stations = plan.split.stations;
-  const int leaders = lesser(problem.params.packing.sequences, stations - 1);
-  const Opening opening = opening_of(algorithm, problem, target, stations);
+void plan_first_launches(Algorithm algorithm, const Problem& problem, Config c,
+                         const Target& target, const Tuning& tune, Schedule& plan) {
+  const int segment_slots = plan.split.segment_slots;
+  const int first_segments = lesser(problem.params.packing.sequences, segment_slots - 1);
+  const FirstLaunches first = first_launches_of(algorithm, problem, target, segment_slots);
   plan.split.first_weight =
-      tune("first_weight", static_cast<int>(opening.first_share() * prefill::segment_weight));
+      tune("first_weight", static_cast<int>(first.first_share() * prefill::segment_weight));
   plan.before[1] = {
-      plan_pass(algorithm, c, opening.scan_units, problem.heads, leaders, target, tune), 0, true};
+      plan_pass(algorithm, c, first.scan_units, problem.heads, first_segments, target, tune), 0,
+      true};
 
   c.summary = true;
   c.initial = c.kept = DType::none;
   c.paired = true;
   plan.before[0] = {
-      plan_pass(algorithm, c, opening.summary_units, problem.heads, stations - 2, target, tune), 1};
-  plan.summary_bytes = i64{tile} * c.summary_row_bytes();
+      plan_pass(algorithm, c, first.summary_units, problem.heads, segment_slots - 2, target, tune),
+      1};
+  plan.summary_bytes = i64{tile_size} * c.summary_row_bytes();
   plan.summary_units = problem.heads * c.covered_units();
-  plan.workspace_bytes = plan.summary_bytes * plan.summary_units * (stations - 1);
+  plan.workspace_bytes = plan.summary_bytes * plan.summary_units * (segment_slots - 1);
 
-  Config links{};
-  links.head_dim = c.head_dim;
-  links.dstate = c.dstate;
-  links.summary = links.chaining = true;
-  const i64 across = i64{problem.heads} * c.head_units() * (tile / chain_rows);
-  plan.before[2] = {prefill::launch_of(algorithm, chain, links, across, leaders), 0, true};
+  Config passing{};
+  passing.head_dim = c.head_dim;
+  passing.dstate = c.dstate;
+  passing.summary = passing.passes_states = true;
+  const i64 across = i64{problem.heads} * c.head_units() * (tile_size / passing_rows);
+  plan.before[2] = {prefill::launch_of(algorithm, state_passing, passing, across, first_segments),
+                    0, true};
 }
 
 Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target& target,
@@ -168,17 +175,18 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   Config c = problem.config;
   plan_copies(c, problem, algorithm, tune);
   const int segments = segments_of(algorithm, problem, target);
-  const i64 span = segments > 1 ? round_up<i64>(ceil_div<i64>(packing.tokens, segments), tile) : 0;
+  const i64 span =
+      segments > 1 ? round_up<i64>(ceil_div<i64>(packing.tokens, segments), tile_size) : 0;
   const auto split = prefill::Split::of(packing.tokens, tune("span", static_cast<int>(span)));
-  const int skipped = split.stations > 0 ? 1 : 0;  // No later segment has the first station.
-  const int later = split.stations - skipped;
+  const int skipped = split.segment_slots > 0 ? 1 : 0;  // No later segment has the first slot.
+  const int later = split.segment_slots - skipped;
   const int units = units_of(algorithm, problem, target, greater(packing.sequences, later));
   Schedule plan = Schedule::of(plan_pass(algorithm, c, units, problem.heads,
                                          later + packing.sequences_to_visit(), target, tune));
   plan.skipped_items = skipped;
   plan.config = static_cast<const prefill::Config&>(c);
   plan.split = split;
-  if (split.stations > 0) plan_opening(algorithm, problem, c, target, tune, plan);
+  if (split.segment_slots > 0) plan_first_launches(algorithm, problem, c, target, tune, plan);
   return plan;
 }
 

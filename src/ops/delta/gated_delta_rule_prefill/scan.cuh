@@ -1,9 +1,10 @@
-// The scanners: a warpgroup that carries one unit's state through the chunks, and makes its output.
+// A scanner is the warpgroup that carries one unit's state through the chunks, and makes its
+// output.
 #pragma once
 
 #include "device/parts.cuh"
-#include "ops/common/prefill/carry.cuh"
-#include "ops/delta/gated_delta_rule_prefill/twin.cuh"
+#include "ops/common/prefill/state.cuh"
+#include "ops/delta/gated_delta_rule_prefill/exchange.cuh"
 
 namespace plait::delta_prefill {
 
@@ -11,8 +12,8 @@ template <Config c, class Mma>
 class Scanner {
  public:
   PLAIT_INLINE Scanner(const Params& p, RingMemory<c>& memory, const Solved<c>& solved,
-                       Twin<c>& twin, int unit)
-      : p_(p), cursor_(memory), solved_(solved), twin_(twin), in_block_(unit), unit_(unit) {}
+                       ClusterExchange<c>& exchange, int unit)
+      : p_(p), stage_(memory), solved_(solved), exchange_(exchange), in_block_(unit), unit_(unit) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
     start(segment);
@@ -21,20 +22,21 @@ class Scanner {
     prefill::for_chunks<c>(
         p_, segment,
         [&](int /*token*/, int length) {
-          (c.twinned ? cursor_->filled : cursor_->mixed).wait(cursor_.lap());
-          if (!c.bulk || length < tile) Mma::share_writes();
+          (c.clustered ? stage_->BC_full : stage_->matrices_full).wait(stage_.phase());
+          if (!c.bulk || length < tile_size) Mma::fence_proxy_async();
           scan_chunk();
-          cursor_->done.arrive();
-          cursor_.next();
+          stage_->empty.arrive();
+          stage_.next();
           ++chunk_;
         },
         [&](char* slot, const prefill::Pool& pool) {
           if constexpr (c.kept != DType::none) state_.store(slot, pool, unit_);
         });
-    if (!c.summary && !p_.leading) return;
-    const int station = segment.first_station + segment.ordinal;
-    if (c.summary && unit_.channel >= c.head_units() * tile) return store_transition(station);
-    for_summary(station,
+    if (!c.summary && !p_.first_segments_only) return;
+    const int segment_slot = segment.first_segment_slot + segment.ordinal;
+    if (c.summary && unit_.channel >= c.head_units() * tile_size)
+      return store_transition(segment_slot);
+    for_summary(segment_slot,
                 [](float(&pair)[2], char* to) { store_pair<DType::float32, true>(to, pair); });
   }
 
@@ -43,19 +45,20 @@ class Scanner {
   static constexpr bool rounds_ahead = Mma::asynchronous && c.panels() <= 2;
   // With two units there are no registers to start S * Q^T beside S * K^T, and no need: each unit's
   // products run during the other's arithmetic.
-  static constexpr bool reads_out_late = rounds_ahead && c.units > 1 && !c.summary;
-  static constexpr bool spare_registers = rounds_ahead && !reads_out_late;
-  static constexpr bool reads_out_early = !reads_out_late && !c.summary;
+  static constexpr bool late_SQt = rounds_ahead && c.units > 1 && !c.summary;
+  static constexpr bool spare_registers = rounds_ahead && !late_SQt;
+  static constexpr bool early_SQt = !late_SQt && !c.summary;
 
-  // A segment's summary, and in the end the state after it, are at its station.
-  PLAIT_INLINE char* summary(int station) const {
-    const int unit = unit_.head * (c.head_units() + c.panels()) + unit_.channel / tile;
-    return p_.summaries.at(station, unit);
+  // A segment's summary, and in the end the state after it, are in its slot of the workspace.
+  PLAIT_INLINE char* summary(int segment_slot) const {
+    const int unit = unit_.head * (c.head_units() + c.panels()) + unit_.channel / tile_size;
+    return p_.summaries.at(segment_slot, unit);
   }
 
-  // As the chain's right operand: blocks of 16 x 16, each in two parts, as its lanes hold them.
-  PLAIT_INLINE void store_transition(int station) const {
-    Chunk* blocks = reinterpret_cast<Chunk*>(summary(station) +
+  // As the right operand of state_passing.cuh: blocks of 16 x 16, each in two parts, as its lanes
+  // hold them.
+  PLAIT_INLINE void store_transition(int segment_slot) const {
+    Chunk* blocks = reinterpret_cast<Chunk*>(summary(segment_slot) +
                                              i64{Fragment::first_row()} * c.summary_row_bytes()) +
                     lane_id();
 #pragma unroll
@@ -74,20 +77,21 @@ class Scanner {
   }
 
   template <class Visit>
-  PLAIT_INLINE void for_summary(int station, Visit visit) {
-    char* first =
-        summary(station) + i64{Fragment::row(0)} * c.summary_row_bytes() + 4L * Fragment::column(0);
+  PLAIT_INLINE void for_summary(int segment_slot, Visit visit) {
+    char* first = summary(segment_slot) + i64{Fragment::row(0)} * c.summary_row_bytes() +
+                  4L * Fragment::column(0);
     state_.for_pairs([&](float(&pair)[2], int panel, int i) {
-      visit(pair, first + i % 2 * 8L * c.summary_row_bytes() + 4L * (panel * tile + i / 2 * 8));
+      visit(pair,
+            first + i % 2 * 8L * c.summary_row_bytes() + 4L * (panel * tile_size + i / 2 * 8));
     });
   }
 
   PLAIT_INLINE void start(const Segment& segment) {
     if constexpr (c.summary) {
       const int first =
-          unit_.channel - c.head_units() * tile + Fragment::row(0) - Fragment::column(0);
+          unit_.channel - c.head_units() * tile_size + Fragment::row(0) - Fragment::column(0);
       state_.for_pairs([&](float(&pair)[2], int panel, int i) {
-        const int ahead = first + i % 2 * 8 - (panel * tile + i / 2 * 8);
+        const int ahead = first + i % 2 * 8 - (panel * tile_size + i / 2 * 8);
         pair[0] = ahead == 0 ? 1 : 0;
         pair[1] = ahead == 1 ? 1 : 0;
       });
@@ -96,19 +100,19 @@ class Scanner {
         if (segment.ordinal <= 0 && segment.sequence.initial != nullptr)
           state_.load(segment.sequence.initial, p_.initial, unit_);
       }
-      if (p_.leading) return;
+      if (p_.first_segments_only) return;
       wait_for_previous_kernel();  // Every write of this launch comes after a scanner's.
       if (segment.ordinal > 0)
-        for_summary(segment.first_station + segment.ordinal - 1, [](float(&pair)[2], char* from) {
-          load_pair<DType::float32, true>(from, pair);
-        });
+        for_summary(
+            segment.first_segment_slot + segment.ordinal - 1,
+            [](float(&pair)[2], char* from) { load_pair<DType::float32, true>(from, pair); });
     }
   }
 
-  PLAIT_INLINE const Gates& gates() const { return cursor_->gates[0]; }
+  PLAIT_INLINE const Gates& gates() const { return stage_->gates[0]; }
 
-  // The assembler cannot know that, and moves no product across a branch on it.
-  PLAIT_INLINE bool never() const { return p_.stations < 0; }
+  // Always false; stops ptxas moving wgmma across a branch on it.
+  PLAIT_INLINE bool opaque_false() const { return p_.segment_slots < 0; }
 
   PLAIT_INLINE void round_state(int panel) {
     rounded_[panel] = pack<c.input>(state_.panels[panel]);
@@ -121,30 +125,30 @@ class Scanner {
   }
 
   PLAIT_INLINE void project(Accumulator& to, int panel, Panel right) const {
-    if (panel == 0) Mma::template multiply<Lie::transposed, false>(to, rounded_[panel], right);
-    if (panel > 0) Mma::template multiply<Lie::transposed>(to, rounded_[panel], right);
+    if (panel == 0) Mma::template multiply<Major::column, false>(to, rounded_[panel], right);
+    if (panel > 0) Mma::template multiply<Major::column>(to, rounded_[panel], right);
   }
 
   template <bool queries>
   PLAIT_INLINE void start_projection(Accumulator& to) const {
     Mma::begin();
 #pragma unroll
-    for (int i = 0; i < c.panels(); ++i) project(to, i, queries ? cursor_.C(i) : cursor_.B(i));
+    for (int i = 0; i < c.panels(); ++i) project(to, i, queries ? stage_.C(i) : stage_.B(i));
     Mma::commit();
   }
 
-  // Starts S * K^T in `recalled`, and S * Q^T in `y` if that comes early.
-  PLAIT_INLINE void recall(Accumulator& recalled, Accumulator& y) {
+  // Starts S * K^T in `SKt`, and S * Q^T in `O` if that comes early.
+  PLAIT_INLINE void start_state_products(Accumulator& SKt, Accumulator& O) {
     if constexpr (rounds_ahead) {
-      start_projection<false>(recalled);
-      if (reads_out_early) start_projection<true>(y);
+      start_projection<false>(SKt);
+      if (early_SQt) start_projection<true>(O);
     } else {
 #pragma unroll
       for (int i = 0; i < c.panels(); ++i) {
         round_state(i);
         Mma::begin();
-        project(recalled, i, cursor_.B(i));
-        if (reads_out_early) project(y, i, cursor_.C(i));
+        project(SKt, i, stage_.B(i));
+        if (early_SQt) project(O, i, stage_.C(i));
         Mma::commit();
         Mma::template wait<0>();
       }
@@ -168,16 +172,17 @@ class Scanner {
     Pair pairs_[Fragment::pairs / 2];
   };
 
-  PLAIT_INLINE Packed residuals(Accumulator& recalled) const {
-    const Factors factors(gates().recall);
-    Packed left = load_packed<Lie::transposed>(cursor_.x(in_block_));
-    Mma::template wait<(rounds_ahead && reads_out_early ? 1 : 0)>();
-    Mma::pin(recalled);
-    // Or S * Q^T would start early after all, and for lack of registers no product would overlap.
-    if (reads_out_late && never()) return left;
+  PLAIT_INLINE Packed residuals(Accumulator& SKt) const {
+    const Factors factors(gates().k_factor);
+    Packed left = load_packed<Major::column>(stage_.x(in_block_));
+    Mma::template wait<(rounds_ahead && early_SQt ? 1 : 0)>();
+    Mma::pin(SKt);
+    // Without this branch, S * Q^T would start early after all, and for lack of registers no
+    // product would overlap.
+    if (late_SQt && opaque_false()) return left;
     Fragment::for_pairs([&](int i) {
       const auto residual = [&](int j) {
-        return fmaf(-factors[i].value[j], recalled.value[i][j], widen<c.input>(left.word[i], j));
+        return fmaf(-factors[i].value[j], SKt.value[i][j], widen<c.input>(left.word[i], j));
       };
       left.word[i] = narrow<c.input>(residual(0), residual(1));
     });
@@ -185,72 +190,72 @@ class Scanner {
     return left;
   }
 
-  // Any sooner, and the assembler would first wait for every product. Without the branch, it would
+  // Any sooner, and ptxas would first wait for every product. Without the branch, it would
   // put the arithmetic after the next wait.
-  PLAIT_INLINE void decay_beside_product(Accumulator& y) {
-    if (spare_registers && never()) return;
+  PLAIT_INLINE void decay_beside_product(Accumulator& O) {
+    if (spare_registers && opaque_false()) return;
     state_.scale(gates().decay);
     state_.template pin<Mma>();
     if constexpr (!c.summary) {
-      Mma::pin(y);
+      Mma::pin(O);
       Fragment::for_pairs([&](int i) {
-        const Pair factor = Pair::at(gates().readout, i);
-        y.value[i][0] *= factor.value[0];
-        y.value[i][1] *= factor.value[1];
+        const Pair factor = Pair::at(gates().q_factor, i);
+        O.value[i][0] *= factor.value[0];
+        O.value[i][1] *= factor.value[1];
       });
-      Mma::pin(y);
+      Mma::pin(O);
     }
   }
 
   // Each product has the arithmetic for another to run beside it.
   PLAIT_INLINE void scan_chunk() {
-    Accumulator recalled;
-    Accumulator y;
-    recall(recalled, y);
-    cursor_->stocked.wait(cursor_.lap());
-    if constexpr (c.twinned) twin_.wait_for_solution(cursor_, chunk_);
-    const Packed residual = residuals(recalled);
-    if constexpr (reads_out_late) {
-      start_projection<true>(y);
+    Accumulator SKt;
+    Accumulator O;
+    start_state_products(SKt, O);
+    stage_->x_full.wait(stage_.phase());
+    if constexpr (c.clustered) exchange_.wait_for_solution(stage_, chunk_);
+    const Packed residual = residuals(SKt);
+    if constexpr (late_SQt) {
+      start_projection<true>(O);
       Mma::template wait<0>();
     }
 
-    Accumulator written;
+    Accumulator U;
     Mma::begin();
-    Mma::template multiply<Lie::transposed, false>(written, residual, solved_.matrix(chunk_, 1));
-    Mma::template multiply<Lie::transposed>(written, residual, solved_.matrix(chunk_, 0));
+    Mma::template multiply<Major::column, false>(U, residual, solved_.matrix(chunk_, 1));
+    Mma::template multiply<Major::column>(U, residual, solved_.matrix(chunk_, 0));
     Mma::commit();
-    const Factors exits(gates().exit);
+    const Factors decays_to_end(gates().to_end);
     if constexpr (!c.summary) Mma::template wait<1>();
-    decay_beside_product(y);
+    decay_beside_product(O);
     Mma::template wait<0>();
-    Mma::pin(written);
+    Mma::pin(U);
 
     if constexpr (!c.summary) {
-      Packed within = pack<c.input>(written);
-      Mma::pin(within);
+      Packed U_packed = pack<c.input>(U);
+      Mma::pin(U_packed);
       Mma::begin();
-      Mma::template multiply<Lie::transposed>(y, within, solved_.matrix(chunk_, M_panel));
+      Mma::template multiply<Major::column>(O, U_packed, solved_.matrix(chunk_, M_panel));
       Mma::commit();
     }
-    Packed surviving;
+    Packed U_decayed;
     Fragment::for_pairs([&](int i) {
-      surviving.word[i] = narrow<c.input>(written.value[i][0] * exits[i].value[0],
-                                          written.value[i][1] * exits[i].value[1]);
+      U_decayed.word[i] = narrow<c.input>(U.value[i][0] * decays_to_end[i].value[0],
+                                          U.value[i][1] * decays_to_end[i].value[1]);
     });
-    Mma::pin(surviving);
+    Mma::pin(U_decayed);
     Mma::begin();
 #pragma unroll
     for (int i = 0; i < c.panels(); ++i)
-      Mma::template multiply<Lie::upright>(state_.panels[i], surviving, cursor_.B(i));
+      Mma::template multiply<Major::row>(state_.panels[i], U_decayed, stage_.B(i));
     Mma::commit();
 
     if constexpr (!c.summary) {
       Mma::template wait<1>();
-      Mma::pin(y);
+      Mma::pin(O);
       // A warp overwrites only the channels of v that it alone has read.
       __syncwarp();
-      store_packed<Lie::transposed, Mma>(cursor_.x(in_block_), pack<c.input>(y));
+      store_packed<Major::column, Mma>(stage_.x(in_block_), pack<c.input>(O));
     }
     Mma::template wait<0>();
     state_.template pin<Mma>();
@@ -258,13 +263,13 @@ class Scanner {
   }
 
   const Params& p_;
-  Cursor<c> cursor_;
+  Stage<c> stage_;
   const Solved<c>& solved_;
-  Twin<c>& twin_;
+  ClusterExchange<c>& exchange_;
   u32 chunk_ = 0;
   int in_block_;
   prefill::Unit<c> unit_;
-  prefill::Carry<c> state_;
+  prefill::StateAccumulator<c> state_;
   Packed rounded_[c.panels()];
 };
 

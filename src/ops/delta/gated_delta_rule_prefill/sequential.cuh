@@ -1,8 +1,8 @@
-// S = S * alpha;  S += beta * (v - S . k) * k^T;  o = S . (scale * q), token by token in fp32.
+// S = S * alpha;  u = beta * (v - S . k);  S += u * k^T;  o = S . (scale * q), token by token.
 //
-// For KDA, fp32 inputs, and any stride that the tensor-core kernels refuse. A block owns 16 rows of
-// one head of one sequence, so a long sequence fills the GPU along its rows. It stages 16 tokens at
-// a time; 8 lanes share a row, whose state stays in their registers.
+// In fp32, for KDA, fp32 inputs, and any stride that the tensor-core kernels refuse. A block owns
+// 16 rows of one head of one sequence, so a long sequence fills the GPU along its rows. It stages
+// 16 tokens at a time; 8 lanes share a row, whose state stays in their registers.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -17,7 +17,7 @@ struct SequentialMemory {
   using Vector = typename prefill::SequentialRow<c>::Vector;
 
   Vector k[sequential_tile], q[sequential_tile];
-  Vector change[sequential_tile];  ///< alpha - 1, in element 0 alone unless it is per channel.
+  Vector alpha_minus_1[sequential_tile];  ///< In element 0 alone unless it is per channel.
   float v[sequential_tile][sequential_tile], beta[sequential_tile];
 };
 
@@ -38,7 +38,7 @@ PLAIT_INLINE void stage_token(const Params& p, const prefill::SequentialRow<c>& 
     k[i].fetch();
     q[i].fetch();
     if (!c.gates.per_channel && i > 0) return;
-    decays[i].aim(p.gates, p.gates.decay.at(0, token, row.head, n), row.head, n);
+    decays[i].set_addresses(p.gates, p.gates.decay.at(0, token, row.head, n), row.head, n);
     decays[i].fetch();
   });
   if (live) beta.fetch();
@@ -60,9 +60,10 @@ PLAIT_INLINE void stage_token(const Params& p, const prefill::SequentialRow<c>& 
   row.for_columns([&](int i, int n) {
     memory.k[t].value[n] = k[i].value() * key_scale;
     memory.q[t].value[n] = q[i].value() * query_scale;
-    if (c.gates.per_channel || i == 0) memory.change[t].value[n] = decays[i].change(p.gates);
+    if (c.gates.per_channel || i == 0)
+      memory.alpha_minus_1[t].value[n] = decays[i].alpha_minus_1(p.gates);
   });
-  if (row.lane == 0) memory.beta[t] = p.gates.strength(c.gates, beta.value());
+  if (row.lane == 0) memory.beta[t] = p.gates.beta_of(c.gates, beta.value());
 }
 
 template <Config c>
@@ -76,21 +77,20 @@ PLAIT_INLINE void sequential(const Params& p) {
     __syncthreads();
 #pragma unroll 2
     for (int t = 0; t < length; ++t) {
-      const auto change = [&](int n) {
-        return memory.change[t].value[c.gates.per_channel ? n : 0];
+      const auto alpha_minus_1 = [&](int n) {
+        return memory.alpha_minus_1[t].value[c.gates.per_channel ? n : 0];
       };
-      float recalled[4] = {};
+      float Sk[4] = {};
       row.for_columns([&](int i, int n) {
-        const float decayed = fmaf(row.state[i], change(n), row.state[i]);
-        recalled[i % 4] = fmaf(decayed, memory.k[t].value[n], recalled[i % 4]);
+        const float decayed = fmaf(row.state[i], alpha_minus_1(n), row.state[i]);
+        Sk[i % 4] = fmaf(decayed, memory.k[t].value[n], Sk[i % 4]);
       });
-      const float total =
-          team_sum<Row::lanes>((recalled[0] + recalled[1]) + (recalled[2] + recalled[3]));
-      const float written = memory.beta[t] * (memory.v[t][row.in_block] - total);
+      const float total = team_sum<Row::lanes>((Sk[0] + Sk[1]) + (Sk[2] + Sk[3]));
+      const float u = memory.beta[t] * (memory.v[t][row.in_block] - total);
       float sum = 0;
       row.for_columns([&](int i, int n) {
         // The decay and the write go in together, so that a token rounds the state once.
-        row.state[i] += fmaf(written, memory.k[t].value[n], row.state[i] * change(n));
+        row.state[i] += fmaf(u, memory.k[t].value[n], row.state[i] * alpha_minus_1(n));
         sum = fmaf(row.state[i], memory.q[t].value[n], sum);
       });
       row.write(p, first + t, team_sum<Row::lanes>(sum));

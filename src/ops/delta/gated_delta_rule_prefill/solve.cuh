@@ -1,44 +1,45 @@
-// The solvers: a warpgroup that makes a chunk's T and M (chunked.cuh), and the scales of q and k. A
+// A solver is a warpgroup that makes a chunk's T and M (chunked.cuh), and the scales of q and k. A
 // warp has 16 tokens as rows.
 //
 // Bound by latency: the scanners keep shared memory and the tensor cores busy, so each trip to
 // either takes hundreds of cycles.
 #pragma once
 
+#include "ops/delta/gated_delta_rule_prefill/exchange.cuh"
 #include "ops/delta/gated_delta_rule_prefill/invert.cuh"
-#include "ops/delta/gated_delta_rule_prefill/twin.cuh"
 
 namespace plait::delta_prefill {
 
 template <Config c, class Mma>
 class Solver {
  public:
-  PLAIT_INLINE Solver(const Params& p, RingMemory<c>& memory, Solved<c>& solved, Twin<c>& twin,
-                      Triangle<1>& triangle, int index)
+  PLAIT_INLINE Solver(const Params& p, RingMemory<c>& memory, Solved<c>& solved,
+                      ClusterExchange<c>& exchange, Triangle<1>& triangle, int index)
       : p_(p),
         memory_(memory),
         solved_(solved),
-        twin_(twin),
+        exchange_(exchange),
         triangle_(triangle),
-        chunk_(index + twin.rank()) {}
+        chunk_(index + exchange.rank()) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
     triangle_.init();
     for (const u32 chunks = count_chunks<c>(p_, segment); chunk_ < chunks; chunk_ += c.turns()) {
-      const Cursor<c> cursor = stage();
+      const Stage<c> stage = current_stage();
       // The stage's last chunk may have been the other solver's. A wait for this one must not start
-      // before that was filled, since a barrier tells only odd laps from even ones.
-      if (c.stages % c.solvers != 0 && cursor.lap() > 0) cursor->done.wait(cursor.lap() - 1);
-      prefill::receive<c, Mma>(cursor, p_.checkpoints > 0 || chunk_ + 1 == chunks);
+      // before that was filled, since a barrier tells only odd phases from even ones.
+      if (c.stages % c.solvers != 0 && stage.phase() > 0) stage->empty.wait(stage.phase() - 1);
+      prefill::wait_for_BC<c, Mma>(stage, p_.checkpoints > 0 || chunk_ + 1 == chunks);
       solve();
-      Mma::share_writes();
-      cursor->mixed.arrive();
+      Mma::fence_proxy_async();
+      stage->matrices_full.arrive();
     }
   }
 
  private:
-  // Past 1, beta * |k|^2 turns part of the state round instead of fading it. With repeated keys
-  // that amplifies the inverse's roundings, so such a chunk is solved to twice the digits.
+  // Past 1, beta * |k|^2 makes I - beta * k * k^T reflect the state along k, and not only shrink
+  // it. With repeated keys that amplifies the inverse's roundings, so such a chunk is solved to
+  // twice the digits.
   static constexpr float reflecting = 1.05F;
 
   /// K * K^T and Q * K^T, and D * beta with the scale of each column's k.
@@ -46,14 +47,14 @@ class Solver {
     Accumulator keys, scores, weights;
   };
 
-  PLAIT_INLINE Cursor<c> stage() const { return Cursor<c>(memory_, chunk_); }
-  PLAIT_INLINE Gates& gates() const { return stage()->gates[0]; }
+  PLAIT_INLINE Stage<c> current_stage() const { return Stage<c>(memory_, chunk_); }
+  PLAIT_INLINE Gates& gates() const { return current_stage()->gates[0]; }
   PLAIT_INLINE int barrier() const { return 2 + static_cast<int>(chunk_ % c.solvers); }
   PLAIT_INLINE void sync() const { sync_threads_as<warpgroup_size>(barrier()); }
 
-  // Until `publish`, the scales of k and q have the places of the factors that they go into.
-  PLAIT_INLINE float* key_scales() const { return gates().recall; }
-  PLAIT_INLINE float* query_scales() const { return gates().readout; }
+  // Until `store_factors`, the scales of k and q have the places of the factors that they go into.
+  PLAIT_INLINE float* key_scales() const { return gates().k_factor; }
+  PLAIT_INLINE float* query_scales() const { return gates().q_factor; }
   PLAIT_INLINE float key_scale(u32 token) const {
     return c.gates.l2_norm ? key_scales()[token] : 1;
   }
@@ -64,10 +65,10 @@ class Solver {
   template <class Left>
   PLAIT_INLINE void against_keys(Accumulator& to, Left left) const {
     Mma::begin();
-    Mma::template multiply<Lie::transposed, false>(to, left(0), stage().B(0));
+    Mma::template multiply<Major::column, false>(to, left(0), current_stage().B(0));
 #pragma unroll
     for (int i = 1; i < c.panels(); ++i)
-      Mma::template multiply<Lie::transposed>(to, left(i), stage().B(i));
+      Mma::template multiply<Major::column>(to, left(i), current_stage().B(i));
     Mma::commit();
   }
 
@@ -90,7 +91,7 @@ class Solver {
     float squares[2][2] = {};
 #pragma unroll
     for (int panel = 0; panel < c.panels(); ++panel) {
-      queries[panel] = load_packed<Lie::upright>(stage().C(panel));
+      queries[panel] = load_packed<Major::row>(current_stage().C(panel));
       Mma::pin(queries[panel]);
 #pragma unroll
       for (int i = 0; c.gates.l2_norm && i < 2 * Fragment::pairs; ++i) {
@@ -133,7 +134,7 @@ class Solver {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       rows[half] = gates().tokens[Fragment::row(half) / 2].sum[Fragment::row(half) % 2];
-    const int last_visible = here(Fragment::row(0) - Fragment::column(0));
+    const int last_visible = pin_register(Fragment::row(0) - Fragment::column(0));
     Accumulator found;
     Fragment::for_pairs([&](int i) {
       const Gates::Tokens columns = gates().tokens[Fragment::column(i) / 2];
@@ -176,30 +177,31 @@ class Solver {
 
   // The scanners' factors for one token.
   struct Factors {
-    float recall, readout, exit;
+    float k_factor, q_factor, to_end;
   };
 
   PLAIT_INLINE Factors factors() const {
-    const u32 token = thread_id_here() % tile;
+    const u32 token = reread_thread_id() % tile_size;
     const Gates::Tokens& pair = gates().tokens[token / 2];
-    const float entry = power_of_2(pair.sum[token % 2]);
-    const float exit = power_of_2(gates().log_decay - pair.sum[token % 2]);
-    return {entry * key_scale(token), entry * query_scale(token), exit * pair.beta[token % 2]};
+    const float from_start = power_of_2(pair.sum[token % 2]);
+    const float to_end = power_of_2(gates().log_decay - pair.sum[token % 2]);
+    return {from_start * key_scale(token), from_start * query_scale(token),
+            to_end * pair.beta[token % 2]};
   }
 
-  PLAIT_INLINE void publish(const Factors& factors) const {
+  PLAIT_INLINE void store_factors(const Factors& factors) const {
     if (own_ >= 2) return;
-    const u32 token = thread_id_here() % tile;
-    gates().recall[token] = factors.recall;
-    gates().readout[token] = factors.readout;
-    gates().exit[token] = factors.exit;
+    const u32 token = reread_thread_id() % tile_size;
+    gates().k_factor[token] = factors.k_factor;
+    gates().q_factor[token] = factors.q_factor;
+    gates().to_end[token] = factors.to_end;
   }
 
-  PLAIT_INLINE void wait_for_place() const {
-    if (chunk_ < c.solved_places()) return;
-    const Cursor<c> evicted(memory_, chunk_ - c.solved_places());
-    evicted->done.wait(evicted.lap());
-    if constexpr (c.twinned) twin_.wait_for_place(chunk_ - c.solved_places());
+  PLAIT_INLINE void wait_for_empty_buffer() const {
+    if (chunk_ < c.solved_buffers()) return;
+    const Stage<c> evicted(memory_, chunk_ - c.solved_buffers());
+    evicted->empty.wait(evicted.phase());
+    if constexpr (c.clustered) exchange_.wait_for_empty_buffer(chunk_ - c.solved_buffers());
   }
 
   PLAIT_INLINE void store(const HalfRow& diagonal, const Packed& M) const {
@@ -207,9 +209,9 @@ class Solver {
     diagonal.narrow<c.input>(parts);
 #pragma unroll
     for (int part = 0; part < T_parts; ++part)
-      store_shared_chunk(detail::own_block<Lie::upright>(solved_.matrix(chunk_, part), own_),
+      store_shared_chunk(detail::own_block<Major::row>(solved_.matrix(chunk_, part), own_),
                          parts[part]);
-    if (!c.summary) store_packed<Lie::upright, Mma>(solved_.matrix(chunk_, M_panel), M);
+    if (!c.summary) store_packed<Major::row, Mma>(solved_.matrix(chunk_, M_panel), M);
   }
 
   PLAIT_INLINE void store(int column, const Block& block) const {
@@ -222,7 +224,7 @@ class Solver {
     }
 #pragma unroll
     for (int part = 0; part < T_parts; ++part)
-      Mma::template store_block<Lie::upright>(solved_.matrix(chunk_, part), column, words[part]);
+      Mma::template store_block<Major::row>(solved_.matrix(chunk_, part), column, words[part]);
   }
 
   // A triangle of two parts has no memory of its own, and borrows T's.
@@ -230,18 +232,18 @@ class Solver {
   PLAIT_INLINE void invert(const Products& products, Triangle<parts>& triangle) const {
     constexpr bool borrowed = parts > 1;
     if (borrowed) {
-      wait_for_place();
+      wait_for_empty_buffer();
       triangle.init();
     }
     const Packed M = weigh(products, triangle);
     const HalfRow diagonal = triangle.invert_diagonal(own_);
     const Factors found = factors();
     if (!borrowed) {
-      wait_for_place();
+      wait_for_empty_buffer();
       store(diagonal, M);
     }
     sync();
-    publish(found);
+    store_factors(found);
     Block row[3];
     triangle.invert_row(own_, row);
     if (borrowed) {
@@ -254,9 +256,9 @@ class Solver {
 
   PLAIT_INLINE void solve() {
     // With few registers, what follows from it would be worked out before the loop, and spilled.
-    if (c.threads() > 384) own_ = here(own_);
+    if (c.threads() > 384) own_ = pin_register(own_);
     Products products;
-    against_keys(products.keys, [&](int i) { return stage().B(i); });
+    against_keys(products.keys, [&](int i) { return current_stage().B(i); });
     if constexpr (!c.summary) start_scores(products.scores);
     Mma::template wait<0>();
     Mma::pin(products.keys);
@@ -270,7 +272,7 @@ class Solver {
     if (c.input == DType::float16 || reflects) {
       static_assert(sizeof(Triangle<2>) <= sizeof(solved_.panels[0]));
       return invert(products,
-                    *reinterpret_cast<Triangle<2>*>(solved_.panels[chunk_ % c.solved_places()]));
+                    *reinterpret_cast<Triangle<2>*>(solved_.panels[chunk_ % c.solved_buffers()]));
     }
     invert(products, triangle_);
   }
@@ -278,7 +280,7 @@ class Solver {
   const Params& p_;
   RingMemory<c>& memory_;
   Solved<c>& solved_;
-  Twin<c>& twin_;
+  ClusterExchange<c>& exchange_;
   Triangle<1>& triangle_;
   u32 chunk_;
   int own_ = uniform_warp_id() % 4;

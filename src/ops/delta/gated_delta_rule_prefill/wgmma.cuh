@@ -1,5 +1,11 @@
-// The chunked delta rule (chunked.cuh) on Hopper: asynchronous products, bulk copies by tensor map,
-// and registers moved from the feeders to the scanners.
+// U = T * (V - exp(g) * K * S^T);  O = exp(g) * Q * S^T + M * U
+// S = S * exp(g(last)) + (U^T * beta * exp(g(last) - g)) * K
+//
+// The chunked delta rule, 64 tokens at a time. A block owns one or two units of 64 rows of one
+// head's S, for a sequence or a segment of it, and a warpgroup keeps each in its accumulators.
+// chunked.cuh defines the terms and has the loop.
+//
+// This one uses Hopper's wgmma, TMA and setmaxnreg.
 #pragma once
 
 #include "device/wgmma.cuh"

@@ -10,9 +10,9 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   const Params& p = problem.params;
   Config c = problem.config;
   plan_protocol(c, p, target);
-  const step::Appetite appetite = appetite_of(c, load_of(c, problem.groups, p, target));
-  tile_directly(c, appetite, tune);
-  return launch_of("simple", simple, c, problem.groups, p, target, appetite, tune);
+  const step::TilingHints hints = tiling_hints(c, footprint_of(c, problem.groups, p, target));
+  tile_directly(c, hints, tune);
+  return launch_of("simple", simple, c, problem.groups, p, target, hints, tune);
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {

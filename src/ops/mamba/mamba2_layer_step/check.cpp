@@ -46,7 +46,8 @@ void split_projection(const Args& a, const View<3>& projection, const step::Head
 
 Op::Problem Op::check(const Args& a) {
   const step::Heads s = read_heads(a);
-  const step::Lead lead = step::read_lead(a.step, "projection", a.projection, 1, "width");
+  const step::LeadingAxes lead =
+      step::read_leading_axes(a.step, "projection", a.projection, 1, "width");
   Problem problem{};
   Config& c = problem.config;
   Params& p = problem.params;
@@ -71,9 +72,9 @@ Op::Problem Op::check(const Args& a) {
 
   require_companion("norm_group_size", a.norm_group_size.has_value(), "norm_weight",
                     a.norm.weight.has_value());
-  layer::check_ends({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows, lead,
-                     a.norm_group_size.value_or(c.group_rows()), false, false},
-                    checker, c, p, c, p);
+  layer::check_conv_and_norm({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows,
+                              lead, a.norm_group_size.value_or(c.group_rows()), false, false},
+                             checker, c, p, c, p);
   step::check_log(a.storage, s, step::LogKind::mamba2, checker, c, p);
   problem.device = checker.device();
   return problem;

@@ -22,8 +22,8 @@ step::Heads read_heads(const Args& a) {
   return s;
 }
 
-void check_operands(const Args& a, const step::Lead& lead, const step::Heads& s, Checker& checker,
-                    Params& p) {
+void check_operands(const Args& a, const step::LeadingAxes& lead, const step::Heads& s,
+                    Checker& checker, Params& p) {
   const Axis channels[] = {lead.sequences, lead.tokens, s.heads, s.head_dim};
   const Axis vectors[] = {lead.sequences, lead.tokens, s.groups, s.dstate};
   const DTypes like_x{a.x.dtype};
@@ -60,8 +60,8 @@ void require_one_decay(const Params& p, const step::Heads& s) {
 
 Problem Op::check(const Args& a) {
   require_rank("state", a.state, 3, 4, "[slots, heads, head_dim, dstate] or [slots, dim, dstate]");
-  const step::Lead lead = step::read_lead(a.step, "x", a.x, a.state.rank - 2,
-                                          a.state.rank == 4 ? "heads, head_dim" : "dim");
+  const step::LeadingAxes lead = step::read_leading_axes(
+      a.step, "x", a.x, a.state.rank - 2, a.state.rank == 4 ? "heads, head_dim" : "dim");
   const step::Heads shape = read_heads(a);
   Problem problem{};
   Config& c = problem.config;

@@ -12,16 +12,17 @@ namespace plait::ssu {
 
 template <Config c>
 PLAIT_INLINE void horizontal(const Params& p) {
-  run_pipeline<c>(p, [](const Tile<c>& tile, const Place& place, char* buffer, const Lines& to) {
-    tile.store_shared(buffer, place);
-    fence_for_copy_engine();
-    __syncwarp();
-    if (lane_id() == 0) {
-      bulk_store(to.first, buffer, place.rows * c.row_bytes());
-      drain_bulk_stores();
-    }
-    __syncwarp();
-  });
+  run_pipeline<c>(p,
+                  [](const StateTile<c>& tile, const Place& place, char* buffer, const Lines& to) {
+                    tile.store_shared(buffer, place);
+                    fence_proxy_async();
+                    __syncwarp();
+                    if (lane_id() == 0) {
+                      bulk_store(to.first, buffer, place.rows * c.row_bytes());
+                      drain_bulk_stores();
+                    }
+                    __syncwarp();
+                  });
 }
 
 }  // namespace plait::ssu

@@ -11,12 +11,12 @@ namespace plait::ssu {
 
 using step::Lines;
 using step::Place;
-using step::Tile;
+using step::StateTile;
 
 template <Config c>
 struct PipelineMemory {
   alignas(128) char buffers[c.warps][c.stages][c.tile_rows() * c.row_bytes()];
-  step::Staged<c, Rule<c>, step::DirectEnds<c>> staged;
+  step::Staged<c, Rule<c>, step::DirectIo<c>> staged;
   Barrier filled[c.warps][c.stages];
 };
 
@@ -38,14 +38,14 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
     if (place.rows <= 0) return;
     const int bytes = place.rows * c.row_bytes();
     const char* from = step::lines_at<c>(slot, p.state.stride + 1, place).first;
-    filled[turn % c.stages].arrive_expecting(bytes);
+    filled[turn % c.stages].arrive_expect_tx(bytes);
     bulk_load(buffers[turn % c.stages], from, bytes, filled[turn % c.stages]);
   };
 
-  const auto aim = [&] {
+  const auto set_addresses = [&] {
     if (lane_id() != 0) return;
     for (Barrier& barrier : filled) barrier.init(1);
-    fence_for_copy_engine();
+    fence_proxy_async();
   };
   const auto request = [&](i64 index) {
     slot = p.state.at(index);
@@ -54,25 +54,27 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
     for (int turn = 0; turn < c.stages; ++turn) fill(turn);
   };
 
-  step::run_block<c>(p, block, memory.staged, aim, request, [&](const step::Tokens& tokens) {
+  step::run_block<c>(
+      p, block, memory.staged, set_addresses, request, [&](const step::Tokens& tokens) {
 #pragma unroll 1
-    for (int turn = 0; turn < c.tiles; ++turn) {
-      const Place place = block.place(first_row(turn));
-      if (place.rows <= 0) break;
-      char* buffer = buffers[turn % c.stages];
-      filled[turn % c.stages].wait(turn / c.stages);
-      Tile<c> tile;
-      tile.load_shared(buffer, place);
-      step::walk_tokens<c>(
-          p, block, memory.staged, tokens, first_row(turn), tile,
-          [&](const Tile<c>& result, const Lines& to) { store(result, place, buffer, to); });
-      if (turn + c.stages < c.tiles) {
-        fence_for_copy_engine();
-        __syncwarp();
-        if (lane_id() == 0) fill(turn + c.stages);
-      }
-    }
-  });
+        for (int turn = 0; turn < c.tiles; ++turn) {
+          const Place place = block.place(first_row(turn));
+          if (place.rows <= 0) break;
+          char* buffer = buffers[turn % c.stages];
+          filled[turn % c.stages].wait(turn / c.stages);
+          StateTile<c> tile;
+          tile.load_shared(buffer, place);
+          step::walk_tokens<c>(p, block, memory.staged, tokens, first_row(turn), tile,
+                               [&](const StateTile<c>& result, const Lines& to) {
+                                 store(result, place, buffer, to);
+                               });
+          if (turn + c.stages < c.tiles) {
+            fence_proxy_async();
+            __syncwarp();
+            if (lane_id() == 0) fill(turn + c.stages);
+          }
+        }
+      });
 }
 
 }  // namespace plait::ssu

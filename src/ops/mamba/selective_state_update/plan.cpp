@@ -1,12 +1,11 @@
-// The figures behind each choice are in docs/performance.md. They are from an H100; other
-// architectures inherit them.
+// Thresholds are from sweeps on an H100 (benchmarks/sweep.py); other architectures inherit them.
 #include "ops/mamba/selective_state_update/operation.h"
 #include "ops/mamba/step_plan.h"
 
 namespace plait::ssu {
 namespace {
 
-using step::Load;
+using step::Footprint;
 
 constexpr const char* scope = "ssu";
 constexpr std::array<KernelTemplate, 4> templates{{
@@ -34,22 +33,24 @@ const char* pipeline_refusal(const Problem& problem, const Target& target) {
 Algorithm fastest(const Problem& problem, const Target& target) {
   const Config& c = problem.config;
   if (pipeline_refusal(problem, target) != nullptr) return Algorithm::simple;
-  const Load load = load_of(c, problem.groups, problem.params, target);
+  const Footprint footprint = footprint_of(c, problem.groups, problem.params, target);
   const bool waits = c.state != DType::float32 && !addresses_are_cheap(c) && !c.early &&
-                     problem.params.tokens == 1 && (load == Load::small || load == Load::one_wave);
+                     problem.params.tokens == 1 &&
+                     (footprint == Footprint::small || footprint == Footprint::one_wave);
   return waits ? Algorithm::vertical : Algorithm::simple;
 }
 
 // Returns the registers that a thread may have.
-int tile_pipeline(Config& c, Algorithm algorithm, Load load, const Tuning& tune) {
+int tile_pipeline(Config& c, Algorithm algorithm, Footprint footprint, const Tuning& tune) {
   const bool horizontal = algorithm == Algorithm::horizontal;
   c.skewed = horizontal;
-  const int walkers = greater(ceil_pow2(c.row_bytes()) / (load <= Load::small ? 64 : 128), 2);
+  const int row_lanes =
+      greater(ceil_pow2(c.row_bytes()) / (footprint <= Footprint::small ? 64 : 128), 2);
   const int across = c.state == DType::float32 ? lanes_across_row(c, 32) : usual_lanes(c);
-  c.lanes = tune("lanes", horizontal ? walkers : across);
+  c.lanes = tune("lanes", horizontal ? row_lanes : across);
   c.rows = tune("rows", horizontal ? 1 : rows_per_team(c, 4));
   c.warps = tune("warps", horizontal ? 2 : 4);
-  c.tiles = tune("tiles", load == Load::one_wave && c.tokens == 1 ? 2 : 1);
+  c.tiles = tune("tiles", footprint == Footprint::one_wave && c.tokens == 1 ? 2 : 1);
   c.stages = tune("stages", lesser(c.tiles, 2));
   return horizontal || c.tokens > 1 ? 128 : 64;
 }
@@ -68,15 +69,15 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
 
   Config c = problem.config;
   plan_protocol(c, problem.params, target);
-  const Load load = load_of(c, problem.groups, problem.params, target);
-  step::Appetite appetite = appetite_of(c, load);
+  const Footprint footprint = footprint_of(c, problem.groups, problem.params, target);
+  step::TilingHints hints = tiling_hints(c, footprint);
   if (algorithm == Algorithm::simple) {
-    tile_directly(c, appetite, tune);
+    tile_directly(c, hints, tune);
   } else {
-    appetite.registers = tile_pipeline(c, algorithm, load, tune);
+    hints.registers = tile_pipeline(c, algorithm, footprint, tune);
   }
   return launch_of(name_of(algorithm), templates[static_cast<int>(algorithm)], c, problem.groups,
-                   problem.params, target, appetite, tune);
+                   problem.params, target, hints, tune);
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {

@@ -11,7 +11,7 @@ namespace plait::ssu {
 
 template <Config c>
 PLAIT_INLINE void vertical(const Params& p) {
-  run_pipeline<c>(p, [](const Tile<c>& tile, const Place& place, char* /*buffer*/,
+  run_pipeline<c>(p, [](const StateTile<c>& tile, const Place& place, char* /*buffer*/,
                         const Lines& to) { tile.store(to, place); });
 }
 

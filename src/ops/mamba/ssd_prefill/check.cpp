@@ -76,7 +76,7 @@ Problem Op::check(const Args& a) {
   c.head_dim = static_cast<int>(s.head_dim.size);
   c.dstate = static_cast<int>(s.dstate.size);
   c.heads_per_group = problem.heads / problem.groups;
-  problem.streams = "x, B, C, z and out";
+  problem.tensor_names = "x, B, C, z and out";
   if (c.head_dim % 8 != 0 || c.dstate % 8 != 0) {
     problem.untileable = "tensor cores need head_dim and dstate to be multiples of 8";
   }

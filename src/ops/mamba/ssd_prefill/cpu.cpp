@@ -12,7 +12,7 @@
 namespace plait::ssd {
 namespace {
 
-using Channels = std::array<float, tile>;
+using Channels = std::array<float, tile_size>;
 
 // Units that share one staging of B and C, and their product. Their states stay in a core's cache.
 constexpr int max_bundle = 4;
@@ -60,8 +60,8 @@ class Worker {
  private:
   void enter_unit(int unit) {
     head_ = unit / c_.head_units();
-    channel_ = unit % c_.head_units() * tile;
-    channels_ = lesser(tile, c_.head_dim - channel_);
+    channel_ = unit % c_.head_units() * tile_size;
+    channels_ = lesser(tile_size, c_.head_dim - channel_);
     unit_.channels = round_up(channels_, 16);
   }
 
@@ -124,7 +124,7 @@ class Worker {
       cpu::widen(live ? c_.input : DType::none, p_.x.at(first + t, head_, channel_), p_.x.stride[2],
                  channels_, x.data());
       std::fill(x.begin() + channels_, x.end(), 0.0F);
-      for (int i = 0; i < tile; ++i) unit_.x[t][i] = dt * x[i];
+      for (int i = 0; i < tile_size; ++i) unit_.x[t][i] = dt * x[i];
     }
     unit_.total_decay = mamba::ExactDecay::of(static_cast<float>(log_decay));
   }
@@ -137,7 +137,7 @@ class Worker {
       std::transform(y.begin(), y.begin() + channels_, y.begin(), [](float z) { return silu(z); });
     }
     const bool skips = c_.D != DType::none;
-    for (int i = 0; i < tile; ++i)
+    for (int i = 0; i < tile_size; ++i)
       y[i] = mamba::Readout{skips ? D_[i] * x_[t][i] : 0, y[i]}(unit_.y[t][i]);
     write(token, y);
   }

@@ -20,12 +20,12 @@ struct alignas(64) CpuChunk {
 
 /// Channels are the vector axis, so the state is transposed. It is cut into strips of 16 channels,
 /// since rows a whole unit apart would share a quarter of the nearest cache.
-using CpuState = float[tile / 16][step::max_dstate][16];
+using CpuState = float[tile_size / 16][step::max_dstate][16];
 
 /// One unit's part of a chunk.
 struct alignas(64) CpuUnit {
-  float x[CpuChunk::size][tile];  ///< dt * x on entry; overwritten.
-  float y[CpuChunk::size][tile];  ///< Receives s . C.
+  float x[CpuChunk::size][tile_size];  ///< dt * x on entry; overwritten.
+  float y[CpuChunk::size][tile_size];  ///< Receives s . C.
   float decays[CpuChunk::size];
   mamba::ExactDecay total_decay;
   int channels;

@@ -49,10 +49,10 @@ void scan_chunk(const CpuChunk& chunk, CpuUnit& unit, CpuState& state) {
 
   // Decays are running products, never differences of sums, so a huge step costs the rest nothing.
   alignas(64) float mixing[size][size];
-  float entry[size];
+  float from_start[size];
   float since[size] = {};  // From each token to the current one; zero for those still to come.
   for (int q = 0; q < tokens; ++q) {
-    entry[q] = (q > 0 ? entry[q - 1] : 1) * unit.decays[q];
+    from_start[q] = (q > 0 ? from_start[q - 1] : 1) * unit.decays[q];
     for (float& decay : since) decay *= unit.decays[q];
     since[q] = 1;
     for (int k = 0; k < size; ++k) mixing[q][k] = since[k] * chunk.scores[q][k];
@@ -69,7 +69,7 @@ void scan_chunk(const CpuChunk& chunk, CpuUnit& unit, CpuState& state) {
   for (int channel = 0; channel < unit.channels; channel += 16) {
     auto& strip = state[channel / 16];
     const auto start_y = [&](int q, int i, const Floats& sum) {
-      cpu::store(&unit.y[q][channel + i], sum * entry[q]);
+      cpu::store(&unit.y[q][channel + i], sum * from_start[q]);
     };
     const auto advance = [&](int n, int i, const Floats& added) {
       float* kept = &strip[n][i - channel];

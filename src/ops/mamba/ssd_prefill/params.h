@@ -8,7 +8,7 @@ namespace plait::ssd {
 
 using prefill::Pool;
 using prefill::sequential_tile;
-using prefill::tile;
+using prefill::tile_size;
 
 struct Config : prefill::Config {
   DType dt, A, D, dt_bias;
@@ -17,11 +17,11 @@ struct Config : prefill::Config {
 
   constexpr int threads() const { return 128 * (units == 0 || summary ? 1 + units : 2 + units); }
   constexpr int covered_units() const { return head_units(); }
-  constexpr int gaters() const { return units; }
+  constexpr int gate_warps() const { return units; }
   /// Each unit's mixing matrix.
   constexpr int matrices() const { return summary ? 0 : units; }
   constexpr int stage_bytes() const {
-    return (loaded_panels() + matrices()) * tile * tile * 2 + units * 1312 + 48;
+    return (loaded_panels() + matrices()) * tile_size * tile_size * 2 + units * 1312 + 48;
   }
 
   /// An upper bound that each kernel asserts of its struct.
@@ -31,7 +31,7 @@ struct Config : prefill::Config {
   }
 
   /// A unit's fp32 state in the workspace, and its log decay.
-  constexpr i64 summary_bytes() const { return i64{panels()} * tile * tile * 4 + 128; }
+  constexpr i64 summary_bytes() const { return i64{panels()} * tile_size * tile_size * 4 + 128; }
 };
 
 struct Params : prefill::TiledParams {

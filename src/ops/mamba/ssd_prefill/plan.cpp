@@ -1,5 +1,4 @@
-// The figures behind each choice are in docs/performance.md. They are from an H100; other
-// architectures inherit them.
+// Thresholds are from sweeps on an H100 (benchmarks/sweep.py); other architectures inherit them.
 #include "ops/mamba/ssd_prefill/operation.h"
 
 namespace plait::ssd {
@@ -31,7 +30,8 @@ int span_of(i64 tokens, int across, const Target& target) {
   // and each segment reads all the summaries before it, so many cost more than they gain.
   const int segments = lesser(target.sm_count / across, 16);
   if (segments < 4 || tokens < (segments < 8 ? 2048 : 512)) return 0;
-  return static_cast<int>(greater<i64>(round_up<i64>(ceil_div<i64>(tokens, segments), tile), 128));
+  return static_cast<int>(
+      greater<i64>(round_up<i64>(ceil_div<i64>(tokens, segments), tile_size), 128));
 }
 
 Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target& target,
@@ -43,29 +43,31 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
 
   // Two units share the traffic and the product of B and C, but halve the blocks.
   const int units = problem.heads * c.head_units();
-  const bool can_pair = hopper && c.panels() <= 2 && c.heads_per_group * c.head_units() % 2 == 0;
-  const bool crowded = prefill::crowds(i64{units} * packing.sequences, target);
-  const bool cut_only_in_pairs = can_pair && span_of(packing.tokens, units, target) == 0 &&
-                                 span_of(packing.tokens, units / 2, target) > 0 &&
-                                 packing.tokens >= 4096;
-  c.units = can_pair ? tune("units", crowded || cut_only_in_pairs ? 2 : 1) : 1;
+  const bool can_take_two_units =
+      hopper && c.panels() <= 2 && c.heads_per_group * c.head_units() % 2 == 0;
+  const bool many_units = prefill::exceeds_one_wave(i64{units} * packing.sequences, target);
+  const bool cut_only_with_two_units =
+      can_take_two_units && span_of(packing.tokens, units, target) == 0 &&
+      span_of(packing.tokens, units / 2, target) > 0 && packing.tokens >= 4096;
+  c.units = can_take_two_units ? tune("units", many_units || cut_only_with_two_units ? 2 : 1) : 1;
   c.stages = lesser(tune("stages", 4), stages_that_fit(c, target));
 
   const int across = units / c.units;
   const auto split =
       prefill::Split::of(packing.tokens, tune("span", span_of(packing.tokens, across, target)));
-  Schedule plan{{launch_of(algorithm, c, across, split.stations + packing.sequences_to_visit())},
-                c,
-                split,
-                c.summary_bytes(),
-                units,
-                {}};
-  plan.workspace_bytes = c.summary_bytes() * units * split.stations;
+  Schedule plan{
+      {launch_of(algorithm, c, across, split.segment_slots + packing.sequences_to_visit())},
+      c,
+      split,
+      c.summary_bytes(),
+      units,
+      {}};
+  plan.workspace_bytes = c.summary_bytes() * units * split.segment_slots;
 
   c.summary = true;
   c.D = c.z = c.kept = DType::none;
   c.stages = stages_that_fit(c, target);
-  plan.before[0] = {launch_of(algorithm, c, across, split.stations)};
+  plan.before[0] = {launch_of(algorithm, c, across, split.segment_slots)};
   return plan;
 }
 

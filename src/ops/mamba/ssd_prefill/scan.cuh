@@ -1,4 +1,5 @@
-// The scanners: a warpgroup that carries one unit's state through the chunks, and makes its output.
+// A scanner is the warpgroup that carries one unit's state through the chunks, and makes its
+// output.
 #pragma once
 
 #include "ops/mamba/ssd_prefill/gates.cuh"
@@ -10,7 +11,7 @@ template <Config c, class Mma>
 class Scanner {
  public:
   PLAIT_INLINE Scanner(const Params& p, RingMemory<c>& memory, int unit)
-      : p_(p), cursor_(memory), in_block_(unit), unit_(unit) {}
+      : p_(p), stage_(memory), in_block_(unit), unit_(unit) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
 #pragma unroll
@@ -25,15 +26,15 @@ class Scanner {
     for_chunks<c>(
         p_, segment,
         [&](int /*token*/, int length) {
-          receive<c, Mma>(cursor_, length < tile);
-          cursor_->stocked.wait(cursor_.lap());
+          wait_for_BC<c, Mma>(stage_, length < tile_size);
+          stage_->x_full.wait(stage_.phase());
           if constexpr (c.summary) {
             summarise_chunk();
           } else {
             scan_chunk();
           }
-          cursor_->done.arrive();
-          cursor_.next();
+          stage_->empty.arrive();
+          stage_.next();
         },
         [&](char* slot, const Pool& pool) {
           if constexpr (c.kept != DType::none) state_.store(slot, pool, unit_);
@@ -46,7 +47,7 @@ class Scanner {
   static constexpr bool rounds_ahead = Mma::asynchronous && c.panels() <= 2 && !c.summary;
 
   PLAIT_INLINE Summary<c> summary(const Segment& segment, int ordinal) const {
-    return Summary<c>(p_.summaries.at(segment.first_station + ordinal, unit_.index));
+    return Summary<c>(p_.summaries.at(segment.first_segment_slot + ordinal, unit_.index));
   }
 
   // A cut sequence's first summary is its initial state. Only that copy is safe to read in the
@@ -64,15 +65,15 @@ class Scanner {
       summary(segment, i).advance(state_);
   }
 
-  PLAIT_INLINE const Gates& gates() const { return cursor_->gates[in_block_]; }
+  PLAIT_INLINE const Gates& gates() const { return stage_->gates[in_block_]; }
 
   // Decays S, and returns the left factor of what the chunk adds to it.
   PLAIT_INLINE Packed prepare_update(const Packed& x) {
     Packed weighted;
     Fragment::for_pairs([&](int i) {
-      const float* exit = gates().scaling[Fragment::column(i) / 2].exit;
-      weighted.word[i] = narrow<c.input>(widen<c.input>(x.word[i], 0) * exit[0],
-                                         widen<c.input>(x.word[i], 1) * exit[1]);
+      const float* to_end = gates().scaling[Fragment::column(i) / 2].to_end;
+      weighted.word[i] = narrow<c.input>(widen<c.input>(x.word[i], 0) * to_end[0],
+                                         widen<c.input>(x.word[i], 1) * to_end[1]);
     });
     state_.scale(gates().decay);
     Mma::pin(weighted);
@@ -84,14 +85,14 @@ class Scanner {
     Mma::begin();
 #pragma unroll
     for (int i = 0; i < c.panels(); ++i) {
-      Mma::template multiply<Lie::upright>(state_.panels[i], weighted, cursor_.B(i));
+      Mma::template multiply<Major::row>(state_.panels[i], weighted, stage_.B(i));
     }
     Mma::commit();
   }
 
   PLAIT_INLINE void summarise_chunk() {
     log_decay_ += gates().log_decay;
-    start_update(prepare_update(load_packed<Lie::transposed>(cursor_.x(in_block_))));
+    start_update(prepare_update(load_packed<Major::column>(stage_.x(in_block_))));
     Mma::template wait<0>();
     state_.template pin<Mma>();
   }
@@ -113,14 +114,14 @@ class Scanner {
     for (int i = 0; i < c.panels(); ++i) {
       if (!rounds_ahead) round_state(i);
       if (!rounds_ahead || i == 0) Mma::begin();
-      if (i == 0) Mma::template multiply<Lie::transposed, false>(y, rounded_[i], cursor_.C(i));
-      if (i > 0) Mma::template multiply<Lie::transposed>(y, rounded_[i], cursor_.C(i));
+      if (i == 0) Mma::template multiply<Major::column, false>(y, rounded_[i], stage_.C(i));
+      if (i > 0) Mma::template multiply<Major::column>(y, rounded_[i], stage_.C(i));
       if (!rounds_ahead || i + 1 == c.panels()) Mma::commit();
       if (!rounds_ahead && i > 0) Mma::template wait<1>();
     }
-    const Packed x = load_packed<Lie::transposed>(cursor_.x(in_block_));
+    const Packed x = load_packed<Major::column>(stage_.x(in_block_));
     const Packed weighted = prepare_update(x);
-    cursor_->mixed.wait(cursor_.lap());
+    stage_->matrices_full.wait(stage_.phase());
     Mma::template wait<0>();
     Mma::pin(y);
 
@@ -128,14 +129,14 @@ class Scanner {
     Fragment::for_pairs([&](int i) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        y.value[i][j] *= gates().scaling[Fragment::column(i) / 2].entry[j];
+        y.value[i][j] *= gates().scaling[Fragment::column(i) / 2].from_start[j];
         if (c.D != DType::none) y.value[i][j] += D_[i % 2] * widen<c.input>(x.word[i], j);
       }
     });
     Mma::pin(y);
 
     Mma::begin();
-    Mma::template multiply<Lie::transposed>(y, x, cursor_.matrix(in_block_));
+    Mma::template multiply<Major::column>(y, x, stage_.matrix(in_block_));
     Mma::commit();
     Mma::template wait<1>();
     state_.template pin<Mma>();
@@ -144,7 +145,7 @@ class Scanner {
     Mma::pin(y);
 
     if constexpr (c.gated()) {
-      const Packed z = load_packed<Lie::transposed>(cursor_.z(in_block_));
+      const Packed z = load_packed<Major::column>(stage_.z(in_block_));
       Fragment::for_pairs([&](int i) {
         y.value[i][0] *= silu(widen<c.input>(z.word[i], 0));
         y.value[i][1] *= silu(widen<c.input>(z.word[i], 1));
@@ -152,14 +153,14 @@ class Scanner {
     }
     // A warp overwrites only the channels of x that it alone has read.
     __syncwarp();
-    store_packed<Lie::transposed, Mma>(cursor_.x(in_block_), pack<c.input>(y));
+    store_packed<Major::column, Mma>(stage_.x(in_block_), pack<c.input>(y));
   }
 
   const Params& p_;
-  Cursor<c> cursor_;
+  Stage<c> stage_;
   int in_block_;
   Unit<c> unit_;
-  prefill::Carry<c> state_;
+  prefill::StateAccumulator<c> state_;
   Packed rounded_[c.panels()];
   float D_[2];
   float log_decay_ = 0;

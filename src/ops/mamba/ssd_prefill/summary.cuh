@@ -2,7 +2,7 @@
 // over the segment's tokens.
 #pragma once
 
-#include "ops/common/prefill/carry.cuh"
+#include "ops/common/prefill/state.cuh"
 #include "ops/mamba/ssd_prefill/params.h"
 
 namespace plait::ssd {
@@ -12,7 +12,7 @@ class Summary {
  public:
   explicit PLAIT_INLINE Summary(char* memory) : memory_(memory) {}
 
-  PLAIT_INLINE void store(prefill::Carry<c>& state, float log_decay) const {
+  PLAIT_INLINE void store(prefill::StateAccumulator<c>& state, float log_decay) const {
     for_quads(state, [](Quad& stored, float(&a)[2], float(&b)[2]) {
       stored = {a[0], a[1], b[0], b[1]};
     });
@@ -20,7 +20,7 @@ class Summary {
   }
 
   /// Moves the state past the segment's tokens.
-  PLAIT_INLINE void advance(prefill::Carry<c>& state) const {
+  PLAIT_INLINE void advance(prefill::StateAccumulator<c>& state) const {
     const float decay = power_of_2(log_decay());
     for_quads(state, [&](const Quad& stored, float(&a)[2], float(&b)[2]) {
       const Quad added = stored;
@@ -41,7 +41,7 @@ class Summary {
   }
 
   template <class Visit>
-  PLAIT_INLINE void for_quads(prefill::Carry<c>& state, Visit visit) const {
+  PLAIT_INLINE void for_quads(prefill::StateAccumulator<c>& state, Visit visit) const {
     Quad* mine = reinterpret_cast<Quad*>(memory_) + thread_id() % warpgroup_size;
     state.for_pairs([&](float(&pair)[2], int panel, int i) {
       const i64 quad = (panel * Fragment::pairs + i) / 2;

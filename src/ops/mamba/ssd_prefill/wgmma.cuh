@@ -1,5 +1,10 @@
-// The chunked scan (chunked.cuh) on Hopper: asynchronous products, bulk copies by tensor map, and
-// registers moved from the feeders to the scanners.
+// Y = (C * S^T) * exp(a) + M * X;  S = S * exp(a(last)) + (X^T * dt * exp(a(last) - a)) * B
+//
+// The chunked scan, 64 tokens at a time. A block owns one or two units of 64 channels of one
+// sequence, or of a segment of it, and a warpgroup keeps each unit's S in its accumulators.
+// chunked.cuh defines the terms and has the loop.
+//
+// This one uses Hopper's wgmma, TMA and setmaxnreg.
 #pragma once
 
 #include "device/wgmma.cuh"

@@ -32,7 +32,7 @@ Op::Problem Op::check(const Args& a) {
   }
   const step::Heads heads{
       {"heads", shape[1]}, {"groups", groups}, {"head_dim", shape[2]}, {"dstate", shape[3]}};
-  const step::Lead lead{{"requests", a.state_batch_indices.shape[0]}, {"T", 1, false}};
+  const step::LeadingAxes lead{{"requests", a.state_batch_indices.shape[0]}, {"T", 1, false}};
   const StepOptions options{.state_batch_indices = a.state_batch_indices,
                             .pad_slot_id = a.pad_slot_id,
                             .num_accepted_tokens = a.num_accepted_tokens,

@@ -10,7 +10,7 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
   Config c = problem.config;
   c.tokens = 1;
   // One tiling serves every batch.
-  tile_directly(c, log_appetite(c, step::Load::moderate), tune);
+  tile_directly(c, log_tiling_hints(c, step::Footprint::moderate), tune);
   c.tiles = 1;
   step::fit_log(c);
   c.resident = 1;

@@ -20,7 +20,7 @@ PLAIT_INLINE void simple(const Params& p) {
   log.request(p, slot,
               c.accepted ? accepted_drafts(c.path, p.accepted, p.path, block.sequence) : 0);
   log.follow_cursor();
-  step::Tile<c> tile;
+  step::StateTile<c> tile;
   const bool empty = log.cursor().live == 0;
   if (!empty) step::TileSource<c>(p, block).request(p, slot, tile);
   step::Log<c>::share_entries();

@@ -1,7 +1,7 @@
 // end(i) = end(i - 1) * P(i) + Z(i), over a cut sequence's summaries (chunked.cuh), from the end of
 // its first segment. Each end takes its Z's place in the workspace.
 //
-// Bound by latency, link after link. A block owns 16 rows of one head's state, and a warp 16
+// Bound by latency, segment after segment. A block owns 16 rows of one head's state, and a warp 16
 // columns of those. Each factor is split into two bf16 parts, which keeps 16 bits of it.
 #pragma once
 
@@ -13,21 +13,22 @@
 namespace plait::delta_prefill {
 
 template <Config c>
-class Chain {
+class StatePassing {
  public:
-  PLAIT_INLINE Chain(const Params& p, const prefill::Segment& segment) : p_(p), segment_(segment) {}
+  PLAIT_INLINE StatePassing(const Params& p, const prefill::Segment& segment)
+      : p_(p), segment_(segment) {}
 
   PLAIT_INLINE void run() {
     wait_for_previous_kernel();
-    char* summary = p_.summaries.at(segment_.first_station, head_ * c.covered_units());
+    char* summary = p_.summaries.at(segment_.first_segment_slot, head_ * c.covered_units());
     const i64 stride = p_.summaries.stride[0];
     for_own(summary, [&](int i, char* from) { load_pair<DType::float32, true>(from, state_[i]); });
 #pragma unroll
     for (int step = 0; step < depth; ++step) fetch(summary + stride, step);
 #pragma unroll 1
-    for (int link = 1; link + 1 < segment_.count; ++link) {
+    for (int ordinal = 1; ordinal + 1 < segment_.count; ++ordinal) {
       summary += stride;
-      advance(link, summary, link + 2 < segment_.count ? stride : 0);
+      advance(ordinal, summary, ordinal + 2 < segment_.count ? stride : 0);
       for_own(summary, [&](int i, char* to) { store_pair<DType::float32, true>(to, state_[i]); });
     }
   }
@@ -35,12 +36,12 @@ class Chain {
  private:
   using Split = Parts<DType::bfloat16, 2>;
 
-  static constexpr int width = c.panels() * tile, steps = width / 16;
+  static constexpr int width = c.panels() * tile_size, steps = width / 16;
   static constexpr int depth = steps % 8 == 0 ? 8 : 4;  // Steps of P in flight.
-  static constexpr int head_blocks = c.head_units() * tile / chain_rows;
+  static constexpr int head_blocks = c.head_units() * tile_size / passing_rows;
 
   struct Memory {
-    alignas(16) u32 parts[2][2][chain_rows][width / 2 + 4];  ///< [link % 2][part], padded
+    alignas(16) u32 parts[2][2][passing_rows][width / 2 + 4];  ///< [ordinal % 2][part], padded
   };
   static_assert(sizeof(Memory) <= c.shared_bytes());
 
@@ -57,14 +58,14 @@ class Chain {
 
   PLAIT_INLINE void fetch(const char* summary, int step) {
     const char* from = summary + (2L * warp_id() * warp_size + lane_id()) * 16 +
-                       i64{c.head_units() * tile + 16 * step} * c.summary_row_bytes();
+                       i64{c.head_units() * tile_size + 16 * step} * c.summary_row_bytes();
     ahead_[step % depth][0] = load_chunk<16, true>(from);
     ahead_[step % depth][1] = load_chunk<16, true>(from + warp_size * 16L);
   }
 
   // `to_next` leads to the summary after this one.
-  PLAIT_INLINE void advance(int link, char* summary, i64 to_next) {
-    auto& parts = shared<Memory>().parts[link & 1];
+  PLAIT_INLINE void advance(int ordinal, char* summary, i64 to_next) {
+    auto& parts = shared<Memory>().parts[ordinal & 1];
     float added[4][2];
     for_own(summary, [&](int i, const char* from) {
       load_pair<DType::float32, true>(from, added[i]);
@@ -79,7 +80,7 @@ class Chain {
 #pragma unroll
     for (int step = 0; step < steps; ++step) {
       Split left[4];
-      load_block<false>(left, [&](int part) {
+      ldmatrix<false>(left, [&](int part) {
         return shared_address(&parts[part][lane_id() % 16][8 * step + lane_id() / 16 * 4]);
       });
       const auto right = [&](int i) {
@@ -99,17 +100,17 @@ class Chain {
   const Params& p_;
   const prefill::Segment& segment_;
   int head_ = static_cast<int>(grid_across() / head_blocks);
-  int first_row_ = static_cast<int>(grid_across() % head_blocks) * chain_rows;
+  int first_row_ = static_cast<int>(grid_across() % head_blocks) * passing_rows;
   float state_[4][2];
   Chunk ahead_[depth][2];
 };
 
 template <Config c>
-PLAIT_INLINE void chain(const Params& p) {
+PLAIT_INLINE void state_passing(const Params& p) {
   release_next_kernel();
-  const auto segment = prefill::segment_of(p, prefill::leading_station(p, grid_item()));
+  const auto segment = prefill::segment_of(p, prefill::find_first_segment_slot(p, grid_item()));
   if (segment.sequence.live && segment.ordinal == 0 && segment.count > 2)
-    return Chain<c>(p, segment).run();
+    return StatePassing<c>(p, segment).run();
   // If every block left at once, the launch after this one could overtake the one before.
   if (grid_item() == 0) wait_for_previous_kernel();
 }

@@ -14,7 +14,7 @@ struct Keys {
 };
 
 /// A run of keys, and then key `run.end + i` for each bit i of `drafts`.
-struct Sight {
+struct RowMask {
   Keys run;
   u32 drafts;
 
@@ -34,37 +34,37 @@ PLAIT_INLINE bool is_masked(const Config& c, const Sequence& s) {
   return c.tree && s.tokens <= max_drafts;
 }
 
-PLAIT_INLINE u32 read_mask(const Config& c, const Params& p, const Sequence& s, int token) {
+PLAIT_INLINE u32 read_draft_mask(const Config& c, const Params& p, const Sequence& s, int token) {
   if (!is_masked(c, s) || token >= s.tokens) return 0;
   return *reinterpret_cast<const u32*>(p.draft_mask.at(s.index, s.first_token + token));
 }
 
 /// In a tree a token's position is its depth, so the window counts its ancestors and not their
 /// siblings. It then sees what it would if its branch were decoded alone.
-PLAIT_INLINE Sight sight_of(const Config& c, const Params& p, const Sequence& s, int token,
-                            u32 mask) {
-  if (!is_masked(c, s)) return {{s.past() + token + 1 - p.window, s.past() + token + 1}, 0};
+PLAIT_INLINE RowMask row_mask_of(const Config& c, const Params& p, const Sequence& s, int token,
+                                 u32 mask) {
+  if (!is_masked(c, s)) return {{s.past() + token + 1 - p.sliding_window, s.past() + token + 1}, 0};
   if (token >= s.tokens) return {};
   mask &= ~0U >> (max_drafts - s.tokens);
   const int depth = count_ones(mask & ((1U << token) - 1));
-  for (int hidden = depth + 1 - p.window; hidden > 0; --hidden) mask &= mask - 1;
-  return {{s.past() + depth + 1 - p.window, s.past()}, mask};
+  for (int hidden = depth + 1 - p.sliding_window; hidden > 0; --hidden) mask &= mask - 1;
+  return {{s.past() + depth + 1 - p.sliding_window, s.past()}, mask};
 }
 
 /// The keys that some row of a tile may see, and those that all do.
-struct TileSight {
+struct TileMask {
   Keys any, all;
 };
 
-PLAIT_INLINE TileSight tile_sight(const Config& c, const Params& p, const Sequence& s,
-                                  int first_row, int rows) {
+PLAIT_INLINE TileMask tile_mask_of(const Config& c, const Params& p, const Sequence& s,
+                                   int first_row, int rows) {
   const bool masked = is_masked(c, s);
   // One past the positions of the tile's first token and its last.
   const int low = s.past() + 1 + (masked ? 0 : token_of(c, first_row));
   const int high = masked ? s.length : s.past() + 1 + token_of(c, first_row + rows - 1);
-  const int first = greater(low - p.window, 0);
+  const int first = greater(low - p.sliding_window, 0);
   return {.any = {first, rows > 0 ? greater(high, first) : first},
-          .all = {high - p.window, masked ? s.past() : low}};
+          .all = {high - p.sliding_window, masked ? s.past() : low}};
 }
 
 }  // namespace plait::attention

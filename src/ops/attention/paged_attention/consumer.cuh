@@ -1,4 +1,4 @@
-// The warps that attend. A team has a warp for each head of a tile and each run of its rows; the
+// The consumer warps. A team has a warp for each head of a tile and each run of its rows; the
 // teams take turns at the slices, never waiting for each other, and add their results up at the
 // end.
 #pragma once
@@ -9,15 +9,15 @@
 namespace plait::attention {
 
 template <Config c>
-class Attender {
+class Consumer {
  public:
   static constexpr int threads = warp_size * c.warps;
 
-  PLAIT_INLINE Attender(const Params& p, Shared<c>& shared, int warp)
+  PLAIT_INLINE Consumer(const Params& p, Shared<c>& shared, int warp)
       : p_(p), shared_(shared), warp_(warp) {}
 
   PLAIT_INLINE void attend(const Piece& piece) {
-    const Tile& tile = piece.label.tile;
+    const QueryTile& tile = piece.header.tile;
     if (!c.single && tile.rows == 0) return;
     // Fewer rows make more teams, so a decode beside a prefill chunk still uses every warp.
     team_size_ = c.least_team();
@@ -32,29 +32,29 @@ class Attender {
 #pragma unroll 1
     for (int i = warp_; i < team_size_ * Rows<c>::of_lane; i += c.warps) stage_rows(piece, i);
     sync_threads<1, threads>();
-    RunningSoftmax<c> softmax(piece, shared_, member());
-    const bool split = piece.label.parts > 1;
+    OnlineSoftmax<c> softmax(piece, shared_, member());
+    const bool split = piece.header.parts > 1;
 
     constexpr bool wide = c.wideners() > 0;
-    Turn<(wide ? c.wide_stages() : c.stages)> turn(taken_ + team);
+    PipelineState<(wide ? c.wide_stages() : c.stages)> pipe(taken_ + team);
     taken_ += piece.slices.end - piece.slices.first;
 #pragma unroll 1
     for (int slice = piece.slices.first + team; slice < piece.slices.end; slice += teams) {
-      (wide ? shared_.widened.filled : shared_.stored.filled)[turn.stage].wait(turn.round);
-      Barrier& emptied = (wide ? shared_.widened.emptied : shared_.stored.emptied)[turn.stage];
+      (wide ? shared_.widened.full : shared_.stored.full)[pipe.stage].wait(pipe.phase);
+      Barrier& empty = (wide ? shared_.widened.empty : shared_.stored.empty)[pipe.stage];
       if (c.warpgroups || c.row_warps <= 2 || first_row < tile.rows) {
-        const char* stage = shared_.stages[wide ? c.stages + 2 * turn.stage : turn.stage];
+        const char* stage = shared_.stages[wide ? c.stages + 2 * pipe.stage : pipe.stage];
         softmax.take(
             p_, piece, slice * c.slice, shared_address(stage),
             [&] {
-              if (c.staggered()) emptied.arrive(teams);
+              if (c.separate_kv()) empty.arrive(teams);
             },
             [&] {
-              if (c.staggered()) shared_.values.filled[turn.stage].wait(turn.round);
+              if (c.separate_kv()) shared_.values.full[pipe.stage].wait(pipe.phase);
             });
       }
-      (c.staggered() ? shared_.values.emptied[turn.stage] : emptied).arrive(teams);
-      turn.advance(teams);
+      (c.separate_kv() ? shared_.values.empty[pipe.stage] : empty).arrive(teams);
+      pipe.advance(teams);
     }
     finish(softmax, split);
   }
@@ -73,43 +73,43 @@ class Attender {
   // Prepares the block's `index`-th eight rows. Those past the tile's last repeat it, and go
   // nowhere.
   PLAIT_INLINE void stage_rows(const Piece& piece, int index) const {
-    const Label& label = piece.label;
-    const u32 lane = thread_id_here() % warp_size;
+    const PartHeader& header = piece.header;
+    const u32 lane = reread_thread_id() % warp_size;
     const u32 in_block = index * 8 + lane / 4;
     const int head = static_cast<int>(in_block / c.rows % c.heads);
     const int row = static_cast<int>(in_block / c.rows / c.heads * c.rows + in_block % c.rows);
     const auto [sequence, token, query_head] =
-        place_of(c, label.tile, head, lesser(row, label.tile.rows - 1));
-    const int kv_head = label.tile.first_head + head;
+        place_of(c, header.tile, head, lesser(row, header.tile.rows - 1));
+    const int kv_head = header.tile.first_head + head;
 
     const QueryRows<c> queries(p_.q.at(sequence, token, query_head), p_.aligned);
     const u32 sink = load_bits<c.sinks>(p_.sinks.at(query_head));
-    const u32 mask = read_mask(c, p_, piece.sequence, token - label.tile.first_token);
+    const u32 mask = read_draft_mask(c, p_, piece.sequence, token - header.tile.first_token);
     const Scales scales = scales_of(p_, sequence, kv_head);
-    const PartRow part = part_row(c, p_, slot_of(block(), label.part), head, row);
+    const PartRow part = part_row(c, p_, slot_of(block(), header.part), head, row);
     Row staged{p_.out.at(sequence, token, query_head), p_.lse.at(sequence, token, query_head)};
-    if (label.parts > 1) {
-      staged = {reinterpret_cast<char*>(part.values), reinterpret_cast<char*>(part.weight)};
+    if (header.parts > 1) {
+      staged = {reinterpret_cast<char*>(part.values), reinterpret_cast<char*>(part.stats)};
     }
-    if (row >= label.tile.rows) staged = {};
+    if (row >= header.tile.rows) staged = {};
 
     staged.logit_scale = queries.stage(scales.logit, shared_address(shared_.queries), index);
     staged.output_scale = scales.output;
-    staged.sink = label.part == 0 ? widen<c.sinks>(sink) : -infinity();  // Once for the whole row.
+    staged.sink = header.part == 0 ? widen<c.sinks>(sink) : -infinity();  // Once for the whole row.
     staged.mask = mask;
     if (lane % 4 == 0) shared_.rows[in_block] = staged;
   }
 
-  PLAIT_INLINE void finish(const RunningSoftmax<c>& softmax, bool split) {
-    softmax.publish_weights(shared_.weights[warp_]);
+  PLAIT_INLINE void finish(const OnlineSoftmax<c>& softmax, bool split) {
+    softmax.store_stats(shared_.stats[warp_]);
     sync_threads<1, threads>();  // No warp needs the queries any more.
 #pragma unroll
     for (int band = 0; band < Rows<c>::bands; ++band) {
 #pragma unroll
       for (int first_channel = 0; first_channel < c.head_dim; first_channel += c.columns) {
-        softmax.publish_outputs(band, first_channel, shared_.desks[warp_]);
+        softmax.store_outputs(band, first_channel, shared_.warp_outputs[warp_]);
         sync_threads<1, threads>();
-        const u32 thread = thread_id_here();
+        const u32 thread = reread_thread_id();
 #pragma unroll 1
         for (u32 row = thread / row_lanes; row < team_size_ * c.exchange_rows();
              row += threads / row_lanes) {
@@ -121,20 +121,21 @@ class Attender {
     }
   }
 
-  // Takes one lane's channels of a row from each team's desk, in a fixed order, and writes them.
+  // Takes one lane's channels of a row from each team's outputs, in a fixed order, and writes them.
   PLAIT_INLINE void add_up(u32 member, int band_row, u32 row, int first_channel, u32 lane,
                            bool split) const {
     const Row to = shared_.rows[member * c.rows + band_row + row];
     const auto warp_of = [&](int team) { return team * team_size_ + member; };
     const auto exists = [&](int team) { return team * team_size_ < c.warps; };
-    Weight weights[most_teams + 1];
+    SoftmaxStats stats[most_teams + 1];
 #pragma unroll
     for (int team = 0; team < most_teams; ++team) {
-      weights[team] =
-          exists(team) ? shared_.weights[warp_of(team)][band_row + row] : Weight{no_level, 0};
+      stats[team] = exists(team) ? shared_.stats[warp_of(team)][band_row + row]
+                                 : SoftmaxStats{empty_shift, 0};
     }
-    weights[most_teams] = c.sinks == DType::none ? Weight{no_level, 0} : Weight::of_sink(to.sink);
-    const Weight total = sum_of(weights);
+    stats[most_teams] =
+        c.sinks == DType::none ? SoftmaxStats{empty_shift, 0} : SoftmaxStats::of_sink(to.sink);
+    const SoftmaxStats total = sum_of(stats);
     const float scale = (split ? 1 : total.reciprocal()) * to.output_scale;
 
     constexpr int step = row_lanes * Channels::count;
@@ -150,9 +151,9 @@ class Attender {
 #pragma unroll
     for (int team = 0; team < most_teams; ++team) {
       if (!exists(team)) break;
-      const float factor = total.factor_for(weights[team]) * scale;
+      const float factor = total.factor_for(stats[team]) * scale;
       for_channels([&](int i, int at) {
-        sums[i].add(Channels::at(&shared_.desks[warp_of(team)][row][at]), factor);
+        sums[i].add(Channels::at(&shared_.warp_outputs[warp_of(team)][row][at]), factor);
       });
     }
 
@@ -162,14 +163,14 @@ class Attender {
         store_channels<dtype>(to.values + (first_channel + at) * size_of(dtype), sums[i], aligned);
       });
     };
-    const bool first = first_channel == 0 && lane == 0 && to.weight != nullptr;
+    const bool first = first_channel == 0 && lane == 0 && to.stats != nullptr;
     if (split) {
       store.template operator()<DType::float32>(true);
-      if (first) store_pair<DType::float32, true>(to.weight, {total.level, total.sum});
+      if (first) store_pair<DType::float32, true>(to.stats, {total.shift, total.sum});
     } else {
       p_.aligned ? store.template operator()<c.output>(true)
                  : store.template operator()<c.output>(false);
-      if (first) store_float<DType::float32>(to.weight, total.log_sum_exp());
+      if (first) store_float<DType::float32>(to.stats, total.log_sum_exp());
     }
   }
 

@@ -10,17 +10,17 @@ namespace plait::attention {
 
 /// Each of the block's last half warps takes a granule.
 template <Config c>
-class Scout {
+class L2Prefetcher {
  public:
   /// Requests what `prefetch` needs, and does not wait for it.
-  explicit PLAIT_INLINE Scout(const Params& p) {
-    const int scout = static_cast<int>((c.threads() - 1 - threadIdx.x) / 16);
-    if (!c.bulk || scout >= p.scouting.granules) return;
-    const int index = scout * p.sharing.blocks + static_cast<int>(grid_across());
-    const int granule_index = p.scouting.head_tiles.quotient(index);
-    const int sequence = p.scouting.sequences.remainder(granule_index);
-    head_ = p.scouting.head_tiles.remainder(index) * c.heads;
-    key_ = p.scouting.sequences.quotient(granule_index) * granule;
+  explicit PLAIT_INLINE L2Prefetcher(const Params& p) {
+    const int half_warp = static_cast<int>((c.threads() - 1 - threadIdx.x) / 16);
+    if (!c.bulk || half_warp >= p.prefetching.granules) return;
+    const int index = half_warp * p.partition.blocks + static_cast<int>(grid_across());
+    const int granule_index = p.prefetching.head_tiles.quotient(index);
+    const int sequence = p.prefetching.sequences.remainder(granule_index);
+    head_ = p.prefetching.head_tiles.remainder(index) * c.heads;
+    key_ = p.prefetching.sequences.quotient(granule_index) * granule;
     if (key_ >= p.batch.capacity) return;
     length_ = p.batch.lengths.read(sequence);
     entry_ = p.batch.page_table.read(sequence, p.cache.page_size.quotient(key_));
@@ -28,14 +28,14 @@ class Scout {
 
   PLAIT_INLINE void prefetch(const Params& p) const {
     if constexpr (c.bulk) {
-      if (lane_id() % 16 != 0 || key_ >= p.batch.lengths.value(here(length_))) return;
+      if (lane_id() % 16 != 0 || key_ >= p.batch.lengths.value(pin_register(length_))) return;
       const int page = static_cast<int>(entry_.low);  // The map ignores one outside the pool.
 #pragma unroll
       for (int line = 0; line < c.lines(); line += c.box_lines()) {
-        const PageBoxPlace place{page, p.cache.page_size.remainder(key_), head_ / c.line_heads(),
-                                 line};
-        page_box_prefetch(p.k_map, place);
-        page_box_prefetch(p.v_map, place);
+        const PageBoxCoords place{page, p.cache.page_size.remainder(key_), head_ / c.line_heads(),
+                                  line};
+        tma_prefetch_page(p.k_map, place);
+        tma_prefetch_page(p.v_map, place);
       }
     }
   }

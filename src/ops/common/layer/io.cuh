@@ -1,5 +1,5 @@
-// The two ends of a fused layer's step, in place of step::DirectEnds: x, B and C come through the
-// convolution, and in a cluster the outputs go to its first block.
+// The inputs and outputs of a fused layer's step, in place of step::DirectIo: x, B and C come
+// through the convolution, and in a cluster the outputs go to its first block.
 //
 // Values are rounded to the inputs' dtype wherever separate calls would store them, so the bits are
 // those of the separate calls.
@@ -22,27 +22,27 @@ struct Exchange<c, true> {
   };
 
   /// In the first block only. All of it having come shows that every block has read its windows.
-  alignas(16) typename norm::Team<c.norm>::Term inbox[c.tokens][c.group_rows()];
+  alignas(16) typename norm::Team<c.norm>::Term group_outputs[c.tokens][c.group_rows()];
   Factors factors[c.tokens][c.block_rows()];
   float sums[warp_size];
   Barrier filled;
 };
 
 template <auto c, class P>
-class Ends {
+class FusedIo {
   using Block = step::Block<c>;
-  using Window = step::Window<c>;
+  using StagingPass = step::StagingPass<c>;
   using Term = typename norm::Team<c.norm>::Term;
 
  public:
   using Shared = Exchange<c>;
-  static constexpr bool windowed = false;
+  static constexpr bool multi_pass = false;
 
   PLAIT_INLINE void start(Shared& shared) {
     if constexpr (exchanges) {
       if (thread_id() == 0) {
         shared.filled.init(1);
-        publish_barriers();
+        fence_barrier_init();
       }
       arrive_in_cluster();
     }
@@ -52,24 +52,25 @@ class Ends {
     if (c.accepted) indices_ = conv::read_indices(c, p, sequence);
   }
 
-  PLAIT_INLINE i64 admit(const P& p, int sequence, i64 slot) {
+  PLAIT_INLINE i64 filter_slot(const P& p, int sequence, i64 slot) {
     source_ = c.accepted ? conv::source_of(c, p, p.pool, sequence, indices_)
                          : conv::Source{slot, p.pool.state.at(slot), 0};
     return source_.slot == no_slot ? no_slot : slot;
   }
 
   PLAIT_INLINE void request(const P& p, const Block& block) {
-    for_channels(block, [&](Owned& owned, const Item& item) {
-      owned.inputs.fetch_past(p.pool, source_, input_of(p, block, item).channel);
+    for_channels(block, [&](ChannelLoads& loads, const Item& item) {
+      loads.inputs.fetch_past(p.pool, source_, input_of(p, block, item).channel);
     });
   }
 
-  PLAIT_INLINE void aim(const P& p, const Block& block, const Window& window) {
-    const step::Tokens& tokens = window.tokens;
-    for_channels(block, [&](Owned& owned, const Item& item) {
+  PLAIT_INLINE void set_addresses(const P& p, const Block& block, const StagingPass& pass) {
+    const step::Tokens& tokens = pass.tokens;
+    for_channels(block, [&](ChannelLoads& loads, const Item& item) {
       const Input input = input_of(p, block, item);
-      owned.taps.aim(p.filter, input.channel);
-      owned.inputs.aim(input.first + tokens.first * p.x.stride[1], p.x.stride[1], tokens.count);
+      loads.taps.set_addresses(p.filter, input.channel);
+      loads.inputs.set_addresses(input.first + tokens.first * p.x.stride[1], p.x.stride[1],
+                                 tokens.count);
     });
     for_factors(block, tokens, [&](Factors& factors, int token, int /*in_block*/, int row) {
       const char* weight =
@@ -79,24 +80,25 @@ class Ends {
   }
 
   template <class Each>
-  PLAIT_INLINE void for_operands(const P& p, const Window& window, Each each) {
+  PLAIT_INLINE void for_operands(const P& p, const StagingPass& pass, Each each) {
     const Block block;
-    for_channels(block,
-                 [&](Owned& owned, const Item& /*item*/) { each(owned.inputs, owned.taps); });
-    for_factors(block, window.tokens,
+    for_channels(
+        block, [&](ChannelLoads& loads, const Item& /*item*/) { each(loads.inputs, loads.taps); });
+    for_factors(block, pass.tokens,
                 [&](Factors& factors, auto...) { each(factors.z, factors.weight); });
-    TargetsRead read{targets_, p, block.sequence, window.tokens.count};
+    TargetsRead read{targets_, p, block.sequence, pass.tokens.count};
     each(read);
   }
 
   template <class Staged>
-  PLAIT_INLINE void publish(const P& p, const Block& block, const Window& window, Staged& staged) {
-    for_channels(block, [&](Owned& owned, const Item& item) {
+  PLAIT_INLINE void store_staged(const P& p, const Block& block, const StagingPass& pass,
+                                 Staged& staged) {
+    for_channels(block, [&](ChannelLoads& loads, const Item& item) {
       const auto walk = [&]<bool keeps>(auto put) {
-        owned.inputs.template walk<keeps>(p, p.pool, source_, targets_,
+        loads.inputs.template walk<keeps>(p, p.pool, source_, targets_,
                                           input_of(p, block, item).channel,
                                           [&](int token, const auto& past, float x) {
-                                            put(token, rounded_to<c.input>(owned.taps(past, x)));
+                                            put(token, rounded_to<c.input>(loads.taps(past, x)));
                                           });
       };
       if (!item.is_row) {
@@ -106,7 +108,7 @@ class Ends {
       walk.template operator()<true>([&](int token, float y) {
         staged.rows[token][item.in_block].x = y;
         staged.outputs[token][item.in_block] =
-            output_of(p, block, window.tokens, token, item.n, staged.ends);
+            output_of(p, block, pass.tokens, token, item.n, staged.io);
       });
     });
     if constexpr (c.padded_dstate() != c.dstate) {
@@ -116,10 +118,10 @@ class Ends {
       }
     }
     if constexpr (c.clustered) {
-      for_factors(block, window.tokens,
+      for_factors(block, pass.tokens,
                   [&](const Factors& factors, int token, int in_block, int /*row*/) {
-                    staged.ends.factors[token][in_block] = {c.norm.rule().gate(factors.z.value()),
-                                                            factors.weight.value()};
+                    staged.io.factors[token][in_block] = {c.norm.rule().gate(factors.z.value()),
+                                                          factors.weight.value()};
                   });
       if (exchanges) wait_for_cluster();
     }
@@ -129,11 +131,11 @@ class Ends {
   static PLAIT_INLINE void emit(const Staged& staged, int token, int row, float y) {
     char* output = staged.outputs[token][row];
     if constexpr (c.clustered) {
-      const auto [gate, weight] = staged.ends.factors[token][row];
+      const auto [gate, weight] = staged.io.factors[token][row];
       const Term term = Term::of(rounded_to<c.input>(y), gate, weight);
       if constexpr (exchanges) {
         send_pair(static_cast<u32>(reinterpret_cast<u64>(output)), term.value, term.weighted,
-                  address_in_block(&staged.ends.filled, 0));
+                  address_in_block(&staged.io.filled, 0));
       } else {
         *reinterpret_cast<Term*>(output) = term;
       }
@@ -147,7 +149,7 @@ class Ends {
     if constexpr (c.clustered) {
       if (block.first_tile != 0) return;
       if (exchanges && thread_id() == 0)
-        shared.filled.arrive_expecting(tokens.count * c.group_rows() *
+        shared.filled.arrive_expect_tx(tokens.count * c.group_rows() *
                                        static_cast<int>(sizeof(Term)));
       SharedWindows<c> windows;
       windows.fetch(p, block.sequence, block.group, tokens, source_);
@@ -160,7 +162,7 @@ class Ends {
         if (c.norm.lanes <= warp_size && !__any_sync(whole_warp, item.live)) break;
         if (c.norm.lanes > warp_size && round > 0) __syncthreads();
         norm::Team<c.norm> team(item.live);
-        team.take(&shared.inbox[item.token][item.row]);
+        team.take(&shared.group_outputs[item.token][item.row]);
         team.finish(item.out(p, block.sequence, tokens, block.group), p.eps, shared.sums);
       }
       windows.store(p, block.sequence, block.group, source_, targets_);
@@ -168,7 +170,7 @@ class Ends {
   }
 
  private:
-  struct Owned {
+  struct ChannelLoads {
     conv::Channel<c, c.conv> inputs;
     conv::Taps<c.conv> taps;
   };
@@ -239,7 +241,7 @@ class Ends {
   static PLAIT_INLINE char* output_of(const P& p, const Block& block, const step::Tokens& tokens,
                                       int token, int row, Shared& shared) {
     if constexpr (c.clustered) {
-      Term* term = &shared.inbox[token][row - block.group * c.group_rows()];
+      Term* term = &shared.group_outputs[token][row - block.group * c.group_rows()];
       if (!exchanges) return reinterpret_cast<char*>(term);
       return __builtin_bit_cast(char*, u64{address_in_block(term, 0)});
     } else {
@@ -250,7 +252,7 @@ class Ends {
   conv::SourceIndices indices_{};
   conv::Source source_{};
   conv::Targets targets_;
-  Owned vectors_[vector_turns], rows_[row_turns];
+  ChannelLoads vectors_[vector_turns], rows_[row_turns];
   Factors factors_[factor_turns];
 };
 

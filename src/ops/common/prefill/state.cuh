@@ -7,7 +7,7 @@
 namespace plait::prefill {
 
 template <auto c>
-struct Carry {
+struct StateAccumulator {
   Accumulator panels[c.panels()] = {};  ///< Rows are channels; each panel has 64 of dstate.
 
   /// Calls `visit(pair, panel, the pair's index in it)`.
@@ -50,12 +50,12 @@ struct Carry {
                                      Visit visit) {
     const i64* stride = pool.view.stride;
     // Pinned, or every column's offset would be kept in registers all through the chunks.
-    const i64 along = c.paired ? size_of(dtype) : here(stride[3]);
+    const i64 along = c.paired ? size_of(dtype) : pin_register(stride[3]);
     char* first = slot + unit.head * stride[1] + (unit.channel + Fragment::row(0)) * stride[2] +
                   Fragment::column(0) * along;
     for_pairs([&](float(&pair)[2], int panel, int i) {
-      const int n = panel * tile + i / 2 * 8;
-      if (n < c.dstate && (unit.channels == tile || Fragment::row(i) < unit.channels)) {
+      const int n = panel * tile_size + i / 2 * 8;
+      if (n < c.dstate && (unit.channels == tile_size || Fragment::row(i) < unit.channels)) {
         visit(pair, first + stride[2] * (i % 2) * 8 + n * along, along);
       }
     });

@@ -1,4 +1,4 @@
-// The CPU's inner loop: 16 rows of a state, side by side, through a window of tokens.
+// The CPU's inner loop: 16 rows of a state, side by side, through a chunk of tokens.
 #pragma once
 
 #include "ops/common/step/params.h"
@@ -11,12 +11,12 @@ struct alignas(64) CpuStrip {
 };
 
 /// One head's, in fp32, with q and k scaled.
-struct alignas(64) CpuWindow {
+struct alignas(64) CpuChunk {
   static constexpr int size = 16;
   /// Padded against cache conflicts.
   using Vectors = float[size][step::max_dstate + 16];
 
-  Vectors k, q, change;  ///< `change` is alpha - 1.
+  Vectors k, q, alpha_minus_1;
   Vectors decayed_k;
   Vectors v;  ///< Receives the outputs.
   float beta[size];
@@ -24,10 +24,10 @@ struct alignas(64) CpuWindow {
 };
 
 namespace portable {
-void scan_window(CpuWindow& window, int first_row, CpuStrip& state);
+void scan_chunk(CpuChunk& chunk, int first_row, CpuStrip& state);
 }
 namespace avx2 {
-void scan_window(CpuWindow& window, int first_row, CpuStrip& state);
+void scan_chunk(CpuChunk& chunk, int first_row, CpuStrip& state);
 }
 
 }  // namespace plait::delta_prefill

@@ -1,4 +1,5 @@
-// The mixers: a warpgroup that makes each unit's M[q, k], the weight of token k's x in token q's y.
+// The warpgroup that makes the scores C * B^T, and from them each unit's M[q, k], the weight of
+// token k's x in token q's y.
 //
 // A warp has 16 queries, and takes the keys in blocks of 16. In a block before its own, the decay
 // splits at the block's end into a factor for the key and one for the query. Neither can overflow,
@@ -11,7 +12,7 @@
 namespace plait::ssd {
 
 template <Config c, class Mma>
-PLAIT_INLINE void mix_chunk(const Cursor<c>& cursor, Accumulator& scores) {
+PLAIT_INLINE void store_M(const Stage<c>& stage, Accumulator& scores) {
   const int own_block = __shfl_sync(whole_warp, warp_id() % 4, 0);
   const auto store = [&](int unit, int block, auto weighted) {
     u32 words[4];
@@ -19,7 +20,7 @@ PLAIT_INLINE void mix_chunk(const Cursor<c>& cursor, Accumulator& scores) {
     for (int i = 0; i < 4; ++i) {
       words[i] = narrow<c.input>(weighted(4 * block + i, 0), weighted(4 * block + i, 1));
     }
-    Mma::template store_block<Lie::upright>(cursor.matrix(unit), block, words);
+    Mma::template store_block<Major::row>(stage.matrix(unit), block, words);
   };
 
   // What does not depend on the scores is done while the tensor cores work on them.
@@ -27,7 +28,7 @@ PLAIT_INLINE void mix_chunk(const Cursor<c>& cursor, Accumulator& scores) {
   float to_query[c.units][3][2];
 #pragma unroll
   for (int unit = 0; unit < c.units; ++unit) {
-    const Gates& gates = cursor->gates[unit];
+    const Gates& gates = stage->gates[unit];
     const auto sum_at = [&](int token) { return gates.mixing[token / 2].sum[token % 2]; };
     const float queries[2] = {sum_at(Fragment::row(0)), sum_at(Fragment::row(1))};
 #pragma unroll
@@ -55,7 +56,7 @@ PLAIT_INLINE void mix_chunk(const Cursor<c>& cursor, Accumulator& scores) {
 #pragma unroll
       for (int unit = 0; unit < c.units; ++unit) {
         store(unit, block, [&](int i, int j) {
-          const float from_key = cursor->gates[unit].to_block_end[Fragment::column(i) / 2].dt[j];
+          const float from_key = stage->gates[unit].to_block_end[Fragment::column(i) / 2].dt[j];
           return scores.value[i][j] * from_key * to_query[unit][block % 3][i % 2];
         });
       }
@@ -65,7 +66,7 @@ PLAIT_INLINE void mix_chunk(const Cursor<c>& cursor, Accumulator& scores) {
         store(unit, block,
               [&](int i, int j) { return scores.value[i][j] * diagonal[unit][i % 4][j]; });
       }
-    } else if (cursor.lap() == 0) {  // Nothing else ever writes these zeros.
+    } else if (stage.phase() == 0) {  // Nothing else ever writes these zeros.
 #pragma unroll
       for (int unit = 0; unit < c.units; ++unit)
         store(unit, block, [](int /*i*/, int /*j*/) { return 0.0F; });
@@ -74,22 +75,22 @@ PLAIT_INLINE void mix_chunk(const Cursor<c>& cursor, Accumulator& scores) {
 }
 
 template <Config c, class Mma>
-PLAIT_INLINE void run_mixer(const Params& p, RingMemory<c>& memory, const Segment& segment) {
-  Cursor<c> cursor(memory);
+PLAIT_INLINE void run_scores(const Params& p, RingMemory<c>& memory, const Segment& segment) {
+  Stage<c> stage(memory);
   for_chunks<c>(p, segment, [&](int /*token*/, int length) {
-    receive<c, Mma>(cursor, length < tile);
+    wait_for_BC<c, Mma>(stage, length < tile_size);
     Accumulator scores;
     Mma::begin();
-    Mma::template multiply<Lie::transposed, false>(scores, cursor.C(0), cursor.B(0));
+    Mma::template multiply<Major::column, false>(scores, stage.C(0), stage.B(0));
 #pragma unroll
     for (int i = 1; i < c.panels(); ++i) {
-      Mma::template multiply<Lie::transposed>(scores, cursor.C(i), cursor.B(i));
+      Mma::template multiply<Major::column>(scores, stage.C(i), stage.B(i));
     }
     Mma::commit();
-    mix_chunk<c, Mma>(cursor, scores);
-    Mma::share_writes();
-    cursor->mixed.arrive();
-    cursor.next();
+    store_M<c, Mma>(stage, scores);
+    Mma::fence_proxy_async();
+    stage->matrices_full.arrive();
+    stage.next();
   });
 }
 
