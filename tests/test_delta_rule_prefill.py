@@ -143,7 +143,14 @@ def test_transposed_states_with_out_in_place(backend, state):
 @pytest.mark.parametrize(
     "lengths",
     [(130,), (300,), (1100,), (20, 700), (100, 28, 400, 0, 257), (*[3] * 20, 500, *[1] * 20, 260)],
-    ids=["two", "three", "nine", "short first", "few sequences", "more sequences than segment slots"],
+    ids=[
+        "two",
+        "three",
+        "nine",
+        "short first",
+        "few sequences",
+        "more sequences than segment slots",
+    ],
 )
 def test_segments_of_cut_sequences(backend, lengths):
     call = make_call(lengths)

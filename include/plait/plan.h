@@ -22,6 +22,8 @@ struct Target {
   int sm_count = 0;              ///< Multiprocessors.
   int shared_bytes = 0;          ///< The most shared memory a block may have.
   bool batch_invariant = false;  ///< Or else as the process is set.
+  /// The most blocks that a cluster may have, or 0 for none. Below sm_90 there are none anyway.
+  int cluster_size = 8;
 
   /// "cpu", or a typical card of an architecture such as "sm_90".
   static Target named(std::string_view name);

@@ -12,7 +12,7 @@ Launch cpu_launch(const char* algorithm, const Tuning& tune) {
 }
 
 void launch(const Launch& plan, const void* params, Device device, Stream stream) {
-  if (plan.grid[0] == 0 || plan.grid[1] == 0) return;
+  if (plan.is_empty()) return;
   const Driver& driver = Driver::get();
   const Gpu& gpu = driver.gpu(device.index);
   const CurrentGpu current(driver, gpu);
@@ -35,6 +35,18 @@ void launch(const Launch& plan, const void* params, Device device, Stream stream
   driver.check(driver.cuLaunchKernelEx(&config, reinterpret_cast<cuda::Function>(kernel), &argument,
                                        nullptr),
                "launching a kernel");
+}
+
+void load_kernels(std::span<const Kernel> kernels, Device device) {
+  const Driver& driver = Driver::get();
+  const Gpu& gpu = driver.gpu(device.index);
+  const CurrentGpu current(driver, gpu);
+  for (const Kernel& kernel : kernels) load_kernel(driver, gpu, kernel);
+}
+
+int most_cluster_blocks(const Target& target) {
+  constexpr int most_portable = 8;  // A kernel must opt in to more.
+  return target.arch >= 90 ? lesser(target.cluster_size, most_portable) : 0;
 }
 
 void note_dependent_launch(bool wanted, const Target& target, std::vector<std::string>& notes) {
@@ -71,6 +83,7 @@ void require_supported(const Target& target) {
   if (target.arch != 0) {
     require_size("target", "sm_count", target.sm_count, 1, 1 << 16);
     require_size("target", "shared_bytes", target.shared_bytes, 1 << 16, 1 << 30);
+    require_size("target", "cluster_size", target.cluster_size, 0, 1 << 16);
   }
 }
 

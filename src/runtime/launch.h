@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 
 #include "plait/plan.h"
 #include "runtime/kernel.h"
@@ -22,6 +23,7 @@ struct Launch {
   bool avx2 = false;
   i64 workspace_bytes = 0;
 
+  bool is_empty() const { return grid[0] == 0 || grid[1] == 0; }
   std::vector<Kernel> kernels() const { return {kernel}; }
 };
 
@@ -36,6 +38,12 @@ constexpr std::array<i64, 3> grid_of(i64 across, i64 items) {
 
 /// Enqueues the kernel with one by-value parameter. An empty grid enqueues nothing.
 void launch(const Launch& plan, const void* params, Device device, Stream stream);
+
+/// Loads the kernels for `device`, or throws. No launch of them can then fail for lack of one.
+void load_kernels(std::span<const Kernel> kernels, Device device);
+
+/// The most blocks that a plan may put in a cluster, or 0 if it may use no cluster.
+int most_cluster_blocks(const Target& target);
 
 /// Adds a note if the caller asked for a dependent launch and `target` has none.
 void note_dependent_launch(bool wanted, const Target& target, std::vector<std::string>& notes);

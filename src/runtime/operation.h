@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/checks.h"
 #include "plait/error.h"
 #include "runtime/kernel_cache.h"
 #include "runtime/launch.h"
@@ -18,6 +19,10 @@ namespace plait {
 /// An operation's folder defines one such struct. Its Problem has `device`, and `params`, which is
 /// the kernel's parameter. An operation that does more than launch one kernel with that has a plan
 /// type derived from Launch, with `kernels()`, and `Op::run_on_gpu(problem, plan, stream)`.
+/// All those kernels are loaded before it runs, unless the plan's own grid is empty, which must
+/// mean that the call has no work. A plan may spare itself that with `is_one_launch()`.
+///
+/// A Problem has `algorithm` if the planner has a choice. Otherwise the argument is checked here.
 template <class Op>
 concept Operation = requires(const typename Op::Args& args, const typename Op::Problem& problem,
                              const Target& target, const Tuning& tuning) {
@@ -41,12 +46,32 @@ inline Target resolve(const std::optional<Target>& wanted, Device device) {
   return target;
 }
 
+template <Operation Op>
+void check_lone_algorithm(const typename Op::Args& args, const typename Op::Problem& problem,
+                          const Launch& plan) {
+  if constexpr (
+      requires { args.algorithm; } && !requires { problem.algorithm; }) {
+    if (args.algorithm != "auto")
+      choose("algorithm", args.algorithm, std::array{"auto", plan.algorithm});
+  }
+}
+
+/// Otherwise a missing kernel could stop a call whose first launch has moved the states on.
+template <class Schedule>
+void load_before_launching(const Schedule& plan, Device device) {
+  if constexpr (requires { plan.is_one_launch(); }) {
+    if (plan.is_one_launch()) return;
+  }
+  if (!plan.is_empty()) load_kernels(plan.kernels(), device);
+}
+
 /// Returns 0; or, without running, the bytes of a workspace that the call needs and lacks.
 template <Operation Op>
 i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tuning) {
   const typename Op::Problem problem = Op::check(args);
   const Target target = resolve({}, problem.device);
   const auto plan = Op::plan(problem, target, tuning);
+  check_lone_algorithm<Op>(args, problem, plan);
   if constexpr (requires { problem.workspace; }) {
     if (problem.workspace.bytes < plan.workspace_bytes) {
       if (!args.workspace) return plan.workspace_bytes;
@@ -57,6 +82,7 @@ i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tunin
   if (target.arch == 0) {
     Op::run_on_cpu(problem, plan);
   } else if constexpr (requires { Op::run_on_gpu(problem, plan, stream); }) {
+    load_before_launching(plan, problem.device);
     Op::run_on_gpu(problem, plan, stream);
   } else {
     launch(plan, &problem.params, problem.device, stream);
@@ -77,7 +103,9 @@ Plan explain(const typename Op::Args& args, const std::optional<Target>& wanted,
              const Tuning& tuning = {}) {
   const typename Op::Problem problem = Op::check(args);
   const Target target = resolve(wanted, problem.device);
-  Plan plan = describe(Op::plan(problem, target, tuning), target);
+  const auto planned = Op::plan(problem, target, tuning);
+  check_lone_algorithm<Op>(args, problem, planned);
+  Plan plan = describe(planned, target);
   plan.notes = Op::notes(problem, target);
   return plan;
 }
@@ -113,7 +141,9 @@ KernelList kernels(const typename Op::Args& args, const std::optional<Target>& w
   variants.insert(variants.begin(), problem);
   std::vector<Kernel> found;
   for (const auto& variant : variants) {
-    for (const Kernel& kernel : Op::plan(variant, target, tuning).kernels()) {
+    const auto plan = Op::plan(variant, target, tuning);
+    check_lone_algorithm<Op>(args, variant, plan);
+    for (const Kernel& kernel : plan.kernels()) {
       if (std::find(found.begin(), found.end(), kernel) == found.end()) found.push_back(kernel);
     }
   }

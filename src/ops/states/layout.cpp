@@ -89,7 +89,7 @@ std::array<Tensor, 2> split_log(const char* name, const Tensor& log) {
   return {cursors, entries};
 }
 
-Launch launch_over_slots(const KernelTemplate& kernel, i64 units, int requests,
+Launch launch_over_slots(const KernelTemplate& kernel, i64 units, int requests, bool dependent,
                          const Target& target) {
   if (target.arch == 0) return {.algorithm = "simple"};
   constexpr Config config{.warps = 8};
@@ -100,7 +100,8 @@ Launch launch_over_slots(const KernelTemplate& kernel, i64 units, int requests,
   return {.algorithm = "simple",
           .kernel = {kernel, config},
           .grid = grid_of(lesser(useful, most), requests),
-          .threads = config.threads()};
+          .threads = config.threads(),
+          .dependent = dependent && target.arch >= 90};
 }
 
 void note_narrow_units(const char* name, const Pool& pool, const Target& target,

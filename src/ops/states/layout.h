@@ -14,7 +14,7 @@ std::array<Pool, 2> flatten(const Tensor& first, const Tensor& second, i64 step 
 std::array<Tensor, 2> split_log(const char* name, const Tensor& log);
 
 /// For a kernel whose longest slot has `units`.
-Launch launch_over_slots(const KernelTemplate& kernel, i64 units, int requests,
+Launch launch_over_slots(const KernelTemplate& kernel, i64 units, int requests, bool dependent,
                          const Target& target);
 
 void note_narrow_units(const char* name, const Pool& pool, const Target& target,

@@ -5,7 +5,7 @@
 namespace plait::attention {
 
 void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
-  if (plan.grid[0] == 0) return;
+  if (plan.is_empty()) return;
   const Driver& driver = Driver::get();
   const Gpu& gpu = driver.gpu(problem.device.index);
   const CurrentGpu current(driver, gpu);
@@ -22,7 +22,6 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
     p.k_map = map(p.cache.k);
     p.v_map = map(p.cache.v);
   }
-  load_kernel(driver, gpu, plan.merge.kernel);  // If it is missing, nothing is to be written.
   launch(plan, &p, problem.device, stream);
   launch(plan.merge, &p, problem.device, stream);
 }

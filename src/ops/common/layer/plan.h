@@ -11,8 +11,9 @@ namespace plait::layer {
 struct Schedule : Launch {
   Launch finish;  ///< Of a split.
 
+  bool is_one_launch() const { return cluster > 0; }
   std::vector<Kernel> kernels() const {
-    return cluster > 0 ? std::vector{kernel} : std::vector{kernel, finish.kernel};
+    return is_one_launch() ? std::vector{kernel} : std::vector{kernel, finish.kernel};
   }
 };
 
@@ -68,7 +69,7 @@ struct Op {
   }
 
   static void run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
-    if (plan.cluster > 0) return launch(plan, &problem.params, problem.device, stream);
+    if (plan.is_one_launch()) return launch(plan, &problem.params, problem.device, stream);
     FusedParams<P> p = problem.params;
     const Params finish{{p}, {p}};
     p.dependent = true;  // So that it releases the finish.

@@ -84,6 +84,7 @@ void check_options(const PrefillOptions& options, i64 tokens, i64 sequences, con
                   : Packing{.offsets = {},
                             .tokens = sequences > 0 ? tokens : 0,
                             .sequences = static_cast<int>(sequences)};
+  p.dependent = options.enable_pdl;
   const Axis axis{"sequences", p.packing.sequences};
   check_states(options, axis, state, checker, p);
   check_checkpoints(options, axis, checker, p);

@@ -26,7 +26,9 @@ struct Params {
   /// The rows of the grid that this launch leaves out, and whether it is for first segments only.
   int skipped_items;
   bool first_segments_only;
-  int checkpoints;  ///< For each sequence.
+  bool dependent;    ///< enable_pdl
+  bool waits_first;  ///< This launch is the call's first, and depends on the kernel before it.
+  int checkpoints;   ///< For each sequence.
   Indices source, destination, has_initial_state;
   i64 source_slots, pad_slot_id;
   Pool initial, final, checkpoint;

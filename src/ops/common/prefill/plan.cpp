@@ -77,12 +77,16 @@ void plan_copies(Config& c, const Layout& layout, Algorithm algorithm, const Tun
   c.paired = layout.paired;
 }
 
-std::vector<std::string> notes_of(const Config& c, const Layout& layout, const Target& target) {
-  if (target.arch == 0) return {};
-  if (!serves(Algorithm::mma, c, layout, target)) {
-    return {concat("this runs token by token, since ", refusal(Algorithm::mma, c, layout, target))};
-  }
+std::vector<std::string> notes_of(const Config& c, const Params& p, const Layout& layout,
+                                  const Target& target) {
   std::vector<std::string> notes;
+  note_dependent_launch(p.dependent, target, notes);
+  if (target.arch == 0) return notes;
+  if (!serves(Algorithm::mma, c, layout, target)) {
+    notes.push_back(
+        concat("this runs token by token, since ", refusal(Algorithm::mma, c, layout, target)));
+    return notes;
+  }
   if (layout.alignment < 16) {
     notes.push_back(concat("the rows of ", layout.tensor_names, " are aligned to ",
                            layout.alignment,
@@ -120,11 +124,13 @@ void launch_all(const Layout& layout, const Schedule& plan, TiledParams& p, cons
     if (c.gated()) p.z_map = panel_map(driver, p.z, channel_shape(c, p, layout));
   }
 
-  // The first launch waits for all earlier work, so the others may read their inputs while it runs.
-  bool follows = false;
+  // The first launch releases the next only once all earlier work is done, so the others may read
+  // their inputs while it runs.
+  bool first = true;
   const auto enqueue = [&](Pass each) {
-    if (each.grid[1] == 0) return;
-    each.dependent = std::exchange(follows, gpu.target.arch >= 90);
+    if (each.is_empty()) return;
+    each.dependent = first ? plan.dependent : gpu.target.arch >= 90;
+    p.waits_first = std::exchange(first, false) && plan.dependent;
     p.skipped_items = each.skipped_items;
     p.first_segments_only = each.first_segments_only;
     launch(each, params, layout.device, stream);

@@ -48,7 +48,8 @@ Algorithm choose_algorithm(const Config& c, const Layout& layout, const Target& 
 /// Sets the plan's fields that follow from the layout.
 void plan_copies(Config& c, const Layout& layout, Algorithm algorithm, const Tuning& tune);
 
-std::vector<std::string> notes_of(const Config& c, const Layout& layout, const Target& target);
+std::vector<std::string> notes_of(const Config& c, const Params& p, const Layout& layout,
+                                  const Target& target);
 
 /// Whether that many units are better run in pairs. The batch-invariant mode keeps to one kernel.
 inline bool exceeds_one_wave(i64 units, const Target& target) {
@@ -71,6 +72,7 @@ struct Pass : Launch {
   bool first_segments_only = false;
 };
 
+/// Its `dependent` is for whichever launch comes first.
 struct Schedule : Pass {
   Config config{};
   Split split;
@@ -79,6 +81,7 @@ struct Schedule : Pass {
   std::array<Pass, 3> before;  ///< Those that have threads run first, if there are segment slots.
 
   static Schedule of(const Launch& only) { return {{only}, {}, {}, 0, 0, {}}; }
+  bool is_one_launch() const { return split.segment_slots == 0; }
   std::vector<Kernel> kernels() const;
 };
 

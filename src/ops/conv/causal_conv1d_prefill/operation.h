@@ -22,6 +22,7 @@ struct Schedule : Launch {
   int ahead = 0;
   Launch copy;  ///< Runs first, if the config is `copying`.
 
+  bool is_one_launch() const { return !config.copying; }
   std::vector<Kernel> kernels() const {
     return config.copying ? std::vector{kernel, copy.kernel} : std::vector{kernel};
   }

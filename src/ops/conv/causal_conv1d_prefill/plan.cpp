@@ -13,13 +13,14 @@ i64 items_of(const Config& c, const Problem& problem) {
   return problem.params.packing.sequences + problem.rows * tiles_of(c, problem.params);
 }
 
-Launch launch_of(const Config& c, const Problem& problem) {
+Launch launch_of(const Config& c, const Problem& problem, const Target& target) {
   return {.algorithm = "tiled",
           .kernel = {tiled, c},
           .grid = grid_of(ceil_div(problem.params.filter.channels, c.tile_channels()),
                           items_of(c, problem)),
           .threads = c.threads(),
-          .shared_bytes = c.shared_bytes()};
+          .shared_bytes = c.shared_bytes(),
+          .dependent = problem.params.dependent && target.arch >= 90};
 }
 
 }  // namespace
@@ -35,10 +36,10 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   c.resident = tune("resident", few_registers ? 4 : 1);
   const i64 token_bytes = greater<i64>(p.filter.channels * i64{size_of(c.conv.input)}, 1);
   const auto ahead = static_cast<int>(i64{tune("ahead_kib", 4096)} * 1024 / token_bytes);
-  Schedule plan{launch_of(c, problem), c, ahead, {}};
+  Schedule plan{launch_of(c, problem, target), c, ahead, {}};
   // A tile needs the inputs before it, which another block would be overwriting.
   plan.config.copying = problem.in_place;
-  plan.copy = launch_of(plan.config, problem);
+  plan.copy = launch_of(plan.config, problem, target);
   if (problem.in_place) {
     plan.workspace_bytes =
         problem.rows * p.packing.tokens * p.filter.channels * size_of(c.conv.input);
@@ -67,6 +68,7 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
   std::vector<std::string> notes;
+  note_dependent_launch(problem.params.dependent, target, notes);
   if (target.arch == 0) return notes;
   if (problem.config.alignment < 16) {
     notes.emplace_back(

@@ -260,6 +260,8 @@ class ConvTile {
 
 template <Config c>
 PLAIT_INLINE void tiled(const Params& p) {
+  wait_for_previous_kernel();
+  if (p.dependent) release_next_kernel();
   const int item = grid_item();
   if (item >= p.items) return;
   if (item >= p.packing.sequences) return ConvTile<c>(p, item - p.packing.sequences).run();

@@ -66,7 +66,8 @@ PLAIT_INLINE void run_chunked(const Params& p) {
   memory.ring.init();
   if constexpr (c.clustered) memory.exchange.init();
   Mma::fence_proxy_async();
-  if (c.summary || p.first_segments_only) release_next_kernel();
+  if (p.waits_first) wait_for_previous_kernel();
+  if (c.summary || p.first_segments_only || p.dependent) release_next_kernel();
   const Segment segment = prefill::segment_of(
       p, p.first_segments_only ? prefill::find_first_segment_slot(p, grid_item())
                                : prefill::item_of(p));

@@ -169,6 +169,13 @@ void plan_first_launches(Algorithm algorithm, const Problem& problem, Config c,
                     0, true};
 }
 
+Schedule plan_sequential(const Problem& problem) {
+  const Config& c = problem.config;
+  const i64 across = i64{problem.heads} * ceil_div(c.head_dim, sequential_tile);
+  return Schedule::of(
+      launch_of(Algorithm::sequential, c, across, problem.params.packing.sequences_to_visit()));
+}
+
 Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target& target,
                       const Tuning& tune) {
   const Packing& packing = problem.params.packing;
@@ -193,12 +200,13 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
 }  // namespace
 
 Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
-  const Config& c = problem.config;
-  const Algorithm algorithm = choose_algorithm(c, layout_on(target, problem), target);
+  const Algorithm algorithm = choose_algorithm(problem.config, layout_on(target, problem), target);
   if (target.arch == 0) return Schedule::of(cpu_launch("sequential", tune));
-  if (algorithm != Algorithm::sequential) return plan_chunked(algorithm, problem, target, tune);
-  const i64 across = i64{problem.heads} * ceil_div(c.head_dim, sequential_tile);
-  return Schedule::of(launch_of(algorithm, c, across, problem.params.packing.sequences_to_visit()));
+  Schedule plan = algorithm == Algorithm::sequential
+                      ? plan_sequential(problem)
+                      : plan_chunked(algorithm, problem, target, tune);
+  plan.dependent = problem.params.dependent && target.arch >= 90;
+  return plan;
 }
 
 void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
@@ -207,7 +215,7 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
-  return notes_of(problem.config, layout_on(target, problem), target);
+  return notes_of(problem.config, problem.params, layout_on(target, problem), target);
 }
 
 std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*/) {

@@ -72,6 +72,8 @@ PLAIT_INLINE void sequential(const Params& p) {
   static_assert(sizeof(SequentialMemory<c>) <= c.shared_bytes());
   auto& memory = shared<SequentialMemory<c>>();
   Row row;
+  wait_for_previous_kernel();
+  if (p.dependent) release_next_kernel();
   row.run(p, [&](int first, int length) {
     stage_token<c>(p, row, first + row.in_block, row.in_block < length, memory);
     __syncthreads();

@@ -43,7 +43,8 @@ PLAIT_INLINE void run_chunked(const Params& p) {
   auto& memory = shared_in_register<RingMemory<c>>();
   memory.init();
   Mma::fence_proxy_async();
-  if (c.summary) release_next_kernel();
+  if (p.waits_first) wait_for_previous_kernel();
+  if (c.summary || p.dependent) release_next_kernel();
   const Segment segment = prefill::segment_of<c.summary>(p, grid_item());
   __syncthreads();
 

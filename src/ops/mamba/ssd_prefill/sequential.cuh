@@ -30,6 +30,8 @@ PLAIT_INLINE void sequential(const Params& p) {
   using Row = prefill::SequentialRow<c>;
   constexpr int width = Row::share * Row::lanes;
   Row row;
+  wait_for_previous_kernel();
+  if (p.dependent) release_next_kernel();
   const float A = load_float<c.A>(p.A.at(row.head));
   const float dt_bias = load_float<c.dt_bias>(p.dt_bias.at(row.head));
   const float D = row.live ? load_float<c.D>(p.D.at(row.head, row.channel)) : 0;

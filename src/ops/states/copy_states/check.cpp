@@ -109,6 +109,7 @@ Problem Op::check(const Args& a) {
   check_logs(a, checker, p);
   p.requests = static_cast<int>(requests.size);
   p.pad_slot_id = a.pad_slot_id;
+  p.dependent = a.enable_pdl;
   return {checker.device(), p};
 }
 

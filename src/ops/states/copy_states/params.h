@@ -28,6 +28,7 @@ struct Params {
   Indices sources, destinations, accepted;
   Path path;
   int columns, requests, history;
+  bool dependent;
   i64 pad_slot_id;
 };
 static_assert(sizeof(Params) <= 4096);

@@ -10,7 +10,7 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& /*tu
   const Params& p = problem.params;
   i64 units = 0;
   for (const Copy& copy : std::span(p.copies, p.count)) units = greater(units, copy.to.units);
-  return states::launch_over_slots(simple, units, p.requests, target);
+  return states::launch_over_slots(simple, units, p.requests, p.dependent, target);
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
@@ -19,6 +19,7 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
     states::note_narrow_units(copy.conv ? "a step of a conv pool" : "a pool", copy.to, target,
                               notes);
   }
+  note_dependent_launch(problem.params.dependent, target, notes);
   return notes;
 }
 

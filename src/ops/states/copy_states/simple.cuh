@@ -43,6 +43,8 @@ PLAIT_INLINE void copy_units(const Params& p, const Copy& copy, const Move& move
 
 template <Config c>
 PLAIT_INLINE void simple(const Params& p) {
+  wait_for_previous_kernel();
+  if (p.dependent) release_next_kernel();
   if (grid_item() >= p.requests) return;
 #pragma unroll 1
   for (int i = 0; i < p.count; ++i) {

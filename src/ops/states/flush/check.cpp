@@ -36,7 +36,8 @@ Op::Problem Op::check(const Args& a) {
   const StepOptions options{.state_batch_indices = a.state_batch_indices,
                             .pad_slot_id = a.pad_slot_id,
                             .num_accepted_tokens = a.num_accepted_tokens,
-                            .accepted_token_indices = a.accepted_token_indices};
+                            .accepted_token_indices = a.accepted_token_indices,
+                            .enable_pdl = a.enable_pdl};
   const StateStorage storage{.log = a.log,
                              .state_scale = a.state_scale,
                              .rand_seed = a.rand_seed,

@@ -18,7 +18,8 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& tune
           .kernel = {simple, c},
           .grid = grid_of(i64{c.group_blocks()} * problem.groups, problem.params.batch),
           .threads = c.threads(),
-          .shared_bytes = c.shared_bytes()};
+          .shared_bytes = c.shared_bytes(),
+          .dependent = problem.params.dependent && target.arch >= 90};
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {

@@ -12,6 +12,8 @@ template <Config c>
 PLAIT_INLINE void simple(const Params& p) {
   static_assert(sizeof(step::LogMemory<c>) <= c.shared_bytes() && c.tiles == 1);
   const step::Block<c> block;
+  wait_for_previous_kernel();
+  if (p.dependent) release_next_kernel();
   if (block.sequence >= p.batch) return;
   const i64 slot = source_slot(c, p, block.sequence, read_source(c, p, block.sequence));
   if (slot == no_slot) return;

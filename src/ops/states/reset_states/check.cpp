@@ -31,6 +31,7 @@ Problem Op::check(const Args& a) {
   p.has_initial_state = checker.flags("has_initial_states", a.has_initial_states, requests);
   p.pad_slot_id = a.pad_slot_id;
   p.requests = static_cast<int>(requests.size);
+  p.dependent = a.enable_pdl;
   return {checker.device(), p};
 }
 

@@ -13,6 +13,7 @@ struct Params {
   Indices slots, has_initial_state;
   i64 pad_slot_id;
   int requests;
+  bool dependent;
 };
 
 PLAIT_INLINE i64 slot_to_zero(const Params& p, const Pool& pool, i64 request) {

@@ -8,7 +8,7 @@ Launch Op::plan(const Problem& problem, const Target& target, const Tuning& /*tu
   const Params& p = problem.params;
   i64 units = 0;
   for (const Pool& pool : p.pools) units = greater(units, pool.units);
-  return states::launch_over_slots(simple, units, p.requests, target);
+  return states::launch_over_slots(simple, units, p.requests, p.dependent, target);
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
@@ -16,6 +16,7 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   for (std::size_t i = 0; i < pool_names.size(); ++i) {
     states::note_narrow_units(pool_names[i], problem.params.pools[i], target, notes);
   }
+  note_dependent_launch(problem.params.dependent, target, notes);
   return notes;
 }
 

@@ -19,6 +19,8 @@ PLAIT_INLINE void zero_units(const Pool& pool, i64 slot) {
 
 template <Config c>
 PLAIT_INLINE void simple(const Params& p) {
+  wait_for_previous_kernel();
+  if (p.dependent) release_next_kernel();
   if (grid_item() >= p.requests) return;
 #pragma unroll 1
   for (const Pool& pool : p.pools) {
