@@ -70,7 +70,32 @@ def test_what_cannot_be_honoured_is_refused():
     for changes, message in [
         ({"final_states_out": state}, "without return_final_states"),
         ({"seq_idx": ints([[0, 0]] * 2), "return_final_states": True}, "return_final_states was"),
+        ({"seq_idx": ints([[[0], [0]]] * 2)}, r"seq_idx has shape \[2, 2, 1\]"),
         ({"activation": "relu"}, "activation is 'relu'"),
         ({"bias": call["bias"].clone().requires_grad_()}, "bias requires grad"),
     ]:
         assert_refused(causal_conv1d_fn, call | changes, ValueError, message)
+
+
+@pytest.mark.parametrize(
+    ("ids", "refused"),
+    [
+        ([0, 1, 0, 0, 0, 0], True),
+        ([0, 0, 0, -1, -1, 0], True),
+        ([0, 0, 1, 1, 1, 0], False),
+        ([-1, 0, -1, 1, 1, 2], False),
+    ],
+    ids=str,
+)
+def test_an_id_that_returns_within_a_window_is_refused(ids, refused):
+    """causal-conv1d would convolve such tokens with the id's earlier ones."""
+    call = make_call(6) | {"seq_idx": ints([ids] * 2)}
+    if refused:
+        assert_refused(causal_conv1d_fn, call, ValueError, "seq_idx returns to an id within")
+        return
+    out, ids = causal_conv1d_fn(**call), ints(ids)
+    for t in range(6):
+        alone = call | {"x": call["x"] * (ids == ids[t])}
+        assert_rounds_to(
+            out[..., t], convolved(alone, torch.zeros(2, 24, 3))[0][..., t] * (ids[t] >= 0)
+        )

@@ -1,14 +1,29 @@
 """The adapters with FLA's and FlashInfer's signatures for the delta rule."""
 
 import inspect
+import itertools
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+import plait
 from delta_rule import make_operands, make_states, operands_at
-from harness import BF16, F32, assert_refused, assert_rounds_to, copied, ints
+from harness import (
+    BF16,
+    F16,
+    F32,
+    assert_refused,
+    assert_rounds_to,
+    assert_same_bytes,
+    copied,
+    ints,
+    replayed,
+)
 from plait.bench.reference import delta_rule_scan, relative_error
 from plait.compat import fla, flashinfer
+from plait.compat.flashinfer import _checkpoints
 from steps import offsets_of
 
 SHAPE = (2, 4, 32, 16)  # K and V differ, so that a state in the wrong order cannot pass.
@@ -114,6 +129,41 @@ def test_fla_on_packed_sequences(device, function):
     assert torch.equal(final[1].cpu(), states[1])
 
 
+@pytest.mark.parametrize("function", FLA, ids=fla.__all__)
+@pytest.mark.parametrize("length", [1, 70])
+@pytest.mark.parametrize(("keys", "values"), [(F32, BF16), (BF16, F32), (F16, BF16)], ids=str)
+def test_fla_on_mixed_dtypes(device, function, length, keys, values):
+    """Chunks give the dtype of q. A recurrence gives that of v, and rounds no input."""
+    operands, call = fla_call(function, (1, length))
+    dtypes = {"q": keys, "k": keys, "v": values}
+    mixed = {name: torch.randn(call[name].shape).to(dtype) for name, dtype in dtypes.items()}
+    out, final = function(**copied(call | mixed, device), state_v_first=True)
+    y, state = scanned(operands | mixed, 0, torch.zeros(4, 16, 32))
+    chunked = "chunk" in function.__name__
+    assert out.dtype == (keys if chunked else values)
+    compare = assert_near if chunked else assert_rounds_to
+    compare(out[0], y)
+    compare(final[0], state)
+
+
+@pytest.mark.parametrize(
+    "function", [fla.chunk_gated_delta_rule, fla.chunk_kda, fla.fused_recurrent_kda]
+)
+def test_fla_ignores_other_keywords(function):
+    call = fla_call(function, (2, 3))[1]
+    extra = {"use_cache": True, "position_ids": None, "chunk_size": 32}
+    assert torch.equal(function(**call, **extra)[0], function(**call)[0])
+
+
+@pytest.mark.parametrize("length", [2, 20])
+def test_fla_takes_the_sigmoid_of_its_default_beta(device, length):
+    operands, call = fla_call(fla.fused_recurrent_gated_delta_rule, (1, length), raw=True)
+    call |= {"beta": None, "allow_neg_eigval": True}
+    out, _ = fla.fused_recurrent_gated_delta_rule(**copied(call, device))
+    operands |= {"b": torch.ones(1, length, 4), "beta_scale": 2.0}
+    assert_near(out[0], scanned(operands, 0, torch.zeros(4, 16, 32))[0])
+
+
 def test_fla_decays_by_g_and_gk_together():
     operands, call = fla_call(fla.fused_recurrent_gated_delta_rule, (1, 2))
     gk = -torch.rand(1, 2, 4, 32)
@@ -131,6 +181,7 @@ def test_fla_decays_by_g_and_gk_together():
         (fla.chunk_kda, {"cp_context": object()}, ValueError, "cp_context was given"),
         (fla.chunk_kda, {"return_intermediate_states": True}, ValueError, "return_intermediate"),
         (fla.chunk_kda, {"g": torch.zeros(3, 2, 4, 32)}, ValueError, r"has shape \[3, 2, 4, 32\]"),
+        (fla.fused_recurrent_gated_delta_rule, {"use_cache": True}, TypeError, "use_cache"),
         (fla.chunk_gated_delta_rule, {"head_first": True}, TypeError, "head_first"),
         (
             fla.chunk_gated_delta_rule,
@@ -208,6 +259,27 @@ def test_flashinfers_drafts_keep_snapshots_by_batch_row_or_in_the_pool(device):
     assert_rounds_to(after, torch.cat([expected, pool[6:]]))
 
 
+@pytest.mark.parametrize(
+    ("mtp", "length", "left_alone"),
+    [(True, 1, True), (True, 3, True), (False, 3, True), (False, 1, False)],
+)
+def test_flashinfers_drafts_leave_padded_output_rows_alone(device, mtp, length, left_alone):
+    operands, call = decode_call(length)
+    pool = make_states(2, *SHAPE[1:])
+    call |= {"initial_state": pool, "initial_state_indices": ints([-1, 1])}
+    call |= {"output": torch.full_like(call["v"], 7)} | ({} if mtp else {"state": None})
+    function = (
+        flashinfer.gated_delta_rule_mtp if mtp else flashinfer.gated_delta_rule_decode_pretranspose
+    )
+    live = copied(call, device)
+    plait.explain(function, **live)
+    assert_same_bytes(call, live)
+    out, _ = function(**live)
+    assert out is live["output"] and (out[0] == 7 * left_alone).all()
+    assert_rounds_to(out[1], scanned(operands, 1, pool[1])[0])
+    assert not function(**live | {"output": None})[0][0].any()
+
+
 def prefill_call(lengths, gates="linear"):
     operands = make_operands((sum(lengths),), *SHAPE, gates)
     call = {name: operands[name] for name in ("q", "k", "v")}
@@ -237,6 +309,57 @@ def test_flashinfers_prefill(device, gates):
         assert_near(out[rows], y)
         assert_near(final[i], state)
     assert torch.equal(flashinfer.chunk_gated_delta_rule(**live), out)
+
+
+def test_flashinfers_prefill_takes_a_scale_of_zero_as_the_default(device):
+    operands, call = prefill_call((9,))
+    out = flashinfer.chunk_gated_delta_rule(**copied(call, device), scale=0.0)
+    assert_near(out, scanned(operands, slice(9), torch.zeros(4, 16, 32))[0])
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize(
+    "slots",
+    [{}, {"state_indices": [1, 0]}, {"state_indices": [0, 1], "output_state_indices": [1, 0]}],
+    ids=len,
+)
+def test_flashinfers_empty_sequence_leaves_its_output_state_alone(device, resumed, slots):
+    operands, call = prefill_call((0, 9))
+    initial = make_states(2, *SHAPE[1:])
+    call |= {"initial_state": initial if resumed else None, "output_final_state": True}
+    call |= {"output_state": torch.full_like(initial, 7)}
+    call |= {name: ints(values) for name, values in slots.items()}
+    _, final = flashinfer.chunk_gated_delta_rule(**copied(call, device))
+    source, destination = slots.get("state_indices", [0, 1])[1], 0 if slots else 1
+    assert (final[1 - destination] == 7).all()
+    assert_near(final[destination], scanned(operands, slice(9), initial[source] * resumed)[1])
+
+
+def test_flashinfers_prefill_fills_the_state_that_it_allocates_and_needs_no_pool_for_indices():
+    call = prefill_call((0, 9))[1]
+    initial = make_states(2, *SHAPE[1:])
+    _, final = flashinfer.chunk_gated_delta_rule(
+        **call, initial_state=initial, output_final_state=True
+    )
+    assert torch.equal(final[0], initial[0])
+    indexed = flashinfer.chunk_gated_delta_rule(**call, state_indices=ints([5, 9]))
+    assert torch.equal(indexed, flashinfer.chunk_gated_delta_rule(**call))
+
+
+@pytest.fixture
+def invariant():
+    plait.set_batch_invariant(True)
+    yield
+    plait.set_batch_invariant(False)
+
+
+def test_flashinfers_batch_invariant_prefill_updates_the_pool_in_place(invariant):
+    operands, call = prefill_call((64,))
+    pool = make_states(2, *SHAPE[1:])
+    live = copied(call | {"initial_state": pool, "state_indices": ints([1])})
+    flashinfer.chunk_gated_delta_rule(**live, batch_invariant=True)
+    expected = torch.stack([pool[0], scanned(operands, slice(64), pool[1])[1]])
+    assert_rounds_to(live["initial_state"], expected)
 
 
 def test_flashinfers_prefill_with_more_query_heads():
@@ -281,6 +404,100 @@ def test_flashinfers_paged_prefill(device):
             assert torch.equal(after[slot].cpu(), pool[slot])
 
 
+def long_call(lengths):
+    """More tokens than 256 checkpoints cover, with a memory long enough to show a lost state."""
+    operands = make_operands((sum(lengths),), 1, 1, 8, 8, "ready")
+    operands |= {"log_alpha": operands["log_alpha"] / 100, "beta": operands["beta"] / 16}
+    counts = [length // 64 for length in lengths]
+    return operands, {name: operands[name] for name in ("q", "k", "v", "beta")} | {
+        "g": operands["log_alpha"],
+        "gate_domain": "log",
+        "use_qk_l2norm_in_kernel": True,
+        "cu_seqlens": offsets_of(lengths),
+        "output": operands["out"],
+        "output_state": torch.full((len(lengths), 1, 8, 8), torch.nan),
+        "state_checkpoints": torch.full((sum(counts), 1, 8, 8), torch.nan),
+        "checkpoint_cu_starts": offsets_of(counts),
+        "checkpoint_every_n_tokens": 64,
+    }
+
+
+def assert_long_call_is_right(operands, live):
+    bounds, kept = live["cu_seqlens"].tolist(), []
+    for sequence, (first, end) in enumerate(itertools.pairwise(bounds)):
+        state, ys = torch.zeros(1, 8, 8), []
+        for begin in range(first, end, 64):
+            y, state = scanned(operands, slice(begin, min(begin + 64, end)), state)
+            ys.append(y)
+            kept += [state] * (len(y) == 64)
+        assert_near(live["output"][first:end], torch.cat(ys))
+        assert_near(live["output_state"][sequence], state)
+    assert_near(live["state_checkpoints"], torch.stack(kept))
+
+
+def test_flashinfers_checkpoints_of_many_tokens_need_no_max_seqlen(device):
+    operands, call = long_call((100, 16500, 70))
+    live = copied(call, device)
+    flashinfer.chunk_gated_delta_rule(**live)
+    assert_long_call_is_right(operands, live)
+
+
+@pytest.mark.gpu
+def test_flashinfers_checkpoints_of_many_tokens_in_a_graph():
+    first, (operands, later) = long_call((16500, 100, 70))[1], long_call((100, 16500, 70))
+    live = replayed(lambda call: flashinfer.chunk_gated_delta_rule(**call), first, later)
+    assert_long_call_is_right(operands, live)
+
+
+def test_flashinfers_checkpoints_of_many_tokens_are_refused_before_the_first_window(request):
+    call, prefill = long_call((16500,))[1], flashinfer.chunk_gated_delta_rule
+    assert_refused(
+        prefill, call | {"output_state": torch.zeros(1, 1, 8, 16)}, ValueError, "final_states"
+    )
+    assert_refused(prefill, call | {"beta": call["beta"][1:]}, ValueError, "beta has shape")
+    request.getfixturevalue("invariant")
+    assert_refused(prefill, call, ValueError, "in the batch-invariant mode, expected at most 256")
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 30), st.integers(0, 9)), min_size=1, max_size=4),
+    st.sampled_from(["no states", "new", "separate", "in place", "no initial", "redirected"]),
+    st.booleans(),
+)
+def test_windows_write_what_one_prefill_would(sequences, states, paged):
+    lengths, prefixes = zip(*sequences, strict=True)
+    operands = make_operands((sum(lengths) + 2,), 1, 2, 8, 8, "linear", F32)
+    call = {name: operands[name] for name in ("q", "k", "v", "beta")} | {"g": operands["alpha"]}
+    call |= {"cu_seqlens": offsets_of(lengths) + 1, "use_qk_l2norm_in_kernel": True}
+    call |= {"output": operands["out"], "state_checkpoints": make_states(40, 2, 8, 8)}
+    call |= {
+        "checkpoint_every_n_tokens": 4,
+        "checkpoint_cu_starts": 10 * torch.arange(len(lengths)),
+    }
+    if paged:
+        call |= {"prefix_lens": ints(prefixes), "checkpoint_state_indices": torch.randperm(40) - 1}
+    pool, other = make_states(18, 2, 8, 8).chunk(2)
+    rows, slots = slice(len(lengths)), ints([3, -1, 0, 2])[: len(lengths)]
+    in_place = {"initial_state": pool, "output_state": pool, "state_indices": slots}
+    call |= {
+        "no states": {},
+        "new": {"initial_state": pool[rows], "output_final_state": True},
+        "separate": {"initial_state": pool[rows], "output_state": other[rows]},
+        "in place": in_place,
+        "no initial": {"output_state": pool, "state_indices": slots},
+        "redirected": in_place | {"output_state_indices": ints([-1, 5, 6, 7])[rows]},
+    }[states]
+
+    def written(most):
+        live = copied(call)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_checkpoints, "_MOST_CHECKPOINTS", most)
+            result = flashinfer.chunk_gated_delta_rule(**live)
+        return result, live["state_checkpoints"], live.get("output_state")
+
+    torch.testing.assert_close(written(2), written(256))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -291,6 +508,8 @@ def test_flashinfers_paged_prefill(device):
         ({"checkpoint_every_n_tokens": 64}, "one of state_checkpoints and"),
         ({"state_indices": ints([0]), "output_final_state": True}, "output_state is None"),
         ({"output_state_indices": ints([0])}, "without state_indices"),
+        ({"output_state": torch.zeros(2, 4, 16, 32)}, r"output_state has shape .*sequences=1"),
+        ({"state_indices": ints([0, 1])}, r"state_indices has shape \[2\]"),
     ],
 )
 def test_flashinfers_prefill_refuses_what_it_cannot_honour(changes, message):

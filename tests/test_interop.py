@@ -72,7 +72,8 @@ def test_adapters_keep_their_peers_parameters_in_order():
 def test_adapters_take_positional_calls(device, adapter, layout):
     mamba1 = layout == "mamba1"
     call = make_call(heads=1 if mamba1 else 4, groups=1, mamba1=mamba1, gated=True)
-    call = (without_head_axis(call) if mamba1 else call) | {"state_batch_indices": ints([2, -1, 0])}
+    slots = ints([2, -1 if adapter is mamba_ssm else 1, 0])
+    call = (without_head_axis(call) if mamba1 else call) | {"state_batch_indices": slots}
     live = copied(call, device)
     given = live | {name: live[name][:, 0] for name in "BC" if layout == "no group axis"}
     live["out"].copy_(adapter(*(given[name] for name in inspect.signature(mamba_ssm).parameters)))

@@ -32,6 +32,30 @@ def require_rank(name: str, tensor: Tensor, *axes: str) -> None:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{', '.join(axes)}]")
 
 
+def require_rows(name: str, tensor: Tensor | None, axis: str, count: int) -> None:
+    if tensor is not None and tensor.shape[:1] != (count,):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{axis}={count}, ...]")
+
+
+def require_indices(name: str, tensor: Tensor | None) -> None:
+    """For a vector that an adapter computes with before the operation can check it."""
+    import torch
+
+    if tensor is None:
+        return
+    if not isinstance(tensor, torch.Tensor) or tensor.dtype not in (torch.int32, torch.int64):
+        given = getattr(tensor, "dtype", type(tensor).__name__)
+        raise TypeError(f"{name} is {given}; expected a PyTorch tensor of int32 or int64")
+    require_rank(name, tensor, "entries")
+
+
+def require_offsets(name: str, offsets: Tensor | None) -> None:
+    require_indices(name, offsets)
+    if offsets is None or len(offsets) == 0:
+        given = "None" if offsets is None else "empty"
+        raise ValueError(f"{name} is {given}; expected [sequences + 1]")
+
+
 def packed(batch: int, length: int, **tensors: Tensor | None) -> dict[str, Tensor]:
     """Those that are given, with their two leading axes made one."""
     given = {name: tensor for name, tensor in tensors.items() if tensor is not None}

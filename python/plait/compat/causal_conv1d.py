@@ -13,6 +13,22 @@ def _activation(name: str | None) -> str | None:
     return "silu" if name == "swish" else name
 
 
+def _require_separate_runs(seq_idx: Tensor, width: int) -> None:
+    """There, a token sees each one in its window that has its id, across those of other ids too."""
+    import torch
+
+    starts = (seq_idx[:, 1:] != seq_idx[:, :-1]) & (seq_idx[:, 1:] >= 0)
+    resumes = [
+        (starts[:, back - 1 :] & (seq_idx[:, back:] == seq_idx[:, :-back])).any()
+        for back in range(2, min(width, seq_idx.shape[1]))
+    ]
+    if resumes and torch.stack(resumes).any():
+        raise ValueError(
+            f"seq_idx returns to an id within a window of {width} tokens; expected each id's "
+            "tokens to be adjacent"
+        )
+
+
 def causal_conv1d_fn(
     x: Tensor,
     weight: Tensor,
@@ -43,11 +59,12 @@ def causal_conv1d_fn(
         return (out, final_states_out) if return_final_states else out
 
     _shared.refuse("final states of runs", return_final_states=bool(return_final_states))
+    _shared.require_rank("seq_idx", seq_idx, "batch", "length")
     rows = _shared.packed(batch, length, x=x.mT, seq_idx=seq_idx)
+    _require_separate_runs(seq_idx, weight.shape[1])
     offsets = _shared.starts_of_runs(seq_idx)
     if initial_states is not None:
-        if len(initial_states) != batch:
-            raise ValueError(f"initial_states has {len(initial_states)} rows; expected {batch}")
+        _shared.require_rows("initial_states", initial_states, "batch", batch)
         options |= _shared.slots_of_rows(offsets, batch, length)
     out = _conv.causal_conv1d_prefill(rows["x"], weight, bias, query_start_loc=offsets, **options)
     return out.masked_fill_(rows["seq_idx"][:, None] < 0, 0).unflatten(0, (batch, length)).mT

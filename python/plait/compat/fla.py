@@ -4,7 +4,7 @@ from typing import Any
 
 from plait import _delta_rule
 from plait._native import Tensor
-from plait.compat import _shared
+from plait.compat import _dtypes, _shared
 
 __all__ = [
     "chunk_gated_delta_rule",
@@ -40,11 +40,10 @@ def _strength(beta: Tensor | None, raw: bool, doubled: bool) -> dict[str, Any]:
 
 
 def _v_first(state_v_first: bool, kwargs: dict[str, Any]) -> bool:
-    """The state's order, under either of its names. No other keyword may be left."""
-    v_first = kwargs.pop("transpose_state_layout", False) or state_v_first
-    if kwargs:
-        raise TypeError(f"unexpected keyword arguments: {', '.join(kwargs)}")
-    return bool(v_first)
+    """The state's order, under either of its names."""
+    if kwargs.get("head_first"):
+        raise TypeError("head_first is set; expected inputs of [batch, length, heads, ...]")
+    return bool(kwargs.pop("transpose_state_layout", False) or state_v_first)
 
 
 def _step(operands: dict[str, Any], initial: Tensor | None, final: Tensor) -> Tensor:
@@ -59,6 +58,19 @@ def _step(operands: dict[str, Any], initial: Tensor | None, final: Tensor) -> Te
     )
 
 
+def _of_one_dtype(operands: dict[str, Any], recurrent: bool) -> dict[str, Tensor]:
+    """q, k and v, if they differ. As in FLA, a recurrence takes them in fp32, and chunks in the 16
+    bits that tensor cores need."""
+    import torch
+
+    inputs = {name: operands[name] for name in ("q", "k", "v")}
+    if not _dtypes.differ(*inputs.values()):
+        return {}
+    has_bf16 = any(tensor.dtype == torch.bfloat16 for tensor in inputs.values())
+    dtype = torch.float32 if recurrent else torch.bfloat16 if has_bf16 else torch.float16
+    return {name: _dtypes.converted(tensor, dtype) for name, tensor in inputs.items()}
+
+
 def _run(
     operands: dict[str, Any],
     initial_state: Tensor | None,
@@ -71,6 +83,8 @@ def _run(
     import torch
 
     _shared.require_no_grad(initial_state=initial_state, **operands)
+    out_dtype = operands["v" if recurrent else "q"].dtype
+    operands = operands | _of_one_dtype(operands, recurrent)
     k, v = operands["k"], operands["v"]
     _shared.require_rank("v", v, "batch", "length", "heads", "value_dim")
     batch, length, heads, value_dim = v.shape
@@ -85,7 +99,8 @@ def _run(
     final_state = v.new_empty(shape, dtype=torch.float32) if output_final_state or steps else None
     initial, final = (s if s is None or v_first else s.mT for s in (initial_state, final_state))
     if steps:
-        return _step(operands, initial, final), final_state if output_final_state else None
+        out = _step(operands, initial, final)
+        return _dtypes.converted(out, out_dtype), final_state if output_final_state else None
 
     by_token = {name: operands.get(name) for name in ("q", "k", "v", "log_alpha", "a", "beta", "b")}
     out = _delta_rule.gated_delta_rule_prefill(
@@ -94,7 +109,7 @@ def _run(
         initial_states=initial,
         final_states=final,
     )
-    return out.view(v.shape), final_state
+    return _dtypes.converted(out.view(v.shape), out_dtype), final_state
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, scale: float | None, norm: bool) -> dict[str, Any]:
@@ -127,10 +142,14 @@ def fused_recurrent_gated_delta_rule(
     if gk is not None:
         _shared.refuse("raw gate beside gk", use_gate_in_kernel=use_gate_in_kernel)
         g = gk if g is None else gk.float() + g[..., None]
+    if beta is None and use_beta_sigmoid_in_kernel:  # Its default of 1 is then the logit.
+        beta = v.new_ones(()).expand(v.shape[:-1])
     operands = _operands(q, k, v, scale, use_qk_l2norm_in_kernel)
     operands |= _decay(g, use_gate_in_kernel, A_log, dt_bias)
     operands |= _strength(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = _v_first(state_v_first, kwargs)
+    if kwargs:  # FLA's other three functions ignore them.
+        raise TypeError(f"unexpected keyword arguments: {', '.join(kwargs)}")
     return _run(operands, initial_state, output_final_state, v_first, cu_seqlens, recurrent=True)
 
 
@@ -162,10 +181,9 @@ def fused_recurrent_kda(
     return _run(operands, initial_state, output_final_state, v_first, cu_seqlens, recurrent=True)
 
 
-def _check_chunked(cp_context: object, intermediate: bool, kwargs: dict[str, Any]) -> None:
+def _check_chunked(cp_context: object, intermediate: bool) -> None:
     _shared.refuse("context parallelism", cp_context=cp_context)
     _shared.refuse("states by chunk, only checkpoints", return_intermediate_states=intermediate)
-    kwargs.pop("chunk_size", None)
 
 
 def chunk_gated_delta_rule(
@@ -195,10 +213,10 @@ def chunk_gated_delta_rule(
 
     Hints for FLA's launches and its backward pass do not change the result, there or here.
     """
-    _check_chunked(cp_context, return_intermediate_states, kwargs)
+    _check_chunked(cp_context, return_intermediate_states)
     operands = _operands(q, k, v, scale, use_qk_l2norm_in_kernel)
-    raw = kwargs.pop("use_gate_in_kernel", False)
-    operands |= _decay(g, raw, kwargs.pop("A_log", None), kwargs.pop("dt_bias", None))
+    raw = kwargs.get("use_gate_in_kernel", False)
+    operands |= _decay(g, raw, kwargs.get("A_log"), kwargs.get("dt_bias"))
     operands |= _strength(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = _v_first(state_v_first, kwargs)
     return _run(operands, initial_state, output_final_state, v_first, cu_seqlens, recurrent=False)
@@ -233,9 +251,9 @@ def chunk_kda(
 
     Hints for FLA's launches and its backward pass do not change the result, there or here.
     """
-    _check_chunked(cp_context, return_intermediate_states, kwargs)
+    _check_chunked(cp_context, return_intermediate_states)
     operands = _operands(q, k, v, scale, use_qk_l2norm_in_kernel)
-    A_log, dt_bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    A_log, dt_bias = kwargs.get("A_log"), kwargs.get("dt_bias")
     operands |= _decay(g, use_gate_in_kernel, A_log, dt_bias, lower_bound)
     operands |= _strength(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = _v_first(state_v_first, kwargs)
