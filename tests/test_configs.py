@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from plait.models import read_model
+from plait.models._built_in import ATTENTION_ONLY, NAMES, built_in_model
 from plait.models._families import FAMILIES
-from plait.models.shapes import ATTENTION, DELTA_RULE, MAMBA2
+from plait.models.shapes import ATTENTION, DELTA_RULE, KDA, MAMBA2
 from serving_example import CONFIGS
 
 _STACK = {"hidden_size": 96, "vocab_size": 200000, "num_hidden_layers": 3}
@@ -40,6 +41,8 @@ CHANGED = [
     ("zamba2", _HEADS | {"layers_block_type": ["mamba", "hybrid", "mamba"], "n_mamba_heads": 12}
         | {"mamba_ngroups": 2, "mamba_d_state": 40, "mamba_d_conv": 3}),
     ("qwen3_next", _QWEN),
+    ("qwen3_next", _QWEN | {"linear_key_head_dim": 60, "linear_value_head_dim": 512}),
+    ("qwen4_text", _QWEN | {"layer_types": ["linear_attention", *["qwen_sparse_attention"] * 2]}),
     ("qwen3_5_text", _QWEN),
     ("qwen3_5_moe_text", _QWEN),
     ("qwen4_text", _QWEN | {"output_gate_type": "sigmoid"}),
@@ -110,6 +113,83 @@ def test_every_field(family, fields, tmp_path):
     assert_read_as_transformers_does(written(tmp_path, {"model_type": family} | _STACK | fields))
 
 
+#: Published configs, cut to the fields that matter, and what is to be read from each.
+PUBLISHED = {
+    "Kimi K3": (
+        {"model_type": "kimi_k3", "dtype": "bfloat16", "text_config": {
+            "model_type": "kimi_linear", "hidden_act": "situ", "hidden_size": 7168,
+            "num_hidden_layers": 93, "linear_attn_config": {
+                "full_attn_layers": [*range(4, 93, 4), 93], "gate_lower_bound": -5.0,
+                "head_dim": 128, "num_heads": 96, "short_conv_kernel_size": 4}}},
+        {"recurrence": (96, 96, 128, 128), "layers": 69, "lower_bound": -5, "per_channel": True},
+    ),
+    "GLM-5.3-Flash": (
+        {"model_type": "glm5_next", "text_config": {
+            "model_type": "glm5_next_text", "head_dim": 0, "num_hidden_layers": 45,
+            "layer_types": (["linear_attention"] * 3 + ["deepseek_sparse_attention"]) * 11
+            + ["linear_attention"],
+            "linear_attn_config": {"num_heads": 64, "head_dim": 128, "gate_lower_bound": -5.0}}},
+        {"recurrence": (64, 64, 128, 128), "layers": 34, "lower_bound": -5, "attention": None},
+    ),
+    "Qwen3-Next 80B": (
+        {"model_type": "qwen3_next", "full_attention_interval": 4, "head_dim": 256,
+            "linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_attention_heads": 16,
+            "num_hidden_layers": 48, "num_key_value_heads": 2, "torch_dtype": "bfloat16"},
+        {"recurrence": (16, 32, 128, 128), "layers": 36, "attention": (16, 2, 256)},
+    ),
+    "Nemotron-H 56B": (
+        {"model_type": "nemotron_h", "attention_head_dim": 128, "hidden_size": 8192,
+            "hybrid_override_pattern": "M-M-M-" + "M*-M-M-M-M-" * 10 + "M-", "mamba_head_dim": 64,
+            "mamba_num_heads": 256, "mlp_hidden_act": "relu2", "num_attention_heads": 64,
+            "ssm_state_size": 256, "time_step_limit": [0.0, float("inf")]},
+        {"recurrence": (256, 64, 256, 8), "layers": 54, "attention": (64, 8, 128)},
+    ),
+    "Falcon-H1 7B": (
+        {"model_type": "falcon_h1", "attn_layer_indices": None, "head_dim": 128,
+            "hidden_size": 3072, "mamba_d_head": 128, "mamba_d_ssm": 3072, "mamba_n_heads": 24,
+            "num_attention_heads": 12, "num_hidden_layers": 44, "num_key_value_heads": 2},
+        {"recurrence": (24, 128, 256, 1), "layers": 44, "attention": (12, 2, 128)},
+    ),
+    "Granite 4 H Tiny": (
+        {"model_type": "granitemoehybrid", "hidden_size": 1536, "mamba_d_head": 64,
+            "layer_types": (["mamba"] * 5 + ["attention"] + ["mamba"] * 4) * 4,
+            "mamba_d_state": 128, "mamba_n_heads": 48, "num_attention_heads": 12,
+            "num_key_value_heads": 4},
+        {"recurrence": (48, 64, 128, 1), "layers": 36, "attention": (12, 4, 128)},
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_configs(name, tmp_path):
+    fields, expected = PUBLISHED[name]
+    model = read_model(written(tmp_path, fields))
+    found = vars(model) | {"layers": model.blocks.count("recurrent")}
+    assert {name: found[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ATTENTION_ONLY])
+def test_a_built_in_model_has_the_benchmarks_shapes(name):
+    model = built_in_model(name)
+    assert (model.recurrence, model.per_channel) == ((MAMBA2 | DELTA_RULE)[name], name in KDA)
+    assert name not in ATTENTION or model.attention == ATTENTION[name]
+    assert (model.attention is None) == (name in KDA)
+
+
+def test_whole_numbers_may_have_a_point(tmp_path):
+    fields = {"model_type": "bamba", "num_hidden_layers": 2.0, "attn_layer_indices": [1.0]}
+    assert read_model(written(tmp_path, fields)).blocks == ("recurrent", "mlp", "attention", "mlp")
+
+
+def test_the_size_limit(tmp_path):
+    file = written(tmp_path, {"model_type": "mamba2"}) / "config.json"
+    file.write_bytes(file.read_bytes().ljust(16 << 20))
+    assert read_model(file).family == "mamba2"
+    file.write_bytes(b"[" * (1 + (16 << 20)))
+    with pytest.raises(ValueError, match="has 16,777,217 bytes; expected a config of up to 16 MiB"):
+        read_model(file)
+
+
 @pytest.mark.parametrize("name", ["nemotron-3-nano", "qwen3.5-35b"])
 def test_the_examples_configs_have_the_benchmarks_shapes(name):
     model = read_model(CONFIGS / f"{name}.json")
@@ -150,6 +230,8 @@ def test_dtypes(fields, dtypes, tmp_path):
         ("llama", {}, 1, 'model_type is "llama"; expected one of'),
         ("mamba2", {"state_size": 512}, 1, "state_size is 512; expected a whole number from 1 to"),
         ("mamba2", {"num_heads": "64"}, 1, 'num_heads is "64"; expected a whole number'),
+        ("mamba2", {"num_heads": float("nan")}, 1, "num_heads is NaN; expected a whole number"),
+        ("bamba", {"attn_layer_indices": [1.5]}, 1, "is [1.5]; expected a list of layer numbers"),
         ("mamba2", {"num_heads": None}, 1, "num_heads is null; expected a whole number"),
         ("mamba2", {"num_heads": 8.5}, 1, "num_heads is 8.5; expected a whole number"),
         ("bamba", {"mamba_conv_bias": None}, 1, "mamba_conv_bias is null; expected true or false"),
@@ -164,7 +246,7 @@ def test_dtypes(fields, dtypes, tmp_path):
         ("bamba", {"attn_layer_indices": 3}, 1, "attn_layer_indices is 3; expected a list"),
         ("qwen3_5", {"text_config": []}, 1, "text_config is []; expected a JSON object"),
         ("qwen3_5", {"text_config": {"head_dim": 100}}, 1, "text_config.head_dim is 100; expected"),
-        ("kimi_linear", {"linear_attn_config": {"head_dim": 4}}, 1, "_config.head_dim is 4; exp"),
+        ("kimi_linear", {"linear_attn_config": {"head_dim": 0}}, 1, "_config.head_dim is 0; exp"),
         ("bailing_hybrid", {"kda_lower_bound": 5}, 1, "kda_lower_bound is 5; expected a negative"),
     ],
 )

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import os
 import re
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from plait.models._families import FAMILIES
 from plait.models._fields import Fields
 from plait.models.shapes import DTYPES, AttentionShape, DeltaRuleShape, Mamba2Shape
 
-_MOST_BYTES = 64 << 20
+#: A config that lists how each expert is quantised has several MiB. Parsing may take 30 times that.
+_MOST_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Model:
         return "kda" if self.per_channel else "delta_rule"
 
 
-def _model_of(values: object, tp: int) -> Model:
+def model_of(values: object, tp: int) -> Model:
     if not isinstance(values, dict):
         raise ValueError(f"it holds a {type(values).__name__}; expected a JSON object")
     outer = Fields(values, "", tp)
@@ -91,7 +93,7 @@ def _downloaded(name: str) -> Path:
 
 
 def _config_file(source: str) -> Path:
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if (
         not path.exists()
         and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)
@@ -103,7 +105,9 @@ def _config_file(source: str) -> Path:
         found = "this folder has no config.json" if path.is_dir() else "there is no such file"
         raise ValueError(f"{found}; expected a config.json, its folder, or a hub id as owner/name")
     if (size := file.stat().st_size) > _MOST_BYTES:
-        raise ValueError(f"it has {size >> 20} MiB; expected a config of up to {_MOST_BYTES >> 20}")
+        raise ValueError(
+            f"it has {size:,} bytes; expected a config of up to {_MOST_BYTES >> 20} MiB"
+        )
     return file
 
 
@@ -118,7 +122,7 @@ def read_model(source: str | Path, tp: int = 1) -> Model:
     if tp < 1:
         raise ValueError(f"tp is {tp}; expected at least 1")
     try:
-        return _model_of(json.loads(_config_file(str(source)).read_bytes()), tp)
+        return model_of(json.loads(_config_file(str(source)).read_bytes()), tp)
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{source}: it is not JSON: {error}") from None
     except ValueError as error:

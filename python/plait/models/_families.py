@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from plait.models._fields import MOST_LAYERS, Fields
-from plait.models.shapes import AttentionShape, DeltaRuleShape, Mamba2Shape
+from plait.models.shapes import MOST_NORMED, AttentionShape, DeltaRuleShape, Mamba2Shape
 
 _MOST_HEADS = 1024
-_MOST_NORMED = 16384
 _DELTA_NET_SIZES = [
     f"linear_{size}"
     for size in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
@@ -23,7 +22,9 @@ def _layer_types(recurrent: str, attention: str) -> dict[str, str]:
 
 _EACH_WITH_MLP = _layer_types("recurrent mlp", "attention mlp")
 #: For a model whose attention is latent or sparse, which plait does not compute.
-_WITHOUT_ATTENTION = _layer_types("recurrent mlp", "mlp") | {"indexed_attention": "mlp"}
+_WITHOUT_ATTENTION = _layer_types("recurrent mlp", "mlp") | dict.fromkeys(
+    ["indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"], "mlp"
+)
 #: Fields of a `Model`.
 _Parts = dict[str, Any]
 #: A field's name and default.
@@ -46,8 +47,8 @@ def _mamba2_parts(
         c.shard(groups[0], all_groups, copied_when=all_groups == 1),
     )
     normed = normed and all_groups % c.tp == 0
-    if normed and all_heads * shape.head_dim > all_groups * _MOST_NORMED:
-        c.refuse(groups[0], all_groups, f"enough for norm groups of up to {_MOST_NORMED} channels")
+    if normed and all_heads * shape.head_dim > all_groups * MOST_NORMED:
+        c.refuse(groups[0], all_groups, f"enough for norm groups of up to {MOST_NORMED} channels")
     return {"recurrence": shape, "normed": normed, "norm_before_gate": False}
 
 
@@ -173,8 +174,8 @@ def _delta_rule_parts(
     shape = DeltaRuleShape(
         c.shard(key_heads[0], keys),
         c.shard(value_heads[0], values),
-        c.size(*key_dim, 256, step=8),
-        c.size(*value_dim, 256, step=8),
+        c.size(*key_dim, 256),
+        c.size(*value_dim, 512),
     )
     return {"recurrence": shape, "normed": True, "norm_before_gate": True}
 
@@ -204,7 +205,7 @@ def _olmo(c: Fields, hidden: int) -> _Parts:
     c.derived |= {*_DELTA_NET_SIZES}
     heads, layers = c.size("num_attention_heads", 30, _MOST_HEADS), c.layers(32)
     key_dim = _per_head(c, 3 * hidden // 4, "linear_num_key_heads", heads)
-    value_dim = 2 * c.size("linear_key_head_dim", key_dim, 256, step=8)
+    value_dim = 2 * c.size("linear_key_head_dim", key_dim, 256)
     usual = ["attention" if i % 4 == 3 or i + 1 == len(layers) < 4 else "mamba" for i in layers]
     blocks = c.blocks("layer_types", usual, _EACH_WITH_MLP)
     stack = _stack_parts(c, blocks, heads, None, ("head_dim", hidden // heads))
@@ -212,7 +213,8 @@ def _olmo(c: Fields, hidden: int) -> _Parts:
 
 
 def _kda(c: Fields, heads: _Field, dim: _Field, width: str, usual: list[str]) -> _Parts:
-    _require_silu(c, "hidden_act")
+    # Kimi K3's "situ" is its MLP's alone, and its convolution has SiLU.
+    c.choice("hidden_act", "silu", _SILU | {"situ": "silu"})
     blocks = c.blocks("layer_types", usual, _WITHOUT_ATTENTION)
     return (
         _delta_rule_parts(c, heads, heads, dim, dim)
@@ -234,7 +236,9 @@ def _kimi_like(c: Fields, heads: int, usual: list[str]) -> _Parts:
 def _kimi(c: Fields, hidden: int) -> _Parts:
     name, layers = "linear_attn_config.full_attn_layers", c.layers(27)
     usual = range(5, len(layers) + 1, 4)  # It counts layers from 1.
-    return _kimi_like(c, 32, c.types_with_attention_at(name, range(1, len(layers) + 1), usual))
+    parts = _kimi_like(c, 32, c.types_with_attention_at(name, range(1, len(layers) + 1), usual))
+    bound = "linear_attn_config.gate_lower_bound"  # Kimi K3 has one.
+    return parts | {"lower_bound": c.negative(bound, -5) if c.has(bound) else None}
 
 
 def _glm(c: Fields, hidden: int) -> _Parts:

@@ -8,6 +8,10 @@ from typing import Any, NoReturn
 MOST_LAYERS = 1024
 
 
+def _is_whole(value: Any) -> bool:
+    return type(value) in (int, float) and value % 1 == 0
+
+
 class Fields:
     """A name with a dot is a field of a nested object. `prefix` is this one's place in the file."""
 
@@ -41,7 +45,7 @@ class Fields:
     def refuse(self, name: str, value: object, expected: str) -> NoReturn:
         shown = json.dumps(value)
         shown = shown if len(shown) < 80 else shown[:76] + " ..."
-        if self._find(name, absent=()) != value:
+        if self._find(name, absent=()) not in [value]:  # Unlike !=, it finds NaN.
             shown = "not set" if value is None else f"not set, so it is {shown}"
         raise ValueError(f"{self.prefix}{name} is {shown}; expected {expected}")
 
@@ -87,7 +91,7 @@ class Fields:
     ) -> list[str]:
         """Each layer's type, from a list of the numbers of those that attend."""
         attending = self.get(name, [*default])
-        if not isinstance(attending, list) or any(type(i) is not int for i in attending):
+        if not isinstance(attending, list) or not all(map(_is_whole, attending)):
             self.refuse(name, attending, "a list of layer numbers")
         if set(layers) <= set(attending):
             self.refuse(name, attending, "at least one recurrent layer left")

@@ -72,5 +72,8 @@ ATTENTION = {
 #: One long prompt beside 40 of 1 to 100 tokens.
 RAGGED = (*(1 + 37 * i % 100 for i in range(20)), 6000, *(100 - 41 * i % 100 for i in range(20)))
 
+#: The most channels in a group of `plait.gated_rms_norm`.
+MOST_NORMED = 16384
+
 CACHE_DTYPES = {"bf16": "bfloat16", "fp8": "float8_e4m3fn", "int8": "int8"}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
