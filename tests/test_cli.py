@@ -8,7 +8,7 @@ import pytest
 import plait
 from harness import HAS_GPU, run_python
 from plait._cli import main
-from plait.bench import decode, timing, workload
+from plait.bench import decode, memory, timing, workload
 
 CONFIGS = Path(__file__).parents[1] / "examples/serving_configs"
 SMALL = ["bench", "--model", "granite-4-350m", "--state", "bf16", "--batch", "1", "2"]
@@ -106,6 +106,14 @@ def test_bench_attention(device, capsys):
         ("--model gpt-oss", "--model is gpt-oss; for --op decode, expected one of nemotron"),
         ("--model nemotron", "--model is nemotron; expected a config.json, its folder, a hub id"),
         ("--model gpt-oss --tp 2", "--tp applies to a config, and gpt-oss is a built-in shape"),
+        ("--model granite-4-small-tp8 --tp 2", "--tp applies to a config, and granite-4-small-tp8"),
+        ("--model qwen3.5-35b --tp 3", "qwen3.5-35b: linear_num_key_heads is not set, so it is 16"),
+        ("--op deferred --length 2 --tokens 4", "--length is 2; for --op deferred, expected at"),
+        ("--op deferred --length 16 3 --tokens 1 4", "expected at least --tokens, 4"),
+        ("--op prefill --batch 4096 --length 1048576", "expected a smaller --batch or --length"),
+        ("--op delta-prefill --batch 4096 --length 1048576", "a smaller --batch or --length"),
+        ("--op conv --batch 4096 --length 1048576", "expected a smaller --batch or --length"),
+        ("--op attention --batch 4096 --length 1048576", "a smaller --batch or --length"),
         ("--tp 2", "--tp was given without --model"),
         ("--op attention --state bf16", "--state does not apply to --op attention"),
         ("--op attention --tokens 9 --length 8", "--tokens is 9; expected at most --length, 8"),
@@ -114,6 +122,60 @@ def test_bench_attention(device, capsys):
 def test_bench_refuses_what_the_operation_does_not_take(arguments, message, capsys):
     assert main(["bench", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "option"),
+    [
+        ("decode --batch 1 4096", "--batch"),
+        ("delta-decode --batch 256 --tokens 16", "--batch or --tokens"),
+        ("layer --batch 4096", "--batch"),
+        ("deferred --batch 4096", "--batch"),
+        ("norm --tokens 65536", "--tokens"),
+    ],
+)
+def test_bench_refuses_a_row_that_does_not_fit_before_any_runs(
+    arguments, option, monkeypatch, capsys
+):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 30)
+    assert main(["bench", "--device", "cpu", "--op", *arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith(f"GiB of memory, and 1.0 are free; expected a smaller {option}")
+
+
+@pytest.mark.gpu
+def test_bench_skips_a_row_that_does_not_fit_on_a_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 30)
+    assert main([*SMALL, "4096", "--json"]) == 0
+    printed = capsys.readouterr()
+    assert printed.err.startswith("skipped: ") and len(json.loads(printed.out)["rows"]) == 2
+
+
+def test_bench_leaves_out_a_cpu_peer_that_does_not_fit(monkeypatch, capsys):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 300 << 20)
+    monkeypatch.setattr(workload, "_module", importlib.import_module)
+    sizes = ["--model", "granite-4-small-tp8", "--batch", "16", "--length", "9"]
+    assert main(["bench", "--op", "prefill", *sizes, "--device", "cpu", "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert row["not_run"]["transformers"].startswith("needs about")
+
+
+@pytest.mark.parametrize("op", ["decode --tokens 1 3", "deferred", "attention --length 1"])
+def test_bench_takes_states_and_caches_that_the_floor_does_not(op, device, tmp_path, capsys):
+    sizes = {"mamba_num_heads": 6, "mamba_head_dim": 5, "ssm_state_size": 23, "n_groups": 3}
+    sizes |= {"model_type": "nemotron_h", "num_key_value_heads": 1, "head_dim": 8}
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    model = ["--model", str(tmp_path), "--batch", "3", "--device", device]
+    assert main(["bench", *model, "--op", *op.split(), "--json"]) == 0
+    assert all(row["floor_us"] > 0 for row in json.loads(capsys.readouterr().out)["rows"])
+
+
+@pytest.mark.parametrize("op", ["norm", "layer", "deferred"])
+def test_bench_refuses_a_norm_group_past_the_limit(op, tmp_path, capsys):
+    config = {"model_type": "falcon_h1", "mamba_n_heads": 32, "mamba_d_head": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["bench", "--model", str(tmp_path), "--op", op]) == 1
+    assert re.match("plait: --model .* has norm groups of 32768", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +222,15 @@ def test_bench_refuses_to_time_a_wrong_result(fault, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--batch", "0"], ["--tokens", "x"], ["--plot", "a.txt"], ["--json", "/no/a"]]
+    "arguments",
+    [
+        ["--batch", "0"],
+        ["--tokens", "x"],
+        ["--plot", "a.txt"],
+        ["--json", "/no/a"],
+        ["--json", "a" * 300],
+        ["--json", "."],
+    ],
 )
 def test_bench_refuses_bad_options_at_once(arguments, capsys):
     with pytest.raises(SystemExit):

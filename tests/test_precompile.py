@@ -11,8 +11,10 @@ from harness import BF16, run_python
 from listing import watch
 from plait import _precompile
 from plait._cli import main
+from plait.bench import memory
 from plait.integrations.transformers import enable
 from plait.models import read_model
+from plait.models._built_in import NAMES
 from serving_example import CONFIGS, layers
 from transformers_models import build, left_padded, logits_in_pieces
 
@@ -96,6 +98,10 @@ def test_the_list_is_what_transformers_can_need(family, tmp_path, monkeypatch, c
     ("options", "message"),
     [
         ("--arch sm_70", "target is 'sm_70'; expected"),
+        ("--arch sm_90a", "--arch: target is 'sm_90a'"),
+        ("--model nemotron", "--model is nemotron; expected a config.json, its folder, a hub id"),
+        ("--model gpt-oss --caller sglang", "--caller does not apply to gpt-oss"),
+        ("--model granite-4-small-tp8 --tp 2", "--tp applies to a config"),
         ("--tp 3", "small-mamba2.json: mamba_num_heads is 4; expected a multiple of --tp"),
         ("--caller vllm", "--caller vllm needs --state"),
         ("--caller sglang --cache fp8", "--cache does not apply to --caller sglang"),
@@ -106,6 +112,34 @@ def test_refusals(options, message, capsys):
     model = ["--model", str(CONFIGS / "small-mamba2.json"), "--arch", "sm_90"]
     assert main(["precompile", *model, *options.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_model_that_does_not_fit_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 100 << 20)
+    options = "--model nemotron-h-56b --arch sm_90 --caller sglang --drafts 15 --list"
+    assert main(["precompile", *options.split()]) == 1
+    assert "--model nemotron-h-56b with --drafts 15 needs about 0.5 GiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_benchmarks_names(name, capsys):
+    kernels = listed(capsys, name)
+    assert any("attention" in kernel for kernel in kernels) == (name != "kimi-linear")
+    assert any("fused" in kernel for kernel in kernels) == (name not in ("zamba2", "gpt-oss"))
+    assert any("sinks = DType::bfloat16" in kernel for kernel in kernels) == (name == "gpt-oss")
+
+
+@pytest.mark.parametrize("name", ["nemotron-3-nano", "qwen3.5-35b"])
+def test_a_name_has_the_kernels_of_its_config(name, capsys):
+    options = "--tp", "2", "--drafts", "3"
+    assert listed(capsys, name, *options) == listed(capsys, CONFIGS / f"{name}.json", *options)
+
+
+def test_a_folder_comes_before_a_name(tmp_path, monkeypatch, capsys):
+    (tmp_path / "gpt-oss").mkdir()
+    (tmp_path / "gpt-oss/config.json").write_text((CONFIGS / "small-delta.json").read_text())
+    monkeypatch.chdir(tmp_path)
+    assert listed(capsys, "gpt-oss") == listed(capsys, CONFIGS / "small-delta.json")
 
 
 def test_it_fills_the_cache_once_and_shows_progress(tmp_path, monkeypatch, capsys):

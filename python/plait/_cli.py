@@ -3,13 +3,15 @@
 import argparse
 import importlib.util
 import os
+import stat
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import plait
 from plait._native import library
-from plait.models.shapes import ATTENTION, CACHE_DTYPES, DELTA_RULE, DTYPES, MAMBA2
+from plait.models._built_in import NAMES
+from plait.models.shapes import CACHE_DTYPES, DTYPES
 
 #: Each module of `plait.bench` that has a workload, and the options that only some of them take.
 _BENCHMARKS = {
@@ -23,6 +25,7 @@ _BENCHMARKS = {
     "attention": {"cache", "batch", "tokens", "length"},
     "norm": {"tokens"},
 }
+_MODEL_HELP = f"a config.json, its folder, a hub id, or {', '.join(NAMES)}"
 
 
 def _gpus() -> str:
@@ -85,6 +88,16 @@ def _count(most: int, least: int = 1) -> Callable[[str], int]:
     return count
 
 
+def _is_writable(path: Path) -> bool:
+    try:
+        is_folder = stat.S_ISDIR(path.stat().st_mode)
+    except FileNotFoundError:
+        return os.access(path.resolve().parent, os.W_OK)
+    except OSError:
+        return False
+    return not is_folder and os.access(path, os.W_OK)
+
+
 def _file(*suffixes: str) -> Callable[[str], Path]:
     """Refuses now a file that could not be written after minutes of measuring."""
 
@@ -92,8 +105,7 @@ def _file(*suffixes: str) -> Callable[[str], Path]:
         path = Path(text)
         if suffixes and path.suffix not in suffixes:
             raise argparse.ArgumentTypeError(f"got {text!r}; expected {', '.join(suffixes)}")
-        writable = path.parent.is_dir() and os.access(path.parent, os.W_OK) and not path.is_dir()
-        if text != "-" and not writable:
+        if text != "-" and not _is_writable(path):
             raise argparse.ArgumentTypeError(f"got {text!r}; expected a file in a writable folder")
         return path
 
@@ -109,7 +121,7 @@ def _architecture(text: str) -> str:
 def _add_precompile(command: argparse.ArgumentParser) -> None:
     command.set_defaults(run=_precompile)
     add = command.add_argument
-    add("--model", required=True, help="a config.json, its folder or a hub id")
+    add("--model", required=True, help=_MODEL_HELP)
     add("--arch", required=True, type=_architecture, help="such as sm_90")
     add("--tp", type=_count(1024), default=1, metavar="N", help="tensor-parallel ranks")
     callers = "loop", "transformers", "vllm", "sglang"
@@ -142,8 +154,7 @@ def _parser() -> argparse.ArgumentParser:
         help="by default decode; decode and prefill follow the family of --model",
     )
     add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
-    names = [*(MAMBA2 | DELTA_RULE | ATTENTION)]
-    add("--model", nargs="+", help=f"a config.json, its folder, a hub id, or {', '.join(names)}")
+    add("--model", nargs="+", help=_MODEL_HELP)
     add("--tp", type=_count(1024), metavar="N", help="takes one of N ranks' share of a config")
     add("--state", nargs="+", choices=DTYPES, help="state dtypes")
     add("--cache", nargs="+", choices=CACHE_DTYPES, help="KV cache dtypes")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import plait
-from plait.bench.floor import read_floor_microseconds
+from plait.bench.floor import is_movable, read_floor_microseconds, stand_in_microseconds
 from plait.bench.reference import attention, relative_error
 from plait.bench.timing import layers_for
 from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function, returning
@@ -21,6 +21,7 @@ OPERATION = "paged_attention"
 #: One long sequence beside many short ones.
 SKEWED = (*(1024,) * 31, 131072, *(1024,) * 32)
 _MOST_DRAFTS = 32
+_CHECKED_TOKENS = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,29 @@ class Row:
         named = {"model": self.model, "cache": self.cache, "page": self.page_size}
         return named | {"queries": self.queries, "keys": self.point}
 
+    @property
+    def key_bytes(self) -> int:
+        """Of one token's keys and values."""
+        _, kv_heads, head_dim = ATTENTION[self.model]
+        return 2 * kv_heads * head_dim * int(getattr(torch, CACHE_DTYPES[self.cache]).itemsize)
+
+    def layers(self, on_gpu: bool) -> int:
+        moved = sum(self.lengths) * self.key_bytes
+        # plait lets most of the cache leave L2 first, so the few megabytes that it does not would
+        # stay there from replay to replay if there were few layers.
+        return max(layers_for(moved), min(32, (16 << 30) // moved) if on_gpu else 0)
+
+    def bytes_needed(self, on_gpu: bool) -> int:
+        heads, kv_heads, head_dim = ATTENTION[self.model]
+        keys = sum(-(-length // self.page_size) * self.page_size for length in self.lengths)
+        # An 8-bit cache is drawn in bf16.
+        caches = keys * self.key_bytes * (self.layers(on_gpu) + 2 * (self.cache != "bf16"))
+        others = (len(self.lengths) - 1) * (1 if self.mixed else self.tokens)
+        queries = 2 * (self.tokens + others) * heads * head_dim * 2
+        logits = 3 * min(self.tokens, _CHECKED_TOKENS) * heads
+        checked = max(self.lengths) * (self.key_bytes + 8 * (kv_heads * head_dim + logits))
+        return caches + queries + checked
+
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
 
@@ -67,11 +91,8 @@ class Workload:
         dtype = getattr(torch, CACHE_DTYPES[row.cache])
         batch = len(row.lengths)
         self.row, self.device = row, device
-        self.bytes_moved = 2 * sum(row.lengths) * kv_heads * head_dim * dtype.itemsize
-        # plait lets most of the cache leave L2 first, so the few megabytes that it does not would
-        # stay there from replay to replay if there were few layers.
-        plenty = min(32, (16 << 30) // self.bytes_moved) if device.type == "cuda" else 0
-        self.layers = layers or max(layers_for(self.bytes_moved), plenty)
+        self.bytes_moved = sum(row.lengths) * row.key_bytes
+        self.layers = layers or row.layers(device.type == "cuda")
         # With an fp8 cache the peers round queries and weights to fp8 too.
         self.peer_tolerance = 0.08 if row.cache == "fp8" else 2 * self.tolerance
 
@@ -115,6 +136,8 @@ class Workload:
         return {name: functools.partial(peer, self) for name, peer in peers.items() if on_gpu}
 
     def floor(self) -> float:
+        if not is_movable(self.caches[0].nbytes):
+            return stand_in_microseconds(self.layers, self.caches[0].nbytes, 0, self.device)
         return read_floor_microseconds(self.caches)
 
     def error(self, call: Call) -> float:
@@ -127,7 +150,9 @@ class Workload:
             length, (first, end) = lengths[sequence], self.bounds[sequence : sequence + 2]
             stored = self.caches[0].view(torch.uint8)[:, self.table[sequence].long()]
             k, v = stored.view(self.caches[0].dtype).flatten(1, 2)[:, :length]
-            tokens = torch.arange(first, end, -(-(end - first) // 16), device=self.device)
+            tokens = torch.arange(
+                first, end, -(-(end - first) // _CHECKED_TOKENS), device=self.device
+            )
             visible = torch.arange(length, device=self.device) <= (length - end + tokens)[:, None]
             y, _ = attention(self.q[tokens], k, v, visible, k.shape[-1] ** -0.5, self.sinks)
             errors.append(relative_error(out[tokens], y))

@@ -13,11 +13,11 @@ import torch
 from plait._native import library
 from plait.bench import report
 from plait.bench.measure import measure
+from plait.bench.memory import shortage
 from plait.bench.workload import Row
 from plait.models import read_model
+from plait.models._built_in import NAMES, built_in_model, require_path_or_hub_id
 from plait.models.shapes import ATTENTION, DELTA_RULE, KDA, MAMBA2, Mamba2Shape
-
-_BUILT_IN = [*(MAMBA2 | DELTA_RULE | ATTENTION)]
 
 
 def _device_name(device: torch.device) -> str:
@@ -29,23 +29,20 @@ def _device_name(device: torch.device) -> str:
 
 def _add_shapes(source: str, options: argparse.Namespace) -> str:
     """Lists a config's shapes beside the built-in ones, and returns their name there."""
-    if source in _BUILT_IN:
-        if options.tp:
-            raise ValueError(f"--tp applies to a config, and {source} is a built-in shape")
+    if source not in NAMES:
+        require_path_or_hub_id(source)
+    elif (options.tp or 1) == 1:
         return source
-    if "/" not in source and not Path(source).exists():
-        raise ValueError(
-            f"--model is {source}; expected a config.json, its folder, a hub id as owner/name, or "
-            f"one of {', '.join(_BUILT_IN)}"
-        )
-    model = read_model(source, options.tp or 1)
+    model = (built_in_model if source in NAMES else read_model)(source, options.tp or 1)
     if options.op in ("layer", "conv", "deferred") and model.conv_width != 4:
         raise ValueError(
-            f"{source} has a convolution of width {model.conv_width}; for --op {options.op}, "
-            "expected 4"
+            f"--model {source} has a convolution of width {model.conv_width}; for --op "
+            f"{options.op}, expected 4"
         )
     if options.op == "attention" and model.attention is None:
-        raise ValueError(f"{source} has no attention that plait computes; expected another --op")
+        raise ValueError(
+            f"--model {source} has no attention that plait computes; expected another --op"
+        )
     name = f"{source}, tp {options.tp or 1}"
     if isinstance(model.recurrence, Mamba2Shape):
         MAMBA2[name] = model.recurrence
@@ -67,6 +64,26 @@ def _resolve_models(options: argparse.Namespace) -> None:
             options.op = f"delta-{options.op}"
 
 
+def _rows_that_fit(
+    rows: Sequence[Row], options: argparse.Namespace, device: torch.device
+) -> list[Row]:
+    """On a GPU the others are skipped, so that one table serves every card."""
+    on_gpu = device.type == "cuda"
+    reasons = {row: shortage(row.bytes_needed(on_gpu), device) for row in rows}
+    fitting = [row for row in rows if reasons[row] is None]
+    for row, reason in reasons.items():
+        if reason is None:
+            continue
+        if not (on_gpu and fitting):
+            sizes = [
+                f"--{name}" for name in ("batch", "length", "tokens") if getattr(options, name)
+            ]
+            smaller = " or ".join(sizes) or "--model"
+            raise ValueError(f"{row.series}, {row.point} {reason}; expected a smaller {smaller}")
+        print(f"skipped: {row.series}, {row.point} {reason}", file=sys.stderr)
+    return fitting
+
+
 def run(options: argparse.Namespace) -> None:
     _resolve_models(options)
     has_gpu = torch.cuda.is_available()
@@ -77,7 +94,7 @@ def run(options: argparse.Namespace) -> None:
 
     module = importlib.import_module(f"plait.bench.{options.op.replace('-', '_')}")
     operation: str = module.OPERATION
-    rows: Sequence[Row] = module.rows(options, device.type == "cuda")
+    rows = _rows_that_fit(module.rows(options, device.type == "cuda"), options, device)
     results = []
     for number, row in enumerate(rows, 1):
         print(f"[{number}/{len(rows)}] {row.series}, {row.point}", end="", file=sys.stderr)
@@ -88,7 +105,7 @@ def run(options: argparse.Namespace) -> None:
         except torch.OutOfMemoryError:
             print(": skipped, as its layers do not fit in this GPU's memory", file=sys.stderr)
     if not results:
-        raise RuntimeError("no row fits in this GPU's memory")
+        raise RuntimeError("no row fits in this GPU's memory; try a smaller --batch or --length")
 
     document = json.dumps(report.as_json(results, operation, name), indent=2)
     if options.json == Path("-"):

@@ -19,6 +19,7 @@ from plait.models.shapes import DELTA_RULE, MAMBA2, RAGGED
 
 OPERATION = "causal_conv1d_prefill"
 _WIDTH = 4
+_CHECKED_EVERY = 97  # Channels.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,23 @@ class Row:
     def fields(self) -> dict[str, Any]:
         return {"model": self.model, "contiguous": self.contiguous, "prompts": self.point}
 
+    @property
+    def channels(self) -> int:
+        return (MAMBA2 | DELTA_RULE)[self.model].conv_channels
+
+    @property
+    def bytes_moved(self) -> int:
+        return 2 * sum(self.lengths) * self.channels * 2
+
+    @property
+    def layers(self) -> int:
+        return min(layers_for(self.bytes_moved), 256)
+
+    def bytes_needed(self, on_gpu: bool) -> int:
+        pool = (len(self.lengths) + 1) * (_WIDTH - 1) * self.channels * 2
+        checked = max(self.lengths) * -(-self.channels // _CHECKED_EVERY)
+        return self.layers * (self.bytes_moved + 4 * PIECE) + pool + 5 * 8 * checked
+
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
 
@@ -50,10 +68,9 @@ class Workload:
     tolerance = peer_tolerance = 2**-8
 
     def __init__(self, row: Row, device: torch.device) -> None:
-        channels, tokens = (MAMBA2 | DELTA_RULE)[row.model].conv_channels, sum(row.lengths)
+        channels, tokens = row.channels, sum(row.lengths)
         self.row, self.device = row, device
-        self.bytes_moved = 2 * tokens * channels * 2
-        self.layers = min(layers_for(self.bytes_moved), 256)
+        self.bytes_moved, self.layers = row.bytes_moved, row.layers
 
         torch.manual_seed(0)
         random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
@@ -94,7 +111,7 @@ class Workload:
 
     def error(self, call: Call) -> float:
         self.out[0] = torch.nan
-        out, some = call(0), slice(None, None, 97)
+        out, some = call(0), slice(None, None, _CHECKED_EVERY)
         weight, bias = (tensor[some] for tensor in self.filter)
         zeros = torch.zeros(len(bias), _WIDTH - 1, device=self.device)
         spans = itertools.starmap(slice, itertools.pairwise(self.bounds))

@@ -23,15 +23,14 @@ class Row(StepRow):
 
 class Workload(StepWorkload):
     def __init__(self, row: StepRow, device: torch.device) -> None:
-        heads, head_dim, dstate, _ = self.shape = MAMBA2[row.model]
-        one_state = heads, head_dim, dstate
-        super().__init__(row, device, one_state, self.shape.conv_channels)
+        heads, head_dim, _, _ = self.shape = MAMBA2[row.model]
+        super().__init__(row, device, self.shape.conv_channels)
 
         def per_channel(values: torch.Tensor) -> torch.Tensor:
             return values[..., None].expand(*values.shape, head_dim)
 
         self.dt = per_channel(self.random(*self.lead, heads))
-        self.A = (-1 - torch.rand(heads, device=device))[:, None, None].expand(one_state)
+        self.A = (-1 - torch.rand(heads, device=device))[:, None, None].expand(row.one_state)
         self.D = per_channel(self.random(heads))
         self.dt_bias = per_channel(self.random(heads) * 0.3 - 3.5)
         self.inputs = self.inputs_from(self.mixed, self.dt)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,10 +12,10 @@ import torch
 
 import plait
 from plait.bench import decode, delta_decode, layer
-from plait.bench.floor import read_floor_microseconds
+from plait.bench.floor import is_movable, read_floor_microseconds, stand_in_microseconds
 from plait.bench.reference import relative_error
 from plait.bench.step import EARLY, StepRow, step_rows
-from plait.bench.workload import Call, peer_function
+from plait.bench.workload import Call, peer_function, require_norm
 from plait.models.shapes import DELTA_RULE, KDA, MAMBA2
 
 OPERATION = "deferred writes"
@@ -37,6 +38,19 @@ class Row(StepRow):
     @property
     def entries(self) -> int:
         return self.length or (8 if self.tokens == 1 else 16)
+
+    @property
+    def log_shape(self) -> tuple[int, ...]:
+        if self.model in MAMBA2:
+            kind, groups = "mamba2", MAMBA2[self.model].groups
+        else:
+            kind = "kda" if self.model in KDA else "delta_rule"
+            groups = DELTA_RULE[self.model].key_heads
+        return plait.log_shape(kind, *self.one_state, groups, torch.bfloat16, length=self.entries)
+
+    def bytes_needed(self, on_gpu: bool) -> int:
+        logs = self.layers * (self.batch + 1) * 2 * math.prod(self.log_shape)
+        return super().bytes_needed(on_gpu) + logs + self.fused * layer.bytes_around_step(self)
 
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
@@ -67,13 +81,7 @@ class Workload:
         # FlashInfer's replay rounds the state and the weights for its tensor cores.
         self.peer_tolerance = 2**-7
         self.bytes_moved = step.states[0][1:].nbytes
-        groups = step.shape.groups if family is decode else step.shape.key_heads
-        kind = "mamba2" if family is decode else "kda" if row.model in KDA else "delta_rule"
-        heads, head_dim, dstate = step.pools.shape[2:]
-        shape = plait.log_shape(
-            kind, heads, head_dim, dstate, groups, torch.bfloat16, length=row.entries
-        )
-        self.logs = step.mixed.new_zeros(self.layers, row.batch + 1, *shape)
+        self.logs = step.mixed.new_zeros(self.layers, row.batch + 1, *row.log_shape)
         self.kept = max(row.tokens - 1, 1)
         self.accepted = torch.full_like(step.slots, self.kept) if row.tokens > 1 else None
         self.cycle = (row.entries - row.tokens) // self.kept + 1
@@ -111,6 +119,8 @@ class Workload:
         return dict(self.ordinary.peers()) | ({"replay": self._replay} if replays else {})
 
     def floor(self) -> float:
+        if not is_movable(self.row.slot_bytes):
+            return stand_in_microseconds(self.layers, self.bytes_moved, 0, self.device)
         return read_floor_microseconds([state[1:] for state in self.step.states])
 
     def error(self, call: Call) -> float:
@@ -182,8 +192,17 @@ def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     if max(options.length or [1]) > 16:
         raise ValueError(f"--length is {max(options.length)}; for --op deferred, expected 1 to 16")
     cases = itertools.product((0, 1), options.length or [0], steps)
-    return [
+    found = [
         Row(model, state, batch, tokens, fused, length)
         for fused, length, (model, state, batch, tokens) in cases
         if not fused or tokens == 1
     ]
+    for row in found:
+        if row.tokens > row.entries:
+            raise ValueError(
+                f"--length is {row.length}; for --op deferred, expected at least --tokens, "
+                f"{row.tokens}"
+            )
+        if row.fused:
+            require_norm(row.model)
+    return found

@@ -25,8 +25,8 @@ class Workload(StepWorkload):
     """Raw gates and the L2 norm, as the engines call it."""
 
     def __init__(self, row: StepRow, device: torch.device) -> None:
-        _, heads, key_dim, value_dim = self.shape = DELTA_RULE[row.model]
-        super().__init__(row, device, (heads, value_dim, key_dim), self.shape.conv_channels)
+        _, heads, key_dim, _ = self.shape = DELTA_RULE[row.model]
+        super().__init__(row, device, self.shape.conv_channels)
         self.per_channel = row.model in KDA
         decays = (heads, key_dim) if self.per_channel else (heads,)
         self.a, self.b = self.random(*self.lead, *decays), self.random(*self.lead, heads)

@@ -30,6 +30,17 @@ class Row(ScanRow):
     def fields(self) -> dict[str, Any]:
         return super().fields | {"l2 norm": "yes" if self.l2_norm else "no"}
 
+    def bytes_needed(self, on_gpu: bool) -> int:
+        key_heads, heads, key_dim, value_dim = DELTA_RULE[self.model]
+        decays = key_dim if self.model in KDA else 1
+        inputs = 2 * (2 * key_heads * key_dim + heads * value_dim) + 4 * heads * (decays + 1)
+        # The check copies two heads' inputs and outputs, and then widens one prompt's.
+        inputs += 0 if on_gpu else 8 * (key_dim + decays) + 12 * value_dim
+        checked = 48 * (1 + self.l2_norm) * key_dim + 32 * decays
+        # KDA's decays are drawn, and then scaled.
+        drawn = sum(self.lengths) * 4 * heads * decays
+        return self.bytes_for(on_gpu, (heads, value_dim, key_dim), inputs, checked) + drawn
+
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
 

@@ -12,6 +12,18 @@ from plait.bench.timing import microseconds
 PIECE = 16384
 
 
+def is_movable(row_bytes: int) -> bool:
+    """Whether the kernel takes rows of this size where they lie, side by side."""
+    return row_bytes >= PIECE and row_bytes % 16 == 0
+
+
+def stand_in_microseconds(layers: int, size: int, copies: int, device: torch.device) -> float:
+    """For rows that it does not: new memory, read and then written `copies` times."""
+    size = max(size // PIECE, 1) * PIECE
+    memory = torch.zeros(layers, 1, 1 + copies, size, dtype=torch.uint8, device=device)
+    return _best_time([(layer[:, 0], layer[:, 1:], None) for layer in memory])
+
+
 def _best_time(layers: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]) -> float:
     device = layers[0][0].device
     times = []

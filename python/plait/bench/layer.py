@@ -13,7 +13,7 @@ import plait
 from plait.bench import decode, delta_decode
 from plait.bench.reference import causal_conv1d, gated_rms_norm
 from plait.bench.step import EARLY, StepRow, step_rows
-from plait.bench.workload import Call, NotRun, peer_function
+from plait.bench.workload import Call, NotRun, peer_function, require_norm
 from plait.models.shapes import DELTA_RULE, MAMBA2
 
 OPERATION = "fused layer step"
@@ -23,7 +23,18 @@ _WIDTH = 4
 Norm = Callable[[int, torch.Tensor], torch.Tensor]
 
 
+def bytes_around_step(row: StepRow) -> int:
+    """Each layer's windows and weights, and the projection."""
+    channel = 2 * (MAMBA2 | DELTA_RULE)[row.model].conv_channels
+    windows = row.batch + 1 + row.batch * row.tokens
+    layer = (_WIDTH - 1) * windows + 2 * _WIDTH
+    return channel * (row.layers * layer + 4 * row.batch * row.tokens)
+
+
 class Row(StepRow):
+    def bytes_needed(self, on_gpu: bool) -> int:
+        return super().bytes_needed(on_gpu) + bytes_around_step(self)
+
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
 
@@ -199,4 +210,7 @@ class Workload:
 
 def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     usual = [("nemotron-3-nano", 1), ("qwen3.5-35b", 1)]
-    return [Row(*row) for row in step_rows(options, on_gpu, MAMBA2 | DELTA_RULE, usual)]
+    found = [Row(*row) for row in step_rows(options, on_gpu, MAMBA2 | DELTA_RULE, usual)]
+    for row in found:
+        require_norm(row.model)
+    return found

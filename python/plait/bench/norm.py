@@ -13,10 +13,11 @@ import plait
 from plait.bench.floor import PIECE, floor_microseconds
 from plait.bench.reference import gated_rms_norm, relative_error
 from plait.bench.timing import layers_for
-from plait.bench.workload import Call, models, peer_function
+from plait.bench.workload import Call, models, peer_function, require_norm
 from plait.models.shapes import DELTA_RULE, MAMBA2
 
 OPERATION = "gated_rms_norm"
+_CHECKED_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,26 @@ class Row:
     def fields(self) -> dict[str, Any]:
         return {"model": self.model, "tokens": self.tokens}
 
+    @property
+    def width(self) -> int:
+        if self.model in MAMBA2:
+            return MAMBA2[self.model].heads * MAMBA2[self.model].head_dim
+        return DELTA_RULE[self.model].value_heads * DELTA_RULE[self.model].value_dim
+
+    @property
+    def bytes_moved(self) -> int:
+        return 3 * self.tokens * self.width * 2
+
+    @property
+    def layers(self) -> int:
+        """A decode's activations come from L2 in a model too, so they need not outgrow it here."""
+        return min(layers_for(self.bytes_moved), 256)
+
+    def bytes_needed(self, on_gpu: bool) -> int:
+        """The floor has copies of its own."""
+        checked = min(self.tokens, _CHECKED_ROWS) * self.width
+        return self.layers * (2 * self.bytes_moved + 3 * PIECE) + 5 * 8 * checked
+
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
 
@@ -53,10 +74,7 @@ class Workload:
         else:
             _, heads, _, head_dim = DELTA_RULE[row.model]
             shape, size = (row.tokens * heads, head_dim), head_dim
-        self.device = device
-        self.bytes_moved = 3 * row.tokens * heads * head_dim * 2
-        # A decode's activations come from L2 in a model too, so they need not outgrow it here.
-        self.layers = min(layers_for(self.bytes_moved), 256)
+        self.device, self.bytes_moved, self.layers = device, row.bytes_moved, row.layers
 
         torch.manual_seed(0)
         random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
@@ -91,7 +109,7 @@ class Workload:
 
     def error(self, call: Call) -> float:
         self.out[0] = torch.nan
-        rows = slice(None, None, len(self.x[0]) // 64 + 1)
+        rows = slice(None, None, len(self.x[0]) // _CHECKED_ROWS + 1)
         y = gated_rms_norm(self.x[0, rows], self.weight, self.z[0, rows], **self.options)
         return relative_error(call(0)[rows], y)
 
@@ -109,5 +127,7 @@ def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
         "granite-4-small",
         "qwen3.5-35b",
     ]
+    for name in names:
+        require_norm(name)
     tokens = options.tokens or ([16, 8192] if on_gpu else [16, 512])
     return [Row(*row) for row in itertools.product(names, tokens)]

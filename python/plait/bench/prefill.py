@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import plait
+from plait.bench.memory import shortage
 from plait.bench.reference import mamba_scan
 from plait.bench.scan import ScanRow, ScanWorkload
 from plait.bench.workload import Call, NotRun, models, peer_function, prompts
@@ -20,6 +21,13 @@ _CHUNK_SIZES = (128, 256)
 
 
 class Row(ScanRow):
+    def bytes_needed(self, on_gpu: bool) -> int:
+        heads, head_dim, dstate, groups = MAMBA2[self.model]
+        inputs = 2 * (heads * head_dim + heads + 2 * groups * dstate)
+        # The check copies two heads' inputs and outputs, and then widens one prompt's.
+        inputs += 0 if on_gpu else 8 * dstate + 12 * head_dim
+        return self.bytes_for(on_gpu, (heads, head_dim, dstate), inputs, 32 * dstate + 8 * head_dim)
+
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
 
@@ -105,6 +113,15 @@ def _transformers(workload: Workload) -> list[Call]:
     scan = peer_function("transformers.models.mamba2.modeling_mamba2", "mamba2_chunk_scan")
     if len(set(workload.row.lengths)) > 1:
         raise NotRun("takes prompts of one length only")
+    heads, head_dim, dstate, _ = MAMBA2[workload.row.model]
+    lengths, chunk = workload.row.lengths, max(_CHUNK_SIZES)
+    tokens = len(lengths) * -(-lengths[0] // chunk) * chunk
+    # In fp32 for each head, it keeps several copies of the inputs and of a chunk's weights, and a
+    # decay between each two chunks.
+    floats = 4 * chunk + 5 * dstate + 8 * head_dim + 4 * lengths[0] // min(_CHUNK_SIZES) ** 2
+    floats += 4 * head_dim * dstate // min(_CHUNK_SIZES)
+    if reason := shortage(4 * tokens * heads * floats, workload.device):
+        raise NotRun(reason)
 
     def with_fp32_steps(x: torch.Tensor, dt: torch.Tensor, *rest: Any, **options: Any) -> Any:
         """It adds the bias in dt's dtype, and in bf16 that alone is off by the tolerance."""

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,11 @@ from plait.bench.workload import Call, lengths_label
 from plait.models.shapes import DTYPES
 
 _H100_BYTES_PER_MICROSECOND = 3e6
+_FLOOR_ELEMENTS = 1 << 26
+
+
+def _layers(on_gpu: bool) -> int:
+    return 4 if on_gpu else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +41,15 @@ class ScanRow:
     def fields(self) -> dict[str, Any]:
         return {"model": self.model, "state": self.state, "prompts": self.point}
 
+    def bytes_for(self, on_gpu: bool, one_state: Sequence[int], inputs: int, checked: int) -> int:
+        """Given the bytes of a token's inputs, and of their part of the float64 check."""
+        itemsize: int = getattr(torch, DTYPES[self.state]).itemsize
+        states = len(self.lengths) * math.prod(one_state) * itemsize
+        per_token = _layers(on_gpu) * inputs + 2 * math.prod(one_state[:2])
+        checked_states = 8 * len(self.lengths) * math.prod(one_state[1:])
+        on_host = max(self.lengths) * checked + checked_states + 4 * _FLOOR_ELEMENTS
+        return sum(self.lengths) * per_token + states + (0 if on_gpu else on_host)
+
 
 class ScanWorkload(abc.ABC):
     """Fresh prompts, whose final states are kept. A call returns the output and those states."""
@@ -42,7 +57,7 @@ class ScanWorkload(abc.ABC):
     bytes_moved: int
 
     def __init__(self, row: ScanRow, device: torch.device, one_state: Sequence[int]) -> None:
-        self.row, self.device, self.layers = row, device, 4 if device.type == "cuda" else 1
+        self.row, self.device, self.layers = row, device, _layers(device.type == "cuda")
         torch.manual_seed(0)
         self.random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
         self.bounds = [0, *itertools.accumulate(row.lengths)]
@@ -72,7 +87,7 @@ class ScanWorkload(abc.ABC):
         """On a GPU, the bytes at an H100's copy rate. On the CPU, at this machine's."""
         if self.device.type == "cuda":
             return self.bytes_moved / _H100_BYTES_PER_MICROSECOND
-        pool = torch.ones(1, 1, 1 << 26)
+        pool = torch.ones(1, 1, _FLOOR_ELEMENTS)
         return floor_microseconds(pool, pool[:, :, None]) * self.bytes_moved / (2 * pool.nbytes)
 
     def error(self, call: Call) -> float:

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 
 import plait
-from plait.bench.floor import floor_microseconds
+from plait.bench.floor import PIECE, floor_microseconds, is_movable, stand_in_microseconds
 from plait.bench.reference import worst_error
 from plait.bench.timing import layers_for
 from plait.bench.workload import Call, models
-from plait.models.shapes import DTYPES
+from plait.models.shapes import DELTA_RULE, DTYPES, MAMBA2
 
 EARLY = {"enable_pdl": True, "early_state_load": True}
+_MOST_CHECKED = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,32 @@ class StepRow:
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("model", "state", "tokens", "batch")}
 
+    @property
+    def one_state(self) -> tuple[int, int, int]:
+        if self.model in MAMBA2:
+            return MAMBA2[self.model][:3]
+        _, heads, key_dim, value_dim = DELTA_RULE[self.model]
+        return heads, value_dim, key_dim
+
+    @property
+    def slot_bytes(self) -> int:
+        return math.prod(self.one_state) * int(getattr(torch, DTYPES[self.state]).itemsize)
+
+    @property
+    def layers(self) -> int:
+        return layers_for(self.batch * self.slot_bytes)
+
+    def bytes_needed(self, on_gpu: bool) -> int:
+        snapshots = self.tokens if self.tokens > 1 else 0
+        states = (self.batch + 1 + self.batch * snapshots) * self.slot_bytes
+        if not is_movable(self.slot_bytes):
+            states += (1 + self.tokens) * max(self.batch * self.slot_bytes, PIECE)
+        # Inputs, outputs and KDA's gates.
+        inputs = 3 * self.batch * self.tokens * 2 * (MAMBA2 | DELTA_RULE)[self.model].conv_channels
+        # A float64 state and a snapshot for each token, and the reference's temporaries.
+        checked = self.tokens * self.slot_bytes + 8 * (self.tokens + 3) * math.prod(self.one_state)
+        return self.layers * states + inputs + min(self.batch, _MOST_CHECKED) * checked
+
 
 class StepWorkload(abc.ABC):
     """A stack of layers in decode. With several tokens it is SGLang's verify step, which leaves the
@@ -50,14 +77,10 @@ class StepWorkload(abc.ABC):
     #: Two roundings to bf16, which is what a right result can be off by.
     tolerance = peer_tolerance = 2**-8
 
-    def __init__(
-        self, row: StepRow, device: torch.device, one_state: Sequence[int], channels: int
-    ) -> None:
-        dtype = getattr(torch, DTYPES[row.state])
-        state_bytes = row.batch * math.prod(one_state) * dtype.itemsize
-        self.row, self.device = row, device
-        self.bytes_moved = state_bytes * (1 + row.tokens)
-        self.layers = layers_for(state_bytes)
+    def __init__(self, row: StepRow, device: torch.device, channels: int) -> None:
+        dtype, one_state = getattr(torch, DTYPES[row.state]), row.one_state
+        self.row, self.device, self.layers = row, device, row.layers
+        self.bytes_moved = row.batch * row.slot_bytes * (1 + row.tokens)
 
         torch.manual_seed(0)
         self.random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
@@ -76,7 +99,9 @@ class StepWorkload(abc.ABC):
             self.snapshots = self.random(self.layers, *self.lead, *one_state, dtype=dtype)
             self.snapshot_rows = torch.arange(row.batch, device=device).int()
         #: The sequences whose results are checked.
-        self.picked = torch.linspace(0, row.batch - 1, min(row.batch, 8)).long().tolist()
+        self.picked = (
+            torch.linspace(0, row.batch - 1, min(row.batch, _MOST_CHECKED)).long().tolist()
+        )
 
     @abc.abstractmethod
     def plait(self, **options: Any) -> Call: ...
@@ -144,6 +169,8 @@ class StepWorkload(abc.ABC):
 
     def floor(self) -> float:
         live = self.pools[:, 1:]
+        if not is_movable(self.row.slot_bytes):
+            return stand_in_microseconds(self.layers, live[0].nbytes, self.row.tokens, self.device)
         if self.snapshots is None:
             return floor_microseconds(live.flatten(1)[:, None], live.flatten(1)[:, None, None])
         return floor_microseconds(live.flatten(2), self.snapshots.flatten(3))

@@ -9,10 +9,12 @@ import torch
 #: Over four times an H100's L2, and more than most processors' last cache.
 _WORKING_SET_BYTES = 256 << 20
 _REPLAYS = 7
+#: Enough for the smallest built-in state. A tiny one would otherwise get millions of calls a pass.
+_MOST_LAYERS = 1024
 
 
 def layers_for(bytes_per_layer: int) -> int:
-    return max(4, -(-_WORKING_SET_BYTES // bytes_per_layer))
+    return min(max(4, -(-_WORKING_SET_BYTES // bytes_per_layer)), _MOST_LAYERS)
 
 
 def microseconds(call: Callable[[int], object], layers: int, device: torch.device) -> float:

@@ -9,6 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
+from plait.models.shapes import MAMBA2, MOST_NORMED
+
 #: Runs one layer, and returns its output.
 Call = Callable[[int], Any]
 
@@ -28,6 +30,9 @@ class Row(Protocol):
 
     @property
     def fields(self) -> dict[str, Any]: ...
+
+    def bytes_needed(self, on_gpu: bool) -> int:
+        """About the most that its workload holds on the device, the float64 check included."""
 
     def workload(self, device: torch.device) -> "Workload": ...
 
@@ -65,6 +70,15 @@ def models(options: argparse.Namespace, known: Collection[str]) -> list[str]:
                 f"--model is {model}; for --op {options.op}, expected one of {', '.join(known)}"
             )
     return list(options.model or ())
+
+
+def require_norm(model: str) -> None:
+    if model in MAMBA2:
+        heads, head_dim, _, groups = MAMBA2[model]
+        if (size := heads * head_dim // groups) > MOST_NORMED:
+            raise ValueError(
+                f"--model {model} has norm groups of {size} channels; expected up to {MOST_NORMED}"
+            )
 
 
 def prompts(
