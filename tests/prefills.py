@@ -31,13 +31,12 @@ def prefill_writes(call, x, zero_state, scan, part=()):
         if get("initial_states") is not None and row_of(call, "has_initial_state", sequence) != [0]:
             state = call["initial_states"][(source, *part)]
 
-        stops = [
-            min(max(n, 0), end - first) for n in row_of(call, "checkpoint_offsets", sequence) or []
-        ]
+        stops = row_of(call, "checkpoint_offsets", sequence) or []
         slots = row_of(call, "checkpoint_indices", sequence) or []
         position = first
         for stop, slot in sorted(zip(stops, slots, strict=True)):
-            rows, position = slice(position, first + stop), first + stop
+            rows = slice(position, min(first + max(stop, 0), end))
+            position = rows.stop
             out[rows], state = scan(state, rows)
             if stop > 0 and live(slot, checkpoints):
                 writes.append((checkpoints, (slot, *part), state))
@@ -88,6 +87,26 @@ SCENARIOS = {
             "has_initial_state": ints([1, 1, 0]),
             "checkpoint_offsets": ints([[46, 0, 1], [256, 2, 999], [2, 2, 1]]),
             "checkpoint_indices": ints([[5, 0, 6], [7, 8, 9], [10, 11, -1]]),
+        },
+    ),
+    "checkpoints of empty sequences": (
+        5,
+        10,
+        {
+            "query_start_loc": offsets_of([0, 5, 0, 0]),
+            "state_batch_indices": ints([0, 1, 2, -1]),
+            "has_initial_state": ints([1, 1, 0, 1]),
+            "checkpoint_offsets": ints([[5, 0], [0, 9], [-1, 1], [5, 0]]),
+            "checkpoint_indices": ints([[3, 4], [4, 5], [6, 7], [8, 9]]),
+        },
+    ),
+    "checkpoints of no tokens": (
+        0,
+        2,
+        {
+            "state_batch_indices": ints([0]),
+            "checkpoint_offsets": ints([5]),
+            "checkpoint_indices": ints([1]),
         },
     ),
 }

@@ -108,6 +108,14 @@ def test_a_checkpoint_counts_from_the_resumed_token(backend):
     within_rounding(BF16)(live["final_states"][1], state, "the checkpoint")
 
 
+def test_a_checkpoint_of_no_tokens_holds_the_initial_state(backend):
+    call = make_call((0,), checkpoint_offsets=ints([5]), checkpoint_indices=ints([1]))
+    call["initial_states"].fill_(7)
+    pool = torch.full((2, *call["initial_states"].shape[1:]), torch.nan)
+    if live := check(backend, call | {"checkpoint_states": pool}):
+        assert (live["checkpoint_states"][1] == 7).all()
+
+
 def test_many_checkpoints_in_any_order(backend):
     offsets = ints([[128, 1, 299, 0, 64, 65], [999, 3, 3, -2, 2, 1], [5, 0, 0, 0, 0, 0]])
     slots = ints([[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, -1, 12], [10, 11, 11, 11, 11, 11]])

@@ -34,7 +34,7 @@ CHECKPOINTS = [
     indices(
         "checkpoint_offsets",
         "`[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's "
-        "tokens is kept; 0 means none.",
+        "tokens is kept; 0 means none, and more than it has means all.",
         None,
     ),
     indices("checkpoint_indices", "Shaped like `checkpoint_offsets`; the slot for each.", None),

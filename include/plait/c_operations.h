@@ -98,7 +98,7 @@ typedef struct plait_causal_conv1d_prefill_args {
   /// Such a destination is skipped. Default: -1.
   int64_t pad_slot_id;
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
-  /// tokens is kept; 0 means none.
+  /// tokens is kept; 0 means none, and more than it has means all.
   const plait_tensor* checkpoint_offsets;
   /// Shaped like `checkpoint_offsets`; the slot for each.
   const plait_tensor* checkpoint_indices;
@@ -392,7 +392,7 @@ typedef struct plait_ssd_prefill_args {
   /// Such a destination is skipped. Default: -1.
   int64_t pad_slot_id;
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
-  /// tokens is kept; 0 means none.
+  /// tokens is kept; 0 means none, and more than it has means all.
   const plait_tensor* checkpoint_offsets;
   /// Shaped like `checkpoint_offsets`; the slot for each.
   const plait_tensor* checkpoint_indices;
@@ -565,7 +565,7 @@ typedef struct plait_gated_delta_rule_prefill_args {
   /// Such a destination is skipped. Default: -1.
   int64_t pad_slot_id;
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
-  /// tokens is kept; 0 means none.
+  /// tokens is kept; 0 means none, and more than it has means all.
   const plait_tensor* checkpoint_offsets;
   /// Shaped like `checkpoint_offsets`; the slot for each.
   const plait_tensor* checkpoint_indices;

@@ -80,7 +80,7 @@ struct PrefillOptions {
   /// Such a destination is skipped.
   std::int64_t pad_slot_id = -1;
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
-  /// tokens is kept; 0 means none.
+  /// tokens is kept; 0 means none, and more than it has means all.
   std::optional<Tensor> checkpoint_offsets{};
   /// Shaped like `checkpoint_offsets`; the slot for each.
   std::optional<Tensor> checkpoint_indices{};

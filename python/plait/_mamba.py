@@ -289,7 +289,7 @@ def ssd_prefill(
         pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and
             outputs zeros. Such a destination is skipped.
         checkpoint_offsets: `[sequences]` or `[sequences, checkpoints]`. The state after that many
-            of the sequence's tokens is kept; 0 means none.
+            of the sequence's tokens is kept; 0 means none, and more than it has means all.
         checkpoint_indices: Shaped like `checkpoint_offsets`; the slot for each.
         checkpoint_states: The pool of those slots. By default `final_states`.
         enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).

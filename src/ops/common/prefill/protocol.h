@@ -33,9 +33,10 @@ PLAIT_INLINE Sequence sequence_of(const Params& p, int index) {
           in(p.final, destination)};
 }
 
+/// -1 for none. One past the end means the end, which for a sequence of no tokens is 0.
 PLAIT_INLINE int checkpoint_offset(const Params& p, const Sequence& sequence, int checkpoint) {
-  return static_cast<int>(
-      clamped<i64>(p.checkpoint_offsets(sequence.index, checkpoint), 0, sequence.length));
+  const i64 given = p.checkpoint_offsets(sequence.index, checkpoint);
+  return given > 0 ? static_cast<int>(lesser<i64>(given, sequence.length)) : -1;
 }
 
 /// Cuts tokens `begin` to `end` of a sequence into runs of at most `size`, and calls
@@ -62,7 +63,7 @@ PLAIT_INLINE void walk(const Params& p, const Sequence& sequence, int begin, int
       if (i < checkpoints) {
         const i64 slot =
             live_slot(p.checkpoint_slots(sequence.index, i), p.checkpoint.slots, p.pad_slot_id);
-        const bool due = stop > 0 && checkpoint_offset(p, sequence, i) == stop && slot != no_slot;
+        const bool due = checkpoint_offset(p, sequence, i) == stop && slot != no_slot;
         state = due ? p.checkpoint.view.at(slot) : nullptr;
       }
       if (state != nullptr) keep(state, i < checkpoints ? p.checkpoint : p.final);
