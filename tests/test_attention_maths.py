@@ -133,7 +133,7 @@ def test_a_scale_on_the_device_may_be_negative_or_zero(backend):
     check(backend, make_call(cache=FP8, k_scale=torch.tensor([-0.7, 0.0])))
 
 
-@pytest.mark.parametrize("cap", [0.5, 50.0])
+@pytest.mark.parametrize("cap", [1e-30, 0.5, 50.0, 51.0, 300.0, 1e6, 3e38])
 def test_soft_cap(backend, cap):
     check(backend, make_call(tokens=3, soft_cap=cap, softmax_scale=3.0, sunk=True), **SPLIT)
 
@@ -143,6 +143,15 @@ def test_extreme_sinks(backend, dtype):
     sinks = torch.tensor([-torch.inf, -100, -1e30, 0, 5, 30, 60, 70]).to(dtype)
     call = make_call((150, 37), cache=FP8, sinks=sinks)
     check(backend, call, **SPLIT)
+
+
+@pytest.mark.parametrize("split", [SPLIT, WHOLE], ids=["split", "whole"])
+def test_an_infinite_sink_takes_all_the_weight(backend, split):
+    sinks = torch.tensor([torch.inf, 0, 1e38, -torch.inf]).repeat(2)
+    call = make_call(sinks=sinks)
+    out, lse = expected_results(call)
+    assert not out[:, ::2].any() and lse[:, ::4].isposinf().all()
+    check(backend, call, **split)
 
 
 @pytest.mark.parametrize("size", [2.0**-30, 2.0**30])

@@ -109,6 +109,7 @@ Problem Op::check(const Args& a) {
   c.ragged = a.cu_seqlens.has_value();
   c.tree = a.draft_mask.has_value();
   c.capped = a.soft_cap.has_value();
+  c.large_cap = problem.params.soft_cap > largest_usual_cap;
   describe_layout(problem);
   return problem;
 }

@@ -50,6 +50,16 @@ PLAIT_INLINE void score(const CpuSlice& slice, int first_row, const Widened& k,
   }
 }
 
+PLAIT_INLINE Floats capped(const Floats& logit, float cap) {
+  const Floats y = logit * (1 / cap);
+  const Floats twice = y * (2 * log2_e);
+  const Floats tanh = 1 - 2 / (cpu::powers_of_2(twice > 64.0F ? cpu::splat(64) : twice) + 1);
+  const auto divide = [](const Floats& a, const Floats& b) __attribute__((always_inline)) {
+    return a / b;
+  };
+  return y * y < 1.0F ? cap_small_logit(logit, y, divide) : cap * tanh;
+}
+
 // Turns a row's logits into weights. Returns what its earlier outputs are rescaled by.
 PLAIT_INLINE float weigh(CpuSlice& slice, int row, float (&logits)[keys]) {
   Floats halves[2];
@@ -57,11 +67,7 @@ PLAIT_INLINE float weigh(CpuSlice& slice, int row, float (&logits)[keys]) {
   float shift = stats.shift;
   for (int h = 0; h < 2; ++h) {
     auto logit = cpu::load<Floats>(&logits[8L * h]);
-    if (slice.soft_cap != 0) {
-      const Floats twice = logit * (2 * log2_e / slice.soft_cap);
-      logit =
-          slice.soft_cap * (1 - 2 / (cpu::powers_of_2(twice > 64.0F ? cpu::splat(64) : twice) + 1));
-    }
+    if (slice.soft_cap != 0) logit = capped(logit, slice.soft_cap);
     const Words seen = Words{1, 2, 4, 8, 16, 32, 64, 128} & (slice.visible[row] >> 8 * h);
     halves[h] = seen != 0 ? logit : cpu::splat(-infinity());
     for (int i = 0; i < 8; ++i) shift = halves[h][i] > shift ? halves[h][i] : shift;

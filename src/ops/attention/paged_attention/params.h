@@ -12,18 +12,22 @@ inline constexpr int max_drafts = 32;
 /// A granule is this many keys of one page: a TMA box, and the depth of one tensor-core product.
 inline constexpr int granule = 16;
 
+/// Up to this, the quickest tanh is exact enough: a logit's error is 2e-7 of the cap.
+inline constexpr float largest_usual_cap = 50;
+
 /// A row is one query head of one token. A block works on a tile: up to `tile_rows()` rows of each
 /// of `heads` KV heads of one sequence. It takes their keys a slice at a time.
 struct Config {
   // From the call. An absent tensor has DType::none.
   DType query, cache, output, sinks;
   int head_dim;
-  int group;      ///< Query heads to a KV head.
-  bool single;    ///< Each sequence has one token.
-  bool ragged;    ///< cu_seqlens
-  bool tree;      ///< draft_mask
-  bool capped;    ///< soft_cap
-  int alignment;  ///< Of the cache's rows, in bytes: 16, 8 or one element.
+  int group;       ///< Query heads to a KV head.
+  bool single;     ///< Each sequence has one token.
+  bool ragged;     ///< cu_seqlens
+  bool tree;       ///< draft_mask
+  bool capped;     ///< soft_cap
+  bool large_cap;  ///< It is above `largest_usual_cap`.
+  int alignment;   ///< Of the cache's rows, in bytes: 16, 8 or one element.
 
   // From the plan.
   int heads;
@@ -44,9 +48,9 @@ struct Config {
   bool merging;  ///< The second kernel.
 
   PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
-               alignment, heads, rows, row_warps, one_tile, warps, producers, slice, stages,
-               in_flight, columns, shared_queries, bulk, two_heads_per_line, warpgroups, native_fp8,
-               merging)
+               large_cap, alignment, heads, rows, row_warps, one_tile, warps, producers, slice,
+               stages, in_flight, columns, shared_queries, bulk, two_heads_per_line, warpgroups,
+               native_fp8, merging)
 
   /// Bytes to an element.
   constexpr int cache_size() const { return size_of(cache) == 1 ? 1 : 2; }

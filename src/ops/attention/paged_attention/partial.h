@@ -9,15 +9,19 @@ namespace plait::attention {
 
 /// The shift of a row that has seen no key. It is finite, so that differences of shifts are too.
 inline constexpr float empty_shift = -1e30F;
+inline constexpr float largest_shift = 0x1.fffffep127F;
 
 /// FlashAttention's m and l, in base 2: `sum` is that of 2^(logit - shift). The shift need only be
 /// near the row's largest logit.
 struct alignas(8) SoftmaxStats {
   float shift, sum;
 
-  /// A sink is a key whose value is zero. Minus infinity stands for none.
+  /// A sink is a key whose value is zero. Minus infinity stands for none. Plus infinity goes into
+  /// the sum, since shifts must stay finite.
   static PLAIT_INLINE SoftmaxStats of_sink(float logit) {
-    return {greater(logit * log2_e, empty_shift), logit * log2_e <= empty_shift ? 0.0F : 1.0F};
+    const float shift = logit * log2_e;
+    if (shift == infinity()) return {largest_shift, infinity()};
+    return {greater(shift, empty_shift), shift <= empty_shift ? 0.0F : 1.0F};
   }
 
   /// What brings sums at another's shift to this one.
@@ -73,6 +77,15 @@ PLAIT_INLINE Partial sum_of(const Partial (&partials)[count]) {
   for (const auto& [stats, channels] : partials)
     total.channels.add(channels, total.stats.factor_for(stats));
   return total;
+}
+
+/// x * tanh(y) / y for |y| up to 1, by the Pade approximant of order 4. It keeps the digits of x,
+/// where tanh from an exponential keeps only those of x / y, the cap.
+template <class Floats, class Divide>
+PLAIT_INLINE Floats cap_small_logit(Floats x, Floats y, Divide divide) {
+  const Floats square = y * y;
+  const Floats lost = divide(square * (square * 14 + 315), (square * 15 + 420) * square + 945);
+  return x - x * lost;
 }
 
 /// Where a row lies in q, out and lse.
