@@ -94,6 +94,10 @@ def test_packed_sequences_from_empty_to_a_whole_log_with_early_loads(backend, fa
         (DeltaNet, (1, 136, 8, 1), {"inputs": F32, "use_qk_l2norm": False, "scale": 0.1}),
         (Kda, (6, 24, 72, 2), {"transposed": True}),
         (Kda, (2, 256, 256, 2), {"state": BF16}),
+        (DeltaNet, (2, 512, 256, 1), {}),
+        (DeltaNet, (4, 100, 60, 2), {"state": BF16}),
+        (Kda, (2, 60, 100, 2), {"inputs": F32}),
+        (Kda, (4, 11, 61, 2), {"transposed": True}),
     ],
     ids=lambda value: getattr(value, "__name__", None) or str(value),
 )
@@ -113,8 +117,7 @@ def test_sizes_dtypes_and_orders(device, family, shape, choices):
     st.integers(2, 16),
 )
 def test_random_shapes(device, family, heads, rows, columns, length):
-    step = 7 if family is Mamba2 else 8
-    pool = Pool(Backend(device), family, (2 * heads, step * rows, step * columns, 2), 2, length)
+    pool = Pool(Backend(device), family, (2 * heads, 1 + 7 * rows, 1 + 7 * columns, 2), 2, length)
     for _ in range(length // 2 + 1):
         pool.step([1, 0], 2)
     pool.flush([1, 0])
@@ -248,9 +251,9 @@ def test_the_cpu_says_when_a_log_does_not_pay():
         assert len(plait.explain(Mamba2.op, **call, target=target).notes) == count
 
 
-@given(st.integers(1, 9), st.integers(1, 40), st.integers(1, 4), st.sampled_from([BF16, F32]))
-def test_each_recurrence_has_its_own_width(heads, head_dim, eights, dtype):
-    sizes = heads, head_dim, 8 * eights, 1, dtype
+@given(st.integers(1, 9), st.integers(1, 40), st.integers(1, 40), st.sampled_from([BF16, F32]))
+def test_each_recurrence_has_its_own_width(heads, head_dim, dstate, dtype):
+    sizes = heads, head_dim, dstate, 1, dtype
     assert len({plait.log_shape(family.recurrence, *sizes) for family in FAMILIES}) == 3
 
 
@@ -268,12 +271,12 @@ def test_the_size_query_refuses():
 @given(
     st.sampled_from(FAMILIES),
     st.sampled_from(TARGETS),
-    st.tuples(st.integers(1, 9), st.integers(1, 32), st.integers(1, 32)),
+    st.tuples(st.integers(1, 9), st.integers(8, 256), st.integers(8, 256)),
     st.integers(1, 16),
     st.sampled_from([1, 30, 300, 3000]),
 )
 def test_the_blocks_of_any_batch_fit(family, target, sizes, tokens, batch):
-    shape = (sizes[0], 8 * sizes[1], 8 * sizes[2], 1)
+    shape = (*sizes, 1)
     call = repeated(family.make_call((1, tokens), shape, state=BF16), batch) | {
         "log": new_log(1, shape, BF16, 16, family.recurrence),
         "state_batch_indices": ints([0] * batch),

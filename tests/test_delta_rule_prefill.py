@@ -113,7 +113,8 @@ def tensor_cores_serve(call):
     dense = all(
         call[name].stride(-1) == 1 or not len(call[name]) for name in ("q", "k", "v", "out")
     )
-    return call["v"].dtype != F32 and dense and not per_channel
+    whole = all(call[name].shape[-1] % 8 == 0 for name in "kv")
+    return call["v"].dtype != F32 and whole and dense and not per_channel
 
 
 def check(backend, call, amplified=1):
@@ -172,9 +173,34 @@ def test_each_form_of_the_gates(backend, gates):
     check(backend, make_call(shape=(2, 4, 64, 32), gates=gates))
 
 
-@pytest.mark.parametrize("dims", [(8, 8), (96, 192), (72, 120), (256, 256), (136, 48)], ids=str)
+@pytest.mark.parametrize(
+    "dims",
+    [
+        (8, 8),
+        (96, 192),
+        (72, 120),
+        (256, 256),
+        (136, 48),
+        (256, 512),
+        (64, 328),
+        (60, 100),
+        (100, 64),
+        (9, 511),
+    ],
+    ids=str,
+)
 def test_sizes_on_and_off_the_tile_grid(backend, dims):
     check(backend, make_call((70, 200), (1, 2, *dims)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("gates", ["raw", "kda"])
+def test_odd_sizes_run_token_by_token_and_say_so(device, gates, transposed):
+    call = make_call((70, 20), (1, 2, 61, 100), gates=gates, state=BF16, transposed=transposed)
+    check(Backend(device), call)
+    plan = plait.explain(op, **call, target="sm_90")
+    reason = "KDA" if gates == "kda" else "multiples of 8"
+    assert plan.algorithm == "sequential" and reason in plan.notes[0]
 
 
 @pytest.mark.parametrize(("inputs", "state"), [(F16, F16), (F32, F32), (F32, BF16)], ids=str)
@@ -332,7 +358,7 @@ def test_random_sequences(backend, lengths, k, v, transposed):
             {"v": torch.zeros(1, 205, 2, 128)},
             r"v has shape .* expected \[tokens, heads, value_dim\]",
         ),
-        ({"k": torch.zeros(205, 1, 100)}, "k has key_dim 100; expected a multiple of 8 up to 256"),
+        ({"k": torch.zeros(205, 1, 257)}, "k has key_dim 257; expected 8 to 256"),
         ({"a": torch.zeros(205, 3)}, r"a has shape \[205, 3\]; expected \[tokens=205, heads=2\]"),
         ({"final_states": torch.zeros(2, 2, 128, 256)[..., ::2]}, "final_states has strides"),
         (
@@ -358,7 +384,7 @@ def at_size(call, tokens, sequences):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_plans_follow_the_device_fit_it_and_are_listed(target):
-    for shape in [(2, 8, 128, 128), (1, 3, 96, 192), (1, 1, 256, 256)]:
+    for shape in [(2, 8, 128, 128), (1, 3, 96, 192), (1, 1, 256, 256), (1, 2, 256, 512)]:
         call = make_call((1,), shape)
         sizes = [(1, 1), (1500, 1), (3000, 1), (8192, 3), (8192, 1), (8192, 8), (40000, 300)]
         plans = [plait.explain(op, **at_size(call, *size), target=target) for size in sizes]

@@ -71,10 +71,28 @@ def test_without_the_norm_and_with_a_scale(backend):
     ("state", "transposed"), [(F32, False), (BF16, False), (F32, True), (F16, True)], ids=str
 )
 @pytest.mark.parametrize(
-    "dims", [(8, 8), (128, 128), (96, 192), (256, 72), (200, 256), (224, 16)], ids=str
+    "dims",
+    [
+        (8, 8),
+        (128, 128),
+        (96, 192),
+        (256, 72),
+        (200, 256),
+        (224, 16),
+        (256, 512),
+        (60, 100),
+        (101, 11),
+    ],
+    ids=str,
 )
 def test_sizes(backend, dims, state, transposed):
     check(backend, make_call((2,), (2, 4, *dims), state=state, transposed=transposed, gates="kda"))
+
+
+@pytest.mark.parametrize("state", [F32, BF16], ids=str)
+@pytest.mark.parametrize("scenario", ["sglang tree", "empty sequence and unowned rows"])
+def test_odd_sizes_in_a_transposed_pool_with_drafts(backend, scenario, state):
+    check(backend, make_scenario(scenario, shape=(1, 2, 61, 100), state=state, transposed=True))
 
 
 @pytest.mark.parametrize("inputs", [F32, F16], ids=str)
@@ -186,14 +204,14 @@ def test_a_graph_replays_with_new_indices_and_lengths():
 @settings(max_examples=15)
 @given(
     st.tuples(st.integers(1, 3), st.integers(1, 6)),
-    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 32), st.integers(1, 32)),
+    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(8, 256), st.integers(8, 512)),
     st.sampled_from(FLOATS),
     st.sampled_from(GATES),
     st.booleans(),
 )
 def test_random_shapes(backend, lead, sizes, state, gates, transposed):
     key_heads, ratio, k, v = sizes
-    shape = (key_heads, key_heads * ratio, 8 * k, 8 * v)
+    shape = (key_heads, key_heads * ratio, k, v)
     check(backend, make_call(lead, shape, state=state, gates=gates, transposed=transposed))
 
 
@@ -203,8 +221,8 @@ ZEROS = torch.zeros(3, 4)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"v": torch.zeros(3, 4, 44)}, "v has value_dim 44; expected a multiple of 8 up to 256"),
-        ({"k": torch.zeros(3, 2, 264)}, "k has key_dim 264; expected a multiple of 8 up to 256"),
+        ({"v": torch.zeros(3, 4, 513)}, "v has value_dim 513; expected 8 to 512"),
+        ({"k": torch.zeros(3, 2, 264)}, "k has key_dim 264; expected 8 to 256"),
         (
             {"k": torch.zeros(3, 3, 64)},
             "k has 3 key heads; expected a divisor of the 4 value heads",

@@ -26,6 +26,7 @@ from harness import (
     shifted,
 )
 from layers import WINDOWS, DeltaRule, Mamba2, expected_writes, make_scenario, run_separately
+from logs import new_log
 from plait.models.shapes import DELTA_RULE, MAMBA2
 from steps import SCENARIOS, SNAPSHOTS
 
@@ -115,6 +116,25 @@ def test_kda_with_a_gate_of_its_own(backend, transposed):
         DeltaRule,
         call | {"z": torch.randn_like(call["out"]), "gate_activation": "sigmoid"},
     )
+
+
+@pytest.mark.parametrize("log", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "gates"),
+    [((1, 1, 256, 512), "raw"), ((2, 4, 60, 100), "raw"), ((2, 2, 101, 61), "kda")],
+    ids=str,
+)
+def test_the_delta_rules_longest_and_odd_heads(device, shape, gates, log):
+    call = DeltaRule.make_call((2, 3), shape, gates=gates, inputs=F32)
+    expected, live = expected_writes(DeltaRule, call), copied(call, device)
+    if log:
+        sizes, kind = (*call["state"].shape[1:], shape[0]), gates.replace("raw", "delta_rule")
+        entries = new_log(2, sizes, F32, recurrence=kind).to(device)
+        DeltaRule.op(**live, log=entries)
+        plait.flush(live["state"], entries, ints([0, 1]).to(device))
+    else:
+        DeltaRule.op(**live)
+    assert_only_writes(call, live, expected)
 
 
 MODELS = [
@@ -231,7 +251,7 @@ def test_a_graph_replays_with_new_indices_and_allocates_nothing(family):
 def test_random_shapes(backend, tokens, groups, ratio, rows, columns, width):
     shape = (groups * ratio, rows, columns, groups)
     check(backend, Mamba2, Mamba2.make_call((2, tokens), shape, conv_width=width))
-    shape = (groups, groups * ratio, columns // 8 * 8 + 8, rows // 8 * 8 + 8)
+    shape = (groups, groups * ratio, columns + 7, rows + 7)
     check(
         backend,
         DeltaRule,

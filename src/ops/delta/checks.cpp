@@ -6,12 +6,7 @@
 namespace plait::delta {
 namespace {
 
-void require_dim(const char* name, const char* what, i64 size) {
-  if (size < 8 || size > step::max_dstate || size % 8 != 0) {
-    fail<ValueError>(name, " has ", what, ' ', size, "; expected a multiple of 8 up to ",
-                     step::max_dstate);
-  }
-}
+constexpr i64 least_dim = 8, max_value_dim = 512;
 
 void check_numbers(const DeltaRuleGates& a, i64 key_dim, const GateForm& form, Gates& gates) {
   constexpr double most = std::numeric_limits<float>::max();
@@ -35,8 +30,8 @@ void check_numbers(const DeltaRuleGates& a, i64 key_dim, const GateForm& form, G
 
 step::Heads check_heads(const char* values, i64 heads, i64 value_dim, const char* keys,
                         i64 key_heads, i64 key_dim) {
-  require_dim(values, "value_dim", value_dim);
-  require_dim(keys, "key_dim", key_dim);
+  require_size(values, "value_dim", value_dim, least_dim, max_value_dim);
+  require_size(keys, "key_dim", key_dim, least_dim, step::max_dstate);
   require_size(values, "heads", heads, 1, step::max_channels / value_dim);
   if (key_heads < 1 || heads % key_heads != 0) {
     fail<ValueError>(keys, " has ", key_heads, " key heads; expected a divisor of the ", heads,

@@ -36,9 +36,11 @@ struct CpuGates {
   float normalise(float* k, float* q) const {
     const auto scale_by = [&](float* vector, float scale) {
       std::array<float, 8> squares{};
-      for (int n = 0; n < key_dim; n += 8) {
+      const int whole = key_dim / 8 * 8;
+      for (int n = 0; n < whole; n += 8) {
         for (int i = 0; i < 8; ++i) squares[i] += vector[n + i] * vector[n + i];
       }
+      for (int n = whole; n < key_dim; ++n) squares[n - whole] += vector[n] * vector[n];
       const float factor = scale * unit_scale(form, std::reduce(squares.begin(), squares.end()));
       for (int n = 0; n < key_dim; ++n) vector[n] *= factor;
       return factor;

@@ -267,9 +267,10 @@ class DeferredStep {
   PLAIT_INLINE void append_channel_decays() const {
     const Place place = block_.place(0);
     if (place.channel != 0) return;
-    for (int i = thread_id(); i < count_ * (c.dstate / 4); i += c.threads()) {
-      const int token = i / (c.dstate / 4);
-      const int quad = i % (c.dstate / 4);
+    constexpr int quads = ceil_div(c.dstate, 4);
+    for (int i = thread_id(); i < count_ * quads; i += c.threads()) {
+      const int token = i / quads;
+      const int quad = i % quads;
       char* to = appended(token, layout.decay_at(next_.side, log_.head_of(place)) + 16 * quad);
       store_chunk<16>(to, narrow<DType::float32>(staged_.gates.decays[token][0].quad(quad).value));
     }

@@ -30,8 +30,11 @@ struct LogLayout {
   constexpr int value_bytes() const { return kind == LogKind::mamba2 ? element_bytes : 4; }
   constexpr int vector_bytes() const { return round_up(dstate * element_bytes, 16); }
   constexpr int head_decays() const { return kind == LogKind::kda ? dstate : 1; }
-  /// Mamba's dt follows its decay.
-  constexpr int head_gates() const { return kind == LogKind::mamba2 ? 2 : head_decays(); }
+  /// Mamba's dt follows its decay. KDA's decays are padded to move 16 bytes at a time.
+  constexpr int head_gates() const {
+    if (kind == LogKind::kda) return round_up(dstate, 4);
+    return kind == LogKind::mamba2 ? 2 : 1;
+  }
   constexpr int row_of(int head, int channel) const {
     return head * round_up(head_dim, cursor_rows) + channel;
   }

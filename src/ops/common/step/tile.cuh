@@ -72,12 +72,19 @@ struct StateTile {
   template <class Visit>
   static PLAIT_INLINE void for_chunks(const Place& place, i64 stride, Visit visit) {
     constexpr bool whole_rows = c.padded_dstate() == c.dstate;
+    constexpr bool cut_squares =
+        squares && (c.head_dim % c.chunk() != 0 || c.dstate % c.chunk() != 0);
 #pragma unroll
     for (int r = 0; r < c.rows; ++r) {
       const bool live = place.rows == c.tile_rows() || row(squares ? 0 : r) < place.rows;
 #pragma unroll
       for (int k = 0; k < c.chunks_per_lane(); ++k) {
-        const int bytes = whole_rows ? 16 : c.row_bytes() - chunk(k) * 16;
+        int bytes = whole_rows ? 16 : c.row_bytes() - chunk(k) * 16;
+        if constexpr (cut_squares) {
+          // As it lies in memory, this chunk is of one column, and has the lane's rows.
+          const bool in_head = chunk(k) * c.chunk() + r < c.dstate;
+          bytes = in_head ? (place.rows - row(0)) * size_of(c.state) : 0;
+        }
         visit(r, k, offset_of(r, k, stride), live ? bytes : 0);
       }
     }

@@ -39,6 +39,8 @@ Problem Op::check(const Args& a) {
   c.dstate = static_cast<int>(s.dstate.size);
   c.heads_per_group = problem.heads / problem.groups;
   problem.tensor_names = "q, k, v and out";
+  if (c.head_dim % 8 != 0 || c.dstate % 8 != 0)
+    problem.untileable = "tensor cores need key_dim and value_dim to be multiples of 8";
   if (c.gates.per_channel)
     problem.untileable =
         "tensor cores need one decay to a head, and KDA has one to each key channel";

@@ -11,7 +11,7 @@ step::LogKind kind_of(const Tensor& log, const Config& c) {
     layout.kind = kind;
     return log.shape[3] * size_of(c.input) > layout.entry_bytes();
   };
-  if (c.dstate % 8 != 0 || !exceeds(LogKind::mamba2)) return LogKind::mamba2;
+  if (!exceeds(LogKind::mamba2)) return LogKind::mamba2;
   return exceeds(LogKind::delta_rule) ? LogKind::kda : LogKind::delta_rule;
 }
 
