@@ -1,4 +1,4 @@
-"""The compiler may quietly make each wgmma wait for the one before, which no result shows."""
+"""Slow code that the compiler may quietly make, and that no result shows."""
 
 import struct
 
@@ -22,7 +22,7 @@ COMPILE = """
     import torch
     from harness import assert_compiles
     from {} import make_call, op
-    assert_compiles(op, [make_call({})], "sm_90")
+    assert_compiles(op, [make_call({})], "{}")
 """
 #: The opcodes that nvdisasm calls HGMMA and WARPGROUP, which is a wgmma's fence or wait.
 PRODUCT, FENCE_OR_WAIT = 0x1F0, 0x1C5
@@ -39,9 +39,15 @@ def opcodes(entry):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_wgmmas_are_issued_in_runs(name, tmp_path):
-    run_python(COMPILE.format(*CALLS[name]), PLAIT_CACHE_DIR=tmp_path)
+    run_python(COMPILE.format(*CALLS[name], "sm_90"), PLAIT_CACHE_DIR=tmp_path)
     kernels = [code for code in map(opcodes, tmp_path.rglob("*.kernel")) if PRODUCT in code]
     assert kernels
     for code in kernels:
         # One that is issued alone has a fence and a wait of its own.
         assert (code == FENCE_OR_WAIT).sum() < (code == PRODUCT).sum()
+
+
+def test_a_bulk_copy_on_sm_120_is_no_call_into_the_driver(tmp_path):
+    run_python(COMPILE.format("ssu", "algorithm='vertical'", "sm_120"), PLAIT_CACHE_DIR=tmp_path)
+    (entry,) = tmp_path.rglob("*.kernel")
+    assert b"__cuda_syscall" not in entry.read_bytes()

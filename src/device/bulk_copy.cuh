@@ -31,8 +31,12 @@ PLAIT_INLINE u64 cache_policy(bool streaming) {
 /// Global to shared. The barrier must be expecting the bytes.
 PLAIT_INLINE void bulk_load(void* to, const char* from, int bytes, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(to)),
+#if __CUDA_ARCH__ >= 1200  // There, the older form becomes a call into the driver.
+      "cp.async.bulk.shared::cta"
+#else
+      "cp.async.bulk.shared::cluster"
+#endif
+      ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(barrier.address())
       : "memory");
 }

@@ -7,6 +7,9 @@
 
 namespace plait {
 
+/// For a template argument, where NVRTC 12.6 and older refuse `wanted ? c.field : DType::none`.
+constexpr DType only_if(bool wanted, DType dtype) { return wanted ? dtype : DType::none; }
+
 /// An optimisation barrier: `value` is computed no later, and used no sooner, than this point. It
 /// costs no instruction. The compiler otherwise moves a load's first use up beside the load, and
 /// address arithmetic down beside its use; either way a thread waits for one load before it issues

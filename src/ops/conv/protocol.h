@@ -15,8 +15,7 @@ struct SourceIndices {
   Indices::Raw slot, accepted;
 };
 
-PLAIT_INLINE SourceIndices read_indices(const step::Protocol& s, const step::Routing& p,
-                                        int sequence) {
+PLAIT_INLINE SourceIndices read_indices(step::Protocol s, const step::Routing& p, int sequence) {
   return {s.indexed ? p.source.read(sequence) : Indices::Raw{},
           s.accepted ? p.accepted.read(sequence) : Indices::Raw{}};
 }
@@ -27,12 +26,12 @@ struct Source {
   u32 drafts;          ///< The accepted ones, if there is a path.
 
   /// Counted from `window`.
-  PLAIT_INLINE int column(const step::Protocol& s, int history, int i) const {
+  PLAIT_INLINE int column(step::Protocol s, int history, int i) const {
     return s.path ? window_column(drafts, history, i) : i;
   }
 };
 
-PLAIT_INLINE Source source_of(const step::Protocol& s, const step::Routing& p, const Pool& pool,
+PLAIT_INLINE Source source_of(step::Protocol s, const step::Routing& p, const Pool& pool,
                               int sequence, const SourceIndices& indices) {
   const i64 slot = step::source_slot(s, p, sequence, indices.slot);
   if (s.path) {
@@ -49,7 +48,7 @@ PLAIT_INLINE Source source_of(const step::Protocol& s, const step::Routing& p, c
 class Targets {
  public:
   /// Issues the loads, and waits for none.
-  PLAIT_INLINE void read(const step::Protocol& s, const step::Routing& p, int sequence, int count) {
+  PLAIT_INLINE void read(step::Protocol s, const step::Routing& p, int sequence, int count) {
     indices_ = step::read_token_indices(s, p, sequence, 0);
     for (int token = 1; s.tree && token < count; ++token) {
       const int parent = step::parent_of(s, p, p.parents.read(sequence, token), token);
@@ -58,19 +57,19 @@ class Targets {
   }
 
   /// Null to keep none.
-  PLAIT_INLINE char* state(const step::Protocol& s, const step::Routing& p, const Pool& pool,
+  PLAIT_INLINE char* state(step::Protocol s, const step::Routing& p, const Pool& pool,
                            i64 source) const {
     const i64 slot = step::destination_slot(s, p, indices_.destination, source);
     return slot == no_slot ? nullptr : pool.state.at(slot);
   }
 
-  PLAIT_INLINE char* windows(const step::Protocol& s, const step::Routing& p, const Pool& pool,
+  PLAIT_INLINE char* windows(step::Protocol s, const step::Routing& p, const Pool& pool,
                              i64 source) const {
     const i64 row = s.snapshots ? step::snapshot_row(p, indices_.snapshot_row, source) : no_slot;
     return row == no_slot ? nullptr : pool.windows.at(row);
   }
 
-  PLAIT_INLINE int parent(const step::Protocol& s, int token) const {
+  PLAIT_INLINE int parent(step::Protocol s, int token) const {
     return s.tree ? static_cast<int>(parents_ >> 4 * token & 15) - 1 : token - 1;
   }
 

@@ -33,8 +33,7 @@ struct Gates {
   float lower_bound, beta_scale, scale;
 
   /// Absent tensors read as zero.
-  PLAIT_INLINE float log_alpha(const GateForm& form, float given, float A_log,
-                               float dt_bias) const {
+  PLAIT_INLINE float log_alpha(GateForm form, float given, float A_log, float dt_bias) const {
     if (form.linear) return log_2(given) / log2_e;
     if (!form.raw_decay) return given;
     const float rate = exponential(A_log);
@@ -42,25 +41,24 @@ struct Gates {
                         : -rate * softplus(given + dt_bias);
   }
 
-  PLAIT_INLINE float alpha(const GateForm& form, float given, float A_log, float dt_bias) const {
+  PLAIT_INLINE float alpha(GateForm form, float given, float A_log, float dt_bias) const {
     return form.linear ? given : exponential(log_alpha(form, given, A_log, dt_bias));
   }
 
   /// alpha - 1. Rounding an alpha near 1 errs the same way at every token, which adds up over a
   /// long sequence; its distance from 1 keeps all its digits.
-  PLAIT_INLINE float alpha_minus_1(const GateForm& form, float given, float A_log,
-                                   float dt_bias) const {
+  PLAIT_INLINE float alpha_minus_1(GateForm form, float given, float A_log, float dt_bias) const {
     return form.linear ? given - 1 : expm1f(log_alpha(form, given, A_log, dt_bias));
   }
 
-  PLAIT_INLINE float beta_of(const GateForm& form, float given) const {
+  PLAIT_INLINE float beta_of(GateForm form, float given) const {
     if (form.beta == DType::none) return 1;
     return form.raw_beta ? beta_scale * sigmoid(given) : given;
   }
 };
 
 /// What q or k is multiplied by, given the sum of its squares.
-PLAIT_INLINE float unit_scale(const GateForm& form, float squares) {
+PLAIT_INLINE float unit_scale(GateForm form, float squares) {
   return form.l2_norm ? inverse_root(squares + 1e-6F) : 1;
 }
 

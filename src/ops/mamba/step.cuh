@@ -58,7 +58,7 @@ class Gates {
   struct Step {
     Pending<c.dt> dt;
     Pending<c.dt_bias> dt_bias;
-    Pending<c.tied ? c.A : DType::none> A;
+    Pending<only_if(c.tied, c.A)> A;
     bool live;
   };
   struct Row {

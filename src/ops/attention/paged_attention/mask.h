@@ -18,30 +18,30 @@ struct RowMask {
   Keys run;
   u32 drafts;
 
-  PLAIT_INLINE bool sees(const Config& c, int key) const {
+  PLAIT_INLINE bool sees(Config c, int key) const {
     const auto draft = static_cast<u32>(key - run.end);
     return (key >= run.first && key < run.end) ||
            (c.tree && draft < max_drafts && (drafts >> draft & 1) != 0);
   }
 };
 
-PLAIT_INLINE int token_of(const Config& c, int row) {
+PLAIT_INLINE int token_of(Config c, int row) {
   return c.single ? 0 : static_cast<int>(static_cast<u32>(row) / c.group);
 }
 
 /// A sequence with more tokens than a mask has bits is a prefill chunk, and causal.
-PLAIT_INLINE bool is_masked(const Config& c, const Sequence& s) {
+PLAIT_INLINE bool is_masked(Config c, const Sequence& s) {
   return c.tree && s.tokens <= max_drafts;
 }
 
-PLAIT_INLINE u32 read_draft_mask(const Config& c, const Params& p, const Sequence& s, int token) {
+PLAIT_INLINE u32 read_draft_mask(Config c, const Params& p, const Sequence& s, int token) {
   if (!is_masked(c, s) || token >= s.tokens) return 0;
   return *reinterpret_cast<const u32*>(p.draft_mask.at(s.index, s.first_token + token));
 }
 
 /// In a tree a token's position is its depth, so the window counts its ancestors and not their
 /// siblings. It then sees what it would if its branch were decoded alone.
-PLAIT_INLINE RowMask row_mask_of(const Config& c, const Params& p, const Sequence& s, int token,
+PLAIT_INLINE RowMask row_mask_of(Config c, const Params& p, const Sequence& s, int token,
                                  u32 mask) {
   if (!is_masked(c, s)) return {{s.past() + token + 1 - p.sliding_window, s.past() + token + 1}, 0};
   if (token >= s.tokens) return {};
@@ -56,8 +56,8 @@ struct TileMask {
   Keys any, all;
 };
 
-PLAIT_INLINE TileMask tile_mask_of(const Config& c, const Params& p, const Sequence& s,
-                                   int first_row, int rows) {
+PLAIT_INLINE TileMask tile_mask_of(Config c, const Params& p, const Sequence& s, int first_row,
+                                   int rows) {
   const bool masked = is_masked(c, s);
   // One past the positions of the tile's first token and its last.
   const int low = s.past() + 1 + (masked ? 0 : token_of(c, first_row));

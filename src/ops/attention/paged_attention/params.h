@@ -157,11 +157,11 @@ struct Params {
   char* stats;          ///< [row, slot], since the merge reads all of a row's at once
 };
 
-PLAIT_INLINE Sequence sequence_of(const Config& c, const Params& p, int index) {
+PLAIT_INLINE Sequence sequence_of(Config c, const Params& p, int index) {
   return p.batch.sequence(c.ragged, index);
 }
 
 /// A constant where it can be, since much of the schedule then folds away.
-PLAIT_INLINE int tokens_of(const Config& c, const Sequence& s) { return c.single ? 1 : s.tokens; }
+PLAIT_INLINE int tokens_of(Config c, const Sequence& s) { return c.single ? 1 : s.tokens; }
 
 }  // namespace plait::attention

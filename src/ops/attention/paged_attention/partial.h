@@ -93,7 +93,7 @@ struct Place {
   int sequence, token, head;
 };
 
-PLAIT_INLINE Place place_of(const Config& c, const QueryTile& tile, int head, int row) {
+PLAIT_INLINE Place place_of(Config c, const QueryTile& tile, int head, int row) {
   const auto in_sequence = static_cast<u32>(tile.first_row + row);
   return {tile.sequence, tile.first_token + static_cast<int>(in_sequence / c.group),
           (tile.first_head + head) * c.group + static_cast<int>(in_sequence % c.group)};
@@ -105,7 +105,7 @@ struct PartRow {
   SoftmaxStats* stats;
 };
 
-PLAIT_INLINE PartRow part_row(const Config& c, const Params& p, int slot, int head, int row) {
+PLAIT_INLINE PartRow part_row(Config c, const Params& p, int slot, int head, int row) {
   const i64 index = head * c.tile_rows() + row;
   return {reinterpret_cast<float*>(p.parts + slot * c.part_bytes()) + index * c.head_dim,
           reinterpret_cast<SoftmaxStats*>(p.stats) + (index * 2 * p.partition.blocks + slot)};

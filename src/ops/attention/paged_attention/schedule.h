@@ -18,7 +18,7 @@ struct Slices {
   int first, end;
 };
 
-PLAIT_INLINE Slices slices_of(const Config& c, const Keys& keys) {
+PLAIT_INLINE Slices slices_of(Config c, const Keys& keys) {
   const int first = static_cast<int>(static_cast<u32>(keys.first) / c.slice);
   return {first,
           keys.end > keys.first ? static_cast<int>(ceil_div<u32>(keys.end, c.slice)) : first};
@@ -30,7 +30,7 @@ struct SequenceCost {
   i64 total;
 };
 
-PLAIT_INLINE SequenceCost sequence_cost(const Config& c, const Params& p, Sequence s) {
+PLAIT_INLINE SequenceCost sequence_cost(Config c, const Params& p, Sequence s) {
   s.tokens = tokens_of(c, s);
   const u32 rows = s.tokens * c.group;
   const int row_tiles =
@@ -117,7 +117,7 @@ PLAIT_INLINE void trim(Piece& piece, int cost, int before, int after, i64 share)
 
 /// Calls `visit(piece)` for each piece of a share, in order.
 template <class Visit>
-PLAIT_INLINE void for_pieces(const Config& c, const Params& p, const Start& start, Visit visit) {
+PLAIT_INLINE void for_pieces(Config c, const Params& p, const Start& start, Visit visit) {
   i64 at = -start.skipped;  // Of the next tile, from the start of the share.
   for (Sequence s = start.sequence; s.index < p.batch.packing.sequences;) {
     s.tokens = tokens_of(c, s);

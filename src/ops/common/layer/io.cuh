@@ -175,7 +175,7 @@ class FusedIo {
     conv::Taps<c.conv> taps;
   };
   struct Factors {
-    Pending<c.norm.gated ? c.input : DType::none> z;
+    Pending<only_if(c.norm.gated, c.input)> z;
     Pending<c.norm.weight> weight;
   };
   /// Element `n` of B or C; or the block's row `in_block`, which is row `n` of all the heads.
@@ -243,7 +243,7 @@ class FusedIo {
     if constexpr (c.clustered) {
       Term* term = &shared.group_outputs[token][row - block.group * c.group_rows()];
       if (!exchanges) return reinterpret_cast<char*>(term);
-      return __builtin_bit_cast(char*, u64{address_in_block(term, 0)});
+      return reinterpret_cast<char*>(u64{address_in_block(term, 0)});  // NOLINT(*-int-to-ptr)
     } else {
       return p.out.at(block.sequence, tokens.first + token) + i64{row} * size_of(c.input);
     }

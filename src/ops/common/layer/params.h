@@ -66,8 +66,8 @@ struct Input {
 
 /// Element `n` of a group's B, or with `which` 1 of its C.
 template <class P>
-PLAIT_INLINE Input vector_input(const step::Config& c, const P& p, int sequence, int group,
-                                int which, int n) {
+PLAIT_INLINE Input vector_input(step::Config c, const P& p, int sequence, int group, int which,
+                                int n) {
   const char* B = p.B.at(sequence, 0, group) + i64{n} * size_of(c.input);
   return {(which == 0 ? p.vector_channels[0] : p.vector_channels[1]) + group * c.dstate + n,
           which == 0 ? B : B + (p.C.data - p.B.data)};
@@ -75,13 +75,12 @@ PLAIT_INLINE Input vector_input(const step::Config& c, const P& p, int sequence,
 
 /// `row` counts through all the heads.
 template <class P>
-PLAIT_INLINE Input row_input(const step::Config& c, const P& p, int sequence, int group, int row) {
+PLAIT_INLINE Input row_input(step::Config c, const P& p, int sequence, int group, int row) {
   return {p.row_channels + row, p.x.at(sequence) + i64{row} * size_of(c.input) + group * p.x_gap};
 }
 
 template <class P>
-PLAIT_INLINE const char* gate_at(const step::Config& c, const P& p, int sequence, i64 token,
-                                 int row) {
+PLAIT_INLINE const char* gate_at(step::Config c, const P& p, int sequence, i64 token, int row) {
   return p.gate.at(sequence, token, row / c.group_rows()) + i64{row} * size_of(c.input);
 }
 

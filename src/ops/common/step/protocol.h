@@ -9,7 +9,7 @@
 
 namespace plait::step {
 
-PLAIT_INLINE Indices::Raw read_source(const Protocol& c, const Routing& p, int sequence) {
+PLAIT_INLINE Indices::Raw read_source(Protocol c, const Routing& p, int sequence) {
   if (!c.indexed) return {};
   i64 column = 0;
   if (c.accepted && c.log == 0) {
@@ -20,8 +20,7 @@ PLAIT_INLINE Indices::Raw read_source(const Protocol& c, const Routing& p, int s
   return p.source.read(sequence, static_cast<int>(column));
 }
 
-PLAIT_INLINE i64 source_slot(const Protocol& c, const Routing& p, int sequence,
-                             Indices::Raw source) {
+PLAIT_INLINE i64 source_slot(Protocol c, const Routing& p, int sequence, Indices::Raw source) {
   return c.indexed ? live_slot(p.source.value(source), p.slots, p.pad_slot_id) : sequence;
 }
 
@@ -31,7 +30,7 @@ struct Tokens {
   i64 end;  ///< Past `first + count` if the sequence is longer than the limit.
 };
 
-PLAIT_INLINE Tokens tokens_of(const Protocol& c, const Routing& p, int sequence) {
+PLAIT_INLINE Tokens tokens_of(Protocol c, const Routing& p, int sequence) {
   if (!c.ragged) return c.tokens == 1 ? Tokens{0, 1, 1} : Tokens{0, p.tokens, p.tokens};
   const auto [first, end] = p.packing.span(sequence);
   return {first, static_cast<int>(lesser<i64>(end - first, p.tokens)), end};
@@ -41,7 +40,7 @@ struct TokenIndices {
   Indices::Raw destination, snapshot_row, parent;
 };
 
-PLAIT_INLINE TokenIndices read_token_indices(const Protocol& c, const Routing& p, int sequence,
+PLAIT_INLINE TokenIndices read_token_indices(Protocol c, const Routing& p, int sequence,
                                              int token) {
   TokenIndices indices{};
   const int column = c.tokens == 1 ? 0 : lesser(token, p.destination_columns - 1);
@@ -54,13 +53,13 @@ PLAIT_INLINE TokenIndices read_token_indices(const Protocol& c, const Routing& p
 }
 
 /// The token whose state `token` continues; -1 for the source slot's.
-PLAIT_INLINE int parent_of(const Protocol& c, const Routing& p, Indices::Raw parent, int token) {
+PLAIT_INLINE int parent_of(Protocol c, const Routing& p, Indices::Raw parent, int token) {
   return c.tree ? static_cast<int>(clamped<i64>(p.parents.value(parent), -1, token - 1))
                 : token - 1;
 }
 
 /// The slot that `destination` names, or `source` if there is no table; `no_slot` to write none.
-PLAIT_INLINE i64 destination_slot(const Protocol& c, const Routing& p, Indices::Raw destination,
+PLAIT_INLINE i64 destination_slot(Protocol c, const Routing& p, Indices::Raw destination,
                                   i64 source) {
   const i64 slot =
       c.redirected ? live_slot(p.destination.value(destination), p.slots, p.pad_slot_id) : source;
@@ -81,8 +80,8 @@ struct Route {
 };
 
 /// Token 0 of an empty sequence has a route too: the state passes through to its destination.
-PLAIT_INLINE Route route_of(const Protocol& c, const Params& p, const TokenIndices& indices,
-                            i64 source, int token, int count) {
+PLAIT_INLINE Route route_of(Protocol c, const Params& p, const TokenIndices& indices, i64 source,
+                            int token, int count) {
   const bool every_token = c.redirected && p.destination_columns > 1;
   const bool stored = every_token ? token < count : token == greater(count, 1) - 1;
   const i64 slot = destination_slot(c, p, indices.destination, source);

@@ -35,9 +35,9 @@ struct alignas(8) Pair {
   }
 };
 
-template <Config c>
+template <auto c>
 using RingMemory = prefill::RingMemory<c, Gates>;
-template <Config c>
+template <auto c>
 using Stage = prefill::Stage<c, Gates>;
 using prefill::Segment;
 
@@ -59,7 +59,7 @@ PLAIT_INLINE u32 count_chunks(const Params& p, const Segment& segment) {
   return chunks;
 }
 
-template <Config c>
+template <auto c>
 PLAIT_INLINE void run_gate_warp(const Params& p, RingMemory<c>& memory, const Segment& segment) {
   const int head = prefill::Unit<c>(0).head;
   const int end = segment.sequence.first + segment.end;

@@ -1,8 +1,8 @@
 // S = S * alpha;  u = beta * (v - S . k);  S += u * k^T;  o = S . (scale * q), token by token.
 //
-// In fp32, for KDA, fp32 inputs, and any stride that the tensor-core kernels refuse. A block owns
-// 16 rows of one head of one sequence, so a long sequence fills the GPU along its rows. It stages
-// 16 tokens at a time; 8 lanes share a row, whose state stays in their registers.
+// In fp32, for KDA, fp32 inputs, and any size or stride that the tensor-core kernels refuse. A
+// block owns 16 rows of one head of one sequence, so a long sequence fills the GPU along its rows.
+// It stages 16 tokens at a time; 8 lanes share a row, whose state stays in their registers.
 #pragma once
 
 #include "device/reduce.cuh"
@@ -22,10 +22,9 @@ struct SequentialMemory {
 };
 
 // A team of lanes stages a token, and so has the sums for its norms.
-template <Config c>
-PLAIT_INLINE void stage_token(const Params& p, const prefill::SequentialRow<c>& row, int token,
-                              bool live, SequentialMemory<c>& memory) {
-  using Row = prefill::SequentialRow<c>;
+template <Config c, class Row>
+PLAIT_INLINE void stage_token(const Params& p, const Row& row, int token, bool live,
+                              SequentialMemory<c>& memory) {
   const int t = row.in_block;
   Pending<c.input> k[Row::share];
   Pending<c.input> q[Row::share];

@@ -29,9 +29,9 @@ struct Gates {
   float log_decay, decay;           ///< Over the whole chunk.
 };
 
-template <Config c>
+template <auto c>
 using RingMemory = prefill::RingMemory<c, Gates>;
-template <Config c>
+template <auto c>
 using Stage = prefill::Stage<c, Gates>;
 using prefill::for_chunks;
 using prefill::Segment;
@@ -39,7 +39,7 @@ using prefill::Unit;
 using prefill::wait_for_BC;
 
 /// A lane has two tokens of each chunk.
-template <Config c>
+template <auto c>
 PLAIT_INLINE void run_gate_warp(const Params& p, RingMemory<c>& memory, const Segment& segment,
                                 int unit) {
   const int head = Unit<c>(unit).head;

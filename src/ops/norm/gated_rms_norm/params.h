@@ -20,7 +20,7 @@ struct Group {
   int outer, inner, first_channel;
 };
 
-PLAIT_INLINE Group group_at(const Config& c, const Params& p, int index) {
+PLAIT_INLINE Group group_at(Config c, const Params& p, int index) {
   const int row = p.groups_per_row.quotient(index);
   return {p.inner.quotient(row), p.inner.remainder(row),
           p.groups_per_row.remainder(index) * c.size};
