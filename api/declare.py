@@ -30,6 +30,9 @@ TEXT = Kind("std::string_view", "const char*", "str", "str", "const char*")
 INTERVAL = Kind(
     "std::pair<double, double>", "", "tuple[float, float]", "float[]", "const plait_interval*"
 )
+LAYER = Kind("Layer", "const plait_layer*", "Layer", "SymInt")
+LAYERS = Kind("std::span<const Layer>", "plait_layers", "Sequence[Layer]", "")
+POOL = Kind("Pool", "const plait_pool*", "Pool", "SymInt", "const plait_pool*")
 
 #: The default of an argument that has none. An argument whose default is None may be absent.
 REQUIRED: Any = type("Required", (), {})()
@@ -86,8 +89,49 @@ class Nested:
         return any(member.required for member in self.group.members)
 
 
+class Function:
+    """What operations and constructors have in common."""
+
+    name: str
+    doc: str
+    members: Sequence[Argument | Nested]
+    positional: str
+    operator_order = ""
+
+    @property
+    def title(self) -> str:
+        return "".join(map(str.capitalize, self.name.split("_")))
+
+    @property
+    def struct(self) -> str:
+        return f"{self.title}Args"
+
+    def declared(self) -> list[Argument]:
+        """Flattened, in the order of the C++ struct."""
+        return [a for member in self.members for a in _flattened(member)]
+
+    def arguments(self) -> list[Argument]:
+        """Flattened, in the one order of the binding, the operator and the C struct."""
+        rank = {name: i for i, name in enumerate(self.operator_order.split())}
+        members = sorted(self.members, key=lambda m: rank.get(field_of(m), len(rank)))
+        return sorted((a for m in members for a in _flattened(m)), key=lambda a: a.since)
+
+
 @dataclasses.dataclass(frozen=True)
-class Operation:
+class Constructor(Function):
+    """`make_NAME` in C and C++, and a class in Python."""
+
+    name: str
+    result: Kind
+    doc: str
+    members: Sequence[Argument | Nested]
+    positional: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation(Function):
+    """If its first member is a layer or a pool, it is a method of that in Python."""
+
     name: str
     #: The C++ struct that drives it (src/runtime/operation.h), and that one's folder in src/ops.
     driver: str
@@ -107,18 +151,9 @@ class Operation:
     computes: bool = True
 
     @property
-    def struct(self) -> str:
-        return "".join(map(str.capitalize, self.name.split("_"))) + "Args"
-
-    def declared(self) -> list[Argument]:
-        """Flattened, in the order of the C++ struct."""
-        return [a for member in self.members for a in _flattened(member)]
-
-    def arguments(self) -> list[Argument]:
-        """Flattened, in the one order of the binding, the operator and the C struct."""
-        rank = {name: i for i, name in enumerate(self.operator_order.split())}
-        members = sorted(self.members, key=lambda m: rank.get(field_of(m), len(rank)))
-        return sorted((a for m in members for a in _flattened(m)), key=lambda a: a.since)
+    def owner(self) -> Kind | None:
+        first = self.declared()[0].kind
+        return first if first in (LAYER, POOL) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +166,7 @@ class Family:
     operations: Sequence[Operation] = ()
     #: Further headers of include/plait that its own brings.
     includes: Sequence[str] = ()
+    constructors: Sequence[Constructor] = ()
 
 
 def field_of(member: Argument | Nested) -> str:
@@ -149,6 +185,10 @@ def _flattened(member: Argument | Nested) -> Iterator[Argument]:
 
 def operations_of(families: Sequence[Family]) -> list[Operation]:
     return [operation for family in families for operation in family.operations]
+
+
+def constructors_of(families: Sequence[Family]) -> list[Constructor]:
+    return [constructor for family in families for constructor in family.constructors]
 
 
 def tensor(name: str, doc: str, default: Any = REQUIRED, since: int = 1) -> Argument:

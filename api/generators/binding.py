@@ -2,17 +2,22 @@
 
 from collections.abc import Sequence
 
-from api.declare import Family, Operation, operations_of
+from api.declare import Constructor, Family, Function, Operation, constructors_of, operations_of
 
 
-def _function(op: Operation) -> str:
-    reads = "".join(
+def _reads(op: Function) -> str:
+    return f"{op.struct} args;\n" + "".join(
         f'in.read{"_writable" * a.written}("{a.name}", args.{a.path});\n' for a in op.arguments()
     )
-    return (
-        f"PLAIT_EXPORT({op.name}) {{\n{op.struct} args;\n{reads}"
-        f"return call<{op.driver}>(args, in);\n}}\n"
-    )
+
+
+def _operation(op: Operation) -> str:
+    return f"PLAIT_EXPORT({op.name}) {{\n{_reads(op)}return call<{op.driver}>(args, in);\n}}\n"
+
+
+def _constructor(made: Constructor) -> str:
+    name = f"make_{made.name}"
+    return f"PLAIT_EXPORT({name}) {{\n{_reads(made)}return new_handle({name}(args));\n}}\n"
 
 
 def files(families: Sequence[Family]) -> dict[str, str]:
@@ -22,7 +27,8 @@ def files(families: Sequence[Family]) -> dict[str, str]:
         '#include "module.h"\n',
         "".join(includes),
         "namespace plait::binding {\n",
-        *map(_function, operations),
+        *map(_constructor, constructors_of(families)),
+        *map(_operation, operations),
         "}  // namespace plait::binding\n",
     ]
     return {"python/binding/operations.cpp": "\n".join(parts)}

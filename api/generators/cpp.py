@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from api.declare import Argument, Family, Nested, Operation
+from api.declare import Argument, Constructor, Family, Nested, Operation
 from api.generators.prose import comment
 
 _STANDARD = {
@@ -21,7 +21,8 @@ def _field(member: Argument | Nested) -> str:
     if isinstance(member, Nested):
         declaration = f"{member.group.struct} {member.field}{'' if member.required else '{}'};"
     elif member.optional:
-        declaration = f"std::optional<{member.kind.cpp}> {member.name}{{}};"
+        value = "{}" if member.default is None else f" = {json.dumps(member.default)}"
+        declaration = f"std::optional<{member.kind.cpp}> {member.name}{value};"
     elif member.required:
         declaration = f"{member.kind.cpp} {member.name};"
     else:
@@ -44,8 +45,16 @@ def _operation(op: Operation) -> str:
     )
 
 
+def _constructor(made: Constructor) -> str:
+    return (
+        f"{_struct(made.struct, made.members)}\n{comment(made.doc)}"
+        f"{made.result.cpp} make_{made.name}(const {made.struct}& args);\n"
+    )
+
+
 def _header(family: Family, families: Sequence[Family]) -> str:
     parts = [comment(group.doc) + _struct(group.struct, group.members) for group in family.groups]
+    parts += map(_constructor, family.constructors)
     body = "\n".join([*parts, *map(_operation, family.operations)])
     used = [m.group for op in family.operations for m in op.members if isinstance(m, Nested)]
     own = {other.name for other in families if any(group in used for group in other.groups)}

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from api.declare import SCALE, Argument, Family, Operation, operations_of
+from api.declare import POOL, SCALE, Argument, Family, Operation, operations_of
 
 
 def _parameter(a: Argument) -> str:
@@ -25,6 +25,9 @@ def _parameters(op: Operation) -> list[str]:
         parameters += map(_parameter, added)
         default = "=1.0" * (version > 1)
         parameters += [f"float {a.name}_number{default}" for a in added if a.kind is SCALE]
+        # Compilers keep calls that write one tensor in order, and this one stands for the pool.
+        orders = [f"{a.name}_order" for a in added if a.kind is POOL]
+        parameters += [f"Tensor({name}!)? {name}{'=None' * (version > 1)}" for name in orders]
     return parameters
 
 

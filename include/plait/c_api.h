@@ -2,7 +2,7 @@
 //
 // An operation `plait_OP` takes a struct with the Python function's arguments. Fill one with
 // PLAIT_INIT, which sets the defaults, then set what the call needs. A null pointer is an absent
-// argument, or a text's default. Nothing that the struct points to is kept after the call.
+// argument, or a text's default. No pointer in the struct is kept after the call.
 //
 // Later releases only add members at a struct's end, so a program keeps working unchanged.
 #pragma once
@@ -72,6 +72,16 @@ typedef struct plait_interval {
   double low, high;
 } plait_interval;
 
+/// What `plait_make_NAME` makes. Any thread may use one. A pool keeps its layers alive, and a
+/// caller's weights and memory must outlive both.
+typedef struct plait_layer plait_layer;
+typedef struct plait_pool plait_pool;
+
+typedef struct plait_layers {
+  plait_layer* const* items;
+  int64_t count;
+} plait_layers;
+
 /// After the first two errors, no buffer has been touched.
 typedef enum plait_status {
   PLAIT_OK = 0,
@@ -111,6 +121,22 @@ plait_status plait_is_batch_invariant(plait_flag* on);
 plait_status plait_log_shape(const char* recurrence, int64_t heads, int64_t head_dim,
                              int64_t dstate, int64_t groups, int64_t element_bytes, int64_t length,
                              int64_t* shape);
+
+/// Both take null too.
+void plait_free_layer(plait_layer* layer);
+void plait_free_pool(plait_pool* pool);
+
+/// Over all its layers.
+plait_status plait_slot_bytes(const plait_pool* pool, int64_t* bytes);
+
+/// One layer's tensor in "states", "conv_states", "logs" or "state_scales". Its shape and strides
+/// go into `axes`, which has room for 8. If the format lacks it, `ndim` is 0.
+plait_status plait_pool_tensor(const plait_pool* pool, const char* list, int64_t layer,
+                               plait_tensor* tensor, int64_t* axes);
+
+/// Fills the disk cache with every kernel that the layer can need with that pool, or with none.
+plait_status plait_layer_precompile(const plait_layer* layer, const plait_pool* pool,
+                                    const char* target, int64_t* kernels);
 
 // `stream` is a cudaStream_t or CUstream, or null for the default one. CPU calls ignore it.
 #include "plait/c_operations.h"

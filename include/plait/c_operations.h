@@ -5,6 +5,183 @@
 
 // NOLINTBEGIN(modernize-use-using): this is C.
 
+typedef struct plait_mamba2_layer_args {
+  uint64_t struct_size;
+  /// `[channels, width]` or `[channels, 1, width]`, oldest input first. Required.
+  const plait_tensor* conv_weight;
+  /// `[channels]`.
+  const plait_tensor* conv_bias;
+  /// "silu", or none. Default: "silu".
+  const char* conv_activation;
+  /// `[heads * head_dim]`, or for the delta rule `[value_dim]`. Without it, there is no norm.
+  const plait_tensor* norm_weight;
+  /// Added to the norm's mean. Default: 1e-06.
+  double norm_eps;
+  /// "silu", "sigmoid", or none for a layer that leaves the gate to its caller. Default: "silu".
+  const char* gate_activation;
+  /// Whether the norm comes before the gate. By default it does in the delta rule only.
+  const plait_flag* norm_before_gate;
+  /// Of the inputs and outputs: "bfloat16", "float16" or "float32". By default that of
+  /// `conv_weight`.
+  const char* dtype;
+  /// `[heads]`. Required.
+  const plait_tensor* A;
+  /// The channels of x in a head. Required.
+  int64_t head_dim;
+  /// The channels of B in a group. The groups follow from that. Required.
+  int64_t dstate;
+  /// `[heads]` or `[heads, head_dim]`.
+  const plait_tensor* D;
+  /// `[heads]`.
+  const plait_tensor* dt_bias;
+  /// Whether dt goes through a softplus. Default: 1.
+  plait_flag dt_softplus;
+  /// The `(low, high)` to which dt is clamped.
+  const plait_interval* dt_limit;
+  /// By default the channels of one group of heads.
+  const int64_t* norm_group_size;
+} plait_mamba2_layer_args;
+
+plait_status plait_mamba2_layer_init(plait_mamba2_layer_args* args, size_t struct_size);
+/// A Mamba-2 layer. Its projection holds z, x, B, C and dt, and its channels are x, B and C.
+///
+/// It keeps views of the weights, and so sees what is later written into them.
+plait_status plait_make_mamba2_layer(const plait_mamba2_layer_args* args, plait_layer** layer);
+
+typedef struct plait_gated_delta_net_layer_args {
+  uint64_t struct_size;
+  /// `[channels, width]` or `[channels, 1, width]`, oldest input first. Required.
+  const plait_tensor* conv_weight;
+  /// `[channels]`.
+  const plait_tensor* conv_bias;
+  /// "silu", or none. Default: "silu".
+  const char* conv_activation;
+  /// `[heads * head_dim]`, or for the delta rule `[value_dim]`. Without it, there is no norm.
+  const plait_tensor* norm_weight;
+  /// Added to the norm's mean. Default: 1e-06.
+  double norm_eps;
+  /// "silu", "sigmoid", or none for a layer that leaves the gate to its caller. Default: "silu".
+  const char* gate_activation;
+  /// Whether the norm comes before the gate. By default it does in the delta rule only.
+  const plait_flag* norm_before_gate;
+  /// Of the inputs and outputs: "bfloat16", "float16" or "float32". By default that of
+  /// `conv_weight`.
+  const char* dtype;
+  /// `[heads]`. Required.
+  const plait_tensor* A_log;
+  /// The channels of k in a key head. The key heads follow. Required.
+  int64_t key_dim;
+  /// The channels of v in a head. Required.
+  int64_t value_dim;
+  /// `[heads]`.
+  const plait_tensor* dt_bias;
+  /// Multiplies `sigmoid(b)`. Default: 1.0.
+  double beta_scale;
+  /// Of q. By default `key_dim ** -0.5`.
+  const double* scale;
+  /// Divides q and k by the root of 1e-6 plus their sum of squares. Default: 1.
+  plait_flag use_qk_l2norm;
+  /// `projection` and `ba` hold their parts key head by key head, as in Qwen3-Next. Default: 0.
+  plait_flag interleaved;
+} plait_gated_delta_net_layer_args;
+
+plait_status plait_gated_delta_net_layer_init(plait_gated_delta_net_layer_args* args,
+                                              size_t struct_size);
+/// A Gated DeltaNet layer. Its projection holds q, k, v and, if it has room, z. Its channels are q,
+/// k and v.
+///
+/// The log of its decay is `-exp(A_log) * softplus(a + dt_bias)`. It keeps views of the weights,
+/// and so sees what is later written into them.
+plait_status plait_make_gated_delta_net_layer(const plait_gated_delta_net_layer_args* args,
+                                              plait_layer** layer);
+
+typedef struct plait_kda_layer_args {
+  uint64_t struct_size;
+  /// `[channels, width]` or `[channels, 1, width]`, oldest input first. Required.
+  const plait_tensor* conv_weight;
+  /// `[channels]`.
+  const plait_tensor* conv_bias;
+  /// "silu", or none. Default: "silu".
+  const char* conv_activation;
+  /// `[heads * head_dim]`, or for the delta rule `[value_dim]`. Without it, there is no norm.
+  const plait_tensor* norm_weight;
+  /// Added to the norm's mean. Default: 1e-06.
+  double norm_eps;
+  /// "silu", "sigmoid", or none for a layer that leaves the gate to its caller. Default: "silu".
+  const char* gate_activation;
+  /// Whether the norm comes before the gate. By default it does in the delta rule only.
+  const plait_flag* norm_before_gate;
+  /// Of the inputs and outputs: "bfloat16", "float16" or "float32". By default that of
+  /// `conv_weight`.
+  const char* dtype;
+  /// `[heads]`. Required.
+  const plait_tensor* A_log;
+  /// The channels of k in a key head. The key heads follow. Required.
+  int64_t key_dim;
+  /// The channels of v in a head. Required.
+  int64_t value_dim;
+  /// `[heads * key_dim]`, `[heads, key_dim]` or `[heads]`.
+  const plait_tensor* dt_bias;
+  /// Multiplies `sigmoid(b)`. Default: 1.0.
+  double beta_scale;
+  /// Of q. By default `key_dim ** -0.5`.
+  const double* scale;
+  /// Divides q and k by the root of 1e-6 plus their sum of squares. Default: 1.
+  plait_flag use_qk_l2norm;
+  /// Makes the log of the decay `lower_bound * sigmoid(exp(A_log) * (a + dt_bias))`.
+  const double* lower_bound;
+} plait_kda_layer_args;
+
+plait_status plait_kda_layer_init(plait_kda_layer_args* args, size_t struct_size);
+/// A KDA layer, with a decay for each key channel. Its projection holds q, k, v and, if it has
+/// room, z. Its channels are q, k and v.
+///
+/// The log of its decay is `-exp(A_log) * softplus(a + dt_bias)`. It keeps views of the weights,
+/// and so sees what is later written into them.
+plait_status plait_make_kda_layer(const plait_kda_layer_args* args, plait_layer** layer);
+
+typedef struct plait_pool_args {
+  uint64_t struct_size;
+  /// Those whose slots it holds. Required.
+  plait_layers layers;
+  /// How many to allocate.
+  const int64_t* slots;
+  /// "float32", "bfloat16", "float16", "int16", "int8" or "byte_planes". By default the dtype of
+  /// `states`, or "float32".
+  const char* state_format;
+  /// The most that a sequence has in a step, up to 16. Default: 1.
+  int64_t max_tokens;
+  /// The tokens that a slot logs before its state is written, from `max_tokens` to 16. With 0 there
+  /// is no log: slots are always settled, and drafts cannot be rejected. Default: 16.
+  int64_t log_length;
+  /// Each `[slots, heads, head_dim, dstate]`; byte planes double the rows. Written.
+  plait_tensors states;
+  /// Each `[slots, channels, columns]`. Written.
+  plait_tensors conv_states;
+  /// Each uint8 `[slots, bytes]`, aligned to 16 bytes. Written.
+  plait_tensors logs;
+  /// Each `[slots, heads, scales]`, for the integer formats. Written.
+  plait_tensors state_scales;
+  /// Without a log, how many of a convolution state's first columns are past inputs. By default one
+  /// fewer than the width.
+  const int64_t* conv_history;
+  /// Every call skips this slot, like any outside the pool. Default: -1.
+  int64_t pad_slot_id;
+  /// One int64. With it, states are rounded at random, so that errors do not add up.
+  const plait_tensor* rand_seed;
+  /// Of the generator for that. Default: 10.
+  int64_t philox_rounds;
+} plait_pool_args;
+
+plait_status plait_pool_init(plait_pool_args* args, size_t struct_size);
+/// The slots of any number of layers that have one kind and one size.
+///
+/// Give either `slots`, and it allocates empty ones, or an engine's memory: a tensor for each layer
+/// in each list that the format has, all with the same strides. A slot of that memory must be
+/// cleared, copied into, or prefilled without an initial state before anything else. A pool of 0
+/// slots tells the shapes and dtypes, and the bytes that a slot needs.
+plait_status plait_make_pool(const plait_pool_args* args, plait_pool** pool);
+
 typedef struct plait_causal_conv1d_update_args {
   uint64_t struct_size;
   /// `[batch, channels]`, `[batch, channels, T]`, or with `cu_seqlens` `[tokens, channels]`.
@@ -261,7 +438,7 @@ typedef struct plait_mamba2_layer_step_args {
   /// `[slots, channels, columns]`, updated in place. The channels are x, B and C. Required.
   /// Written.
   const plait_tensor* conv_state;
-  /// `[..., width]`, holding z, x, B, C and dt. Without z, no gate. Required.
+  /// `[..., width]`, holding z, x, B, C and dt, or all but z. Required.
   const plait_tensor* projection;
   /// `[channels, conv width]`, oldest input first. Required.
   const plait_tensor* conv_weight;
@@ -341,6 +518,8 @@ typedef struct plait_mamba2_layer_step_args {
   const plait_interval* dt_limit;
   /// By default the channels of one group of heads.
   const int64_t* norm_group_size;
+  /// `[..., heads * head_dim]`, if it is not in the projection.
+  const plait_tensor* z;
 } plait_mamba2_layer_step_args;
 
 plait_status plait_mamba2_layer_step_init(plait_mamba2_layer_step_args* args, size_t struct_size);
@@ -922,5 +1101,192 @@ plait_status plait_flush_explain(const plait_flush_args* args, const char* targe
                                  plait_plan* plan);
 plait_status plait_flush_precompile(const plait_flush_args* args, const char* target,
                                     int64_t* kernels);
+
+typedef struct plait_layer_step_args {
+  uint64_t struct_size;
+  /// Required.
+  const plait_layer* layer;
+  /// One that holds this layer's slots. Required.
+  const plait_pool* pool;
+  /// `[..., width]`. Required.
+  const plait_tensor* projection;
+  /// `[..., heads * head_dim]`, if the gate is not in the projection.
+  const plait_tensor* z;
+  /// For Gated DeltaNet, `[..., 2 * heads]`, holding `b` and `a`.
+  const plait_tensor* ba;
+  /// Otherwise for the delta rule, `[..., heads]`.
+  const plait_tensor* b;
+  /// Likewise; for KDA, `[..., heads * key_dim]`.
+  const plait_tensor* a;
+  /// `[batch]`; each sequence's slot. By default sequence i has slot i. A pad outputs zeros.
+  const plait_tensor* state_batch_indices;
+  /// `[batch + 1]` offsets of packed sequences. Rows past `max_tokens` of one are zero.
+  const plait_tensor* cu_seqlens;
+  /// `[batch, T]`; the earlier token whose state each token continues.
+  const plait_tensor* retrieve_parent_token;
+  /// `[..., heads * head_dim]`. Required. Written.
+  const plait_tensor* out;
+  /// "auto", "cluster" or "split". Default: "auto".
+  const char* algorithm;
+  /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
+  plait_flag enable_pdl;
+  /// With `enable_pdl`, reads the indices, the weights and the slots before that kernel ends. No
+  /// kernel that may still be running may write those. Default: 0.
+  plait_flag early_state_load;
+} plait_layer_step_args;
+
+plait_status plait_layer_step_init(plait_layer_step_args* args, size_t struct_size);
+/// One token of each sequence, or its drafts: the convolution, recurrence, gate and norm.
+///
+/// `...` is `batch`, or `batch, T`, or with `cu_seqlens` `tokens`. The slot keeps the last token
+/// and its ancestors, so in a chain all, unless the pool is then told which to accept.
+plait_status plait_layer_step(const plait_layer_step_args* args, void* stream);
+plait_status plait_layer_step_explain(const plait_layer_step_args* args, const char* target,
+                                      plait_plan* plan);
+plait_status plait_layer_step_precompile(const plait_layer_step_args* args, const char* target,
+                                         int64_t* kernels);
+
+typedef struct plait_layer_prefill_args {
+  uint64_t struct_size;
+  /// Required.
+  const plait_layer* layer;
+  /// One that holds this layer's slots. Without, sequences start from zero and nothing is kept.
+  const plait_pool* pool;
+  /// `[..., width]`. Required.
+  const plait_tensor* projection;
+  /// `[..., heads * head_dim]`, if the gate is not in the projection.
+  const plait_tensor* z;
+  /// For Gated DeltaNet, `[..., 2 * heads]`, holding `b` and `a`.
+  const plait_tensor* ba;
+  /// Otherwise for the delta rule, `[..., heads]`.
+  const plait_tensor* b;
+  /// Likewise; for KDA, `[..., heads * key_dim]`.
+  const plait_tensor* a;
+  /// `[batch]`; each sequence's slot. By default sequence i has slot i. A pad outputs zeros.
+  const plait_tensor* state_batch_indices;
+  /// `[sequences + 1]` offsets. By default all tokens are one sequence.
+  const plait_tensor* query_start_loc;
+  /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
+  const plait_tensor* has_initial_state;
+  /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
+  /// tokens is kept; 0 means none.
+  const plait_tensor* checkpoint_offsets;
+  /// Shaped like `checkpoint_offsets`; the slot for each.
+  const plait_tensor* checkpoint_indices;
+  /// `[..., heads * head_dim]`. Required. Written.
+  const plait_tensor* out;
+  /// uint8, of at least the plan's `workspace_bytes`; it may hold anything. Written.
+  const plait_tensor* workspace;
+  /// "auto", "wgmma", "mma" or "sequential". Default: "auto".
+  const char* algorithm;
+  /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
+  plait_flag enable_pdl;
+} plait_layer_prefill_args;
+
+plait_status plait_layer_prefill_init(plait_layer_prefill_args* args, size_t struct_size);
+/// The same for packed sequences of any length. It leaves their slots settled.
+///
+/// `...` is `tokens`. A checkpoint is a whole slot, from which a request can go on.
+plait_status plait_layer_prefill(const plait_layer_prefill_args* args, void* stream);
+plait_status plait_layer_prefill_explain(const plait_layer_prefill_args* args, const char* target,
+                                         plait_plan* plan);
+plait_status plait_layer_prefill_precompile(const plait_layer_prefill_args* args,
+                                            const char* target, int64_t* kernels);
+
+typedef struct plait_pool_accept_args {
+  uint64_t struct_size;
+  /// Required.
+  const plait_pool* pool;
+  /// `[requests]` slots. Required.
+  const plait_tensor* state_batch_indices;
+  /// `[requests]`; each is clamped to between 1 and the drafts. Required.
+  const plait_tensor* num_accepted_tokens;
+  /// `[batch, T]`; after a tree, which tokens were accepted.
+  const plait_tensor* accepted_token_indices;
+  /// "auto" or "simple". Default: "auto".
+  const char* algorithm;
+  /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
+  plait_flag enable_pdl;
+} plait_pool_accept_args;
+
+plait_status plait_pool_accept_init(plait_pool_accept_args* args, size_t struct_size);
+/// Keeps some of the drafts of those slots' last step, and drops the rest.
+///
+/// A slot has drafts from a step until it is next accepted, stepped, prefilled, settled or cleared.
+/// One that has none stays as it is.
+plait_status plait_pool_accept(const plait_pool_accept_args* args, void* stream);
+plait_status plait_pool_accept_explain(const plait_pool_accept_args* args, const char* target,
+                                       plait_plan* plan);
+plait_status plait_pool_accept_precompile(const plait_pool_accept_args* args, const char* target,
+                                          int64_t* kernels);
+
+typedef struct plait_pool_copy_args {
+  uint64_t struct_size;
+  /// Required.
+  const plait_pool* pool;
+  /// `[requests]` slots. Required.
+  const plait_tensor* state_batch_indices;
+  /// `[requests]` slots, none of which another one reads. Required.
+  const plait_tensor* dst_state_batch_indices;
+  /// "auto" or "simple". Default: "auto".
+  const char* algorithm;
+  /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
+  plait_flag enable_pdl;
+} plait_pool_copy_args;
+
+plait_status plait_pool_copy_init(plait_pool_copy_args* args, size_t struct_size);
+/// Makes other slots the same as those, with their drafts. Several may copy one slot.
+plait_status plait_pool_copy(const plait_pool_copy_args* args, void* stream);
+plait_status plait_pool_copy_explain(const plait_pool_copy_args* args, const char* target,
+                                     plait_plan* plan);
+plait_status plait_pool_copy_precompile(const plait_pool_copy_args* args, const char* target,
+                                        int64_t* kernels);
+
+typedef struct plait_pool_clear_args {
+  uint64_t struct_size;
+  /// Required.
+  const plait_pool* pool;
+  /// `[requests]` slots. Required.
+  const plait_tensor* state_batch_indices;
+  /// "auto" or "simple". Default: "auto".
+  const char* algorithm;
+  /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
+  plait_flag enable_pdl;
+} plait_pool_clear_args;
+
+plait_status plait_pool_clear_init(plait_pool_clear_args* args, size_t struct_size);
+/// Makes those slots what they are before a request's first token.
+plait_status plait_pool_clear(const plait_pool_clear_args* args, void* stream);
+plait_status plait_pool_clear_explain(const plait_pool_clear_args* args, const char* target,
+                                      plait_plan* plan);
+plait_status plait_pool_clear_precompile(const plait_pool_clear_args* args, const char* target,
+                                         int64_t* kernels);
+
+typedef struct plait_pool_settle_args {
+  uint64_t struct_size;
+  /// Required.
+  const plait_pool* pool;
+  /// `[requests]` slots. Required.
+  const plait_tensor* state_batch_indices;
+  /// A pool with as many layers, of the same kind and size.
+  const plait_pool* into;
+  /// `[requests]` slots of `into`. By default request i has slot i.
+  const plait_tensor* dst_state_batch_indices;
+  /// "auto" or "simple". Default: "auto".
+  const char* algorithm;
+  /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
+  plait_flag enable_pdl;
+} plait_pool_settle_args;
+
+plait_status plait_pool_settle_init(plait_pool_settle_args* args, size_t struct_size);
+/// Makes the states and convolution states of those slots ordinary, and empties their logs.
+///
+/// With `into`, it leaves those slots as they are, and puts the result in another pool's, which may
+/// have another format.
+plait_status plait_pool_settle(const plait_pool_settle_args* args, void* stream);
+plait_status plait_pool_settle_explain(const plait_pool_settle_args* args, const char* target,
+                                       plait_plan* plan);
+plait_status plait_pool_settle_precompile(const plait_pool_settle_args* args, const char* target,
+                                          int64_t* kernels);
 
 // NOLINTEND(modernize-use-using)

@@ -70,7 +70,7 @@ struct Mamba2LayerStepArgs {
   Tensor state;
   /// `[slots, channels, columns]`, updated in place. The channels are x, B and C.
   Tensor conv_state;
-  /// `[..., width]`, holding z, x, B, C and dt. Without z, no gate.
+  /// `[..., width]`, holding z, x, B, C and dt, or all but z.
   Tensor projection;
   ConvFilter conv;
   /// `[heads]`.
@@ -94,6 +94,8 @@ struct Mamba2LayerStepArgs {
   std::optional<Tensor> intermediate_conv_windows{};
   /// "auto", "cluster" or "split".
   std::string_view algorithm = "auto";
+  /// `[..., heads * head_dim]`, if it is not in the projection.
+  std::optional<Tensor> z{};
 };
 
 /// A layer's decode step, between its input and output projections.

@@ -6,6 +6,7 @@
 #include "plait/delta_rule.h"
 #include "plait/dtype.h"
 #include "plait/error.h"
+#include "plait/layers.h"
 #include "plait/mamba.h"
 #include "plait/norm.h"
 #include "plait/plan.h"

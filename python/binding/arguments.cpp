@@ -34,6 +34,13 @@ PyObject* type_of(PyObject* value) { return reinterpret_cast<PyObject*>(Py_TYPE(
                   " cannot be exported through DLPack: ", reason.substr(0, reason.find('\n')));
 }
 
+template <class T>
+const T& handle_of(const char* name, PyObject* value, const char* expected) {
+  const T* found = std::get_if<T>(find_handle(value));
+  if (found == nullptr) wrong_type(name, value, expected);
+  return *found;
+}
+
 // What is known of a type of argument. Each member is null if the type lacks it.
 struct TensorType {
   PyObject* type;
@@ -142,6 +149,24 @@ void Arguments::read_tensor(const char* name, PyObject* value, Tensor& tensor) {
     gpu_framework_ = api;
     gpu_ = tensor.device.index;
   }
+}
+
+void Arguments::read(const char* name, Layer& layer) {
+  layer = handle_of<Layer>(name, next(), "a plait.Layer");
+}
+
+void Arguments::read(const char* name, Pool& pool) {
+  pool = handle_of<Pool>(name, next(), "a plait.Pool");
+}
+
+void Arguments::read(const char* name, std::span<const Layer>& layers) {
+  PyObject* value = next();
+  if (!PyTuple_Check(value) && !PyList_Check(value)) wrong_type(name, value, "a list of layers");
+  const Object items = own(PySequence_Tuple(value));
+  for (Py_ssize_t i = 0; i < PyTuple_Size(items.get()); ++i)
+    layers_.push_back(handle_of<Layer>(concat(name, '[', i, ']').c_str(),
+                                       PyTuple_GetItem(items.get(), i), "a plait.Layer"));
+  layers = layers_;
 }
 
 void Arguments::read(const char* name, bool& flag) {

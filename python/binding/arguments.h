@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/dlpack.h"
+#include "handles.h"
 #include "plait/tensor.h"
 
 namespace plait::binding {
@@ -23,6 +24,9 @@ class Arguments {
 
   void read(const char* name, Tensor& tensor);
   void read(const char* name, std::span<const Tensor>& tensors);
+  void read(const char* name, Layer& layer);
+  void read(const char* name, std::span<const Layer>& layers);
+  void read(const char* name, Pool& pool);
   void read(const char* name, bool& flag);
   void read(const char* name, std::int64_t& integer);
   void read(const char* name, double& number);
@@ -75,6 +79,7 @@ class Arguments {
   std::vector<Object>
       owners_;  // They keep tensors alive. A capsule frees its own, as it is never taken.
   std::vector<std::vector<Tensor>> lists_;
+  std::vector<Layer> layers_;
   bool writing_ = false;
   const dlpack::ExchangeApi* gpu_framework_ = nullptr;
   int gpu_ = 0;

@@ -12,11 +12,98 @@
 #include "ops/mamba/selective_state_update/operation.h"
 #include "ops/mamba/ssd_prefill/operation.h"
 #include "ops/norm/gated_rms_norm/operation.h"
+#include "ops/pool/layer_prefill/operation.h"
+#include "ops/pool/layer_step/operation.h"
+#include "ops/pool/pool_accept/operation.h"
+#include "ops/pool/pool_clear/operation.h"
+#include "ops/pool/pool_copy/operation.h"
+#include "ops/pool/pool_settle/operation.h"
 #include "ops/states/copy_states/operation.h"
 #include "ops/states/flush/operation.h"
 #include "ops/states/reset_states/operation.h"
 
 namespace plait::binding {
+
+PLAIT_EXPORT(make_mamba2_layer) {
+  Mamba2LayerArgs args;
+  in.read("conv_weight", args.options.conv_weight);
+  in.read("conv_bias", args.options.conv_bias);
+  in.read("conv_activation", args.options.conv_activation);
+  in.read("norm_weight", args.options.norm_weight);
+  in.read("norm_eps", args.options.norm_eps);
+  in.read("gate_activation", args.options.gate_activation);
+  in.read("norm_before_gate", args.options.norm_before_gate);
+  in.read("dtype", args.options.dtype);
+  in.read("A", args.A);
+  in.read("head_dim", args.head_dim);
+  in.read("dstate", args.dstate);
+  in.read("D", args.D);
+  in.read("dt_bias", args.dt_bias);
+  in.read("dt_softplus", args.dt_softplus);
+  in.read("dt_limit", args.dt_limit);
+  in.read("norm_group_size", args.norm_group_size);
+  return new_handle(make_mamba2_layer(args));
+}
+
+PLAIT_EXPORT(make_gated_delta_net_layer) {
+  GatedDeltaNetLayerArgs args;
+  in.read("conv_weight", args.options.conv_weight);
+  in.read("conv_bias", args.options.conv_bias);
+  in.read("conv_activation", args.options.conv_activation);
+  in.read("norm_weight", args.options.norm_weight);
+  in.read("norm_eps", args.options.norm_eps);
+  in.read("gate_activation", args.options.gate_activation);
+  in.read("norm_before_gate", args.options.norm_before_gate);
+  in.read("dtype", args.options.dtype);
+  in.read("A_log", args.A_log);
+  in.read("key_dim", args.key_dim);
+  in.read("value_dim", args.value_dim);
+  in.read("dt_bias", args.dt_bias);
+  in.read("beta_scale", args.beta_scale);
+  in.read("scale", args.scale);
+  in.read("use_qk_l2norm", args.use_qk_l2norm);
+  in.read("interleaved", args.interleaved);
+  return new_handle(make_gated_delta_net_layer(args));
+}
+
+PLAIT_EXPORT(make_kda_layer) {
+  KdaLayerArgs args;
+  in.read("conv_weight", args.options.conv_weight);
+  in.read("conv_bias", args.options.conv_bias);
+  in.read("conv_activation", args.options.conv_activation);
+  in.read("norm_weight", args.options.norm_weight);
+  in.read("norm_eps", args.options.norm_eps);
+  in.read("gate_activation", args.options.gate_activation);
+  in.read("norm_before_gate", args.options.norm_before_gate);
+  in.read("dtype", args.options.dtype);
+  in.read("A_log", args.A_log);
+  in.read("key_dim", args.key_dim);
+  in.read("value_dim", args.value_dim);
+  in.read("dt_bias", args.dt_bias);
+  in.read("beta_scale", args.beta_scale);
+  in.read("scale", args.scale);
+  in.read("use_qk_l2norm", args.use_qk_l2norm);
+  in.read("lower_bound", args.lower_bound);
+  return new_handle(make_kda_layer(args));
+}
+
+PLAIT_EXPORT(make_pool) {
+  PoolArgs args;
+  in.read("layers", args.layers);
+  in.read("slots", args.slots);
+  in.read("state_format", args.state_format);
+  in.read("max_tokens", args.max_tokens);
+  in.read("log_length", args.log_length);
+  in.read_writable("states", args.states);
+  in.read_writable("conv_states", args.conv_states);
+  in.read_writable("logs", args.logs);
+  in.read_writable("state_scales", args.state_scales);
+  in.read("conv_history", args.conv_history);
+  in.read("pad_slot_id", args.pad_slot_id);
+  in.read("rand_seed", args.rand_seed);
+  in.read("philox_rounds", args.philox_rounds);
+  return new_handle(make_pool(args));
+}
 
 PLAIT_EXPORT(causal_conv1d_update) {
   CausalConv1dUpdateArgs args;
@@ -159,6 +246,7 @@ PLAIT_EXPORT(mamba2_layer_step) {
   in.read("dt_softplus", args.dt_softplus);
   in.read("dt_limit", args.dt_limit);
   in.read("norm_group_size", args.norm_group_size);
+  in.read("z", args.z);
   return call<mamba2_layer::Op>(args, in);
 }
 
@@ -406,6 +494,87 @@ PLAIT_EXPORT(flush) {
   in.read("algorithm", args.algorithm);
   in.read("enable_pdl", args.enable_pdl);
   return call<flush_log::Op>(args, in);
+}
+
+PLAIT_EXPORT(layer_step) {
+  LayerStepArgs args;
+  in.read("layer", args.layer);
+  in.read("pool", args.pool);
+  in.read("projection", args.inputs.projection);
+  in.read("z", args.inputs.z);
+  in.read("ba", args.inputs.ba);
+  in.read("b", args.inputs.b);
+  in.read("a", args.inputs.a);
+  in.read("state_batch_indices", args.state_batch_indices);
+  in.read("cu_seqlens", args.cu_seqlens);
+  in.read("retrieve_parent_token", args.retrieve_parent_token);
+  in.read_writable("out", args.out);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  in.read("early_state_load", args.early_state_load);
+  return call<pool::step::Op>(args, in);
+}
+
+PLAIT_EXPORT(layer_prefill) {
+  LayerPrefillArgs args;
+  in.read("layer", args.layer);
+  in.read("pool", args.pool);
+  in.read("projection", args.inputs.projection);
+  in.read("z", args.inputs.z);
+  in.read("ba", args.inputs.ba);
+  in.read("b", args.inputs.b);
+  in.read("a", args.inputs.a);
+  in.read("state_batch_indices", args.state_batch_indices);
+  in.read("query_start_loc", args.query_start_loc);
+  in.read("has_initial_state", args.has_initial_state);
+  in.read("checkpoint_offsets", args.checkpoint_offsets);
+  in.read("checkpoint_indices", args.checkpoint_indices);
+  in.read_writable("out", args.out);
+  in.read_writable("workspace", args.workspace);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  return call<pool::prefill::Op>(args, in);
+}
+
+PLAIT_EXPORT(pool_accept) {
+  PoolAcceptArgs args;
+  in.read("pool", args.pool);
+  in.read("state_batch_indices", args.state_batch_indices);
+  in.read("num_accepted_tokens", args.num_accepted_tokens);
+  in.read("accepted_token_indices", args.accepted_token_indices);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  return call<pool::accept::Op>(args, in);
+}
+
+PLAIT_EXPORT(pool_copy) {
+  PoolCopyArgs args;
+  in.read("pool", args.pool);
+  in.read("state_batch_indices", args.state_batch_indices);
+  in.read("dst_state_batch_indices", args.dst_state_batch_indices);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  return call<pool::copy::Op>(args, in);
+}
+
+PLAIT_EXPORT(pool_clear) {
+  PoolClearArgs args;
+  in.read("pool", args.pool);
+  in.read("state_batch_indices", args.state_batch_indices);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  return call<pool::clear::Op>(args, in);
+}
+
+PLAIT_EXPORT(pool_settle) {
+  PoolSettleArgs args;
+  in.read("pool", args.pool);
+  in.read("state_batch_indices", args.state_batch_indices);
+  in.read("into", args.into);
+  in.read("dst_state_batch_indices", args.dst_state_batch_indices);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  return call<pool::settle::Op>(args, in);
 }
 
 }  // namespace plait::binding

@@ -8,6 +8,7 @@ from plait._delta_rule import (
     gated_delta_rule_prefill,
     gated_delta_rule_update,
 )
+from plait._layers import GatedDeltaNetLayer, KdaLayer, Layer, Mamba2Layer, Pool
 from plait._log_shape import log_shape
 from plait._mamba import mamba2_layer_step, selective_state_update, ssd_prefill
 from plait._norm import gated_rms_norm
@@ -15,7 +16,12 @@ from plait._plan import Plan, explain, is_batch_invariant, precompile, set_batch
 from plait._states import copy_states, flush, reset_states
 
 __all__ = [
+    "GatedDeltaNetLayer",
+    "KdaLayer",
+    "Layer",
+    "Mamba2Layer",
     "Plan",
+    "Pool",
     "append_kv",
     "causal_conv1d_prefill",
     "causal_conv1d_update",

@@ -153,6 +153,7 @@ def mamba2_layer_step(
     philox_rounds: int = 10,
     intermediate_conv_windows: Written | None = None,
     algorithm: str = "auto",
+    z: Tensor | None = None,
 ) -> Tensor:
     """A layer's decode step, between its input and output projections.
 
@@ -162,7 +163,7 @@ def mamba2_layer_step(
     Args:
         state: `[slots, heads, head_dim, dstate]`, updated in place.
         conv_state: `[slots, channels, columns]`, updated in place. The channels are x, B and C.
-        projection: `[..., width]`, holding z, x, B, C and dt. Without z, no gate.
+        projection: `[..., width]`, holding z, x, B, C and dt, or all but z.
         conv_weight: `[channels, conv width]`, oldest input first.
         conv_bias: `[channels]`.
         A: `[heads]`.
@@ -209,6 +210,7 @@ def mamba2_layer_step(
         intermediate_conv_windows: `[rows, steps, channels, conv_history]`; goes with
             `intermediate_states_buffer`.
         algorithm: "auto", "cluster" or "split".
+        z: `[..., heads * head_dim]`, if it is not in the projection.
 
     Returns:
         `out`.
@@ -220,7 +222,7 @@ def mamba2_layer_step(
     if out is None:
         out = empty_rows(projection, state)
     library = library_for(
-        out, state, conv_state, projection, conv_weight, conv_bias, norm_weight, A, D, dt_bias
+        out, state, conv_state, projection, conv_weight, conv_bias, norm_weight, A, D, dt_bias, z
     )
     library.mamba2_layer_step(
         state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
@@ -229,7 +231,7 @@ def mamba2_layer_step(
         accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
         retrieve_parent_token, enable_pdl, early_state_load, log, state_scale,
         intermediate_state_scales, rand_seed, philox_rounds, intermediate_conv_windows, algorithm,
-        A, D, dt_bias, dt_softplus, dt_limit, norm_group_size,
+        A, D, dt_bias, dt_softplus, dt_limit, norm_group_size, z,
     )  # fmt: skip
     return out
 

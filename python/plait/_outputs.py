@@ -39,3 +39,20 @@ def new_workspace(beside: Tensor, size: int) -> Tensor:
     if numpy := sys.modules.get("numpy"):
         return numpy.empty(size, numpy.uint8)
     raise ValueError(f"workspace is None; expected a uint8 tensor of at least {size} bytes")
+
+
+def new_rows(name: str, tensor: Tensor, width: int) -> Tensor:
+    """Like `tensor`, with a last axis of `width`."""
+    if hasattr(tensor, "new_empty"):
+        return tensor.new_empty((*tensor.shape[:-1], width))
+    like = empty_like(name, tensor)
+    return sys.modules["numpy"].empty((*like.shape[:-1], width), like.dtype)
+
+
+def new_zeros(beside: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if torch and isinstance(beside, torch.Tensor):
+        return torch.zeros(shape, dtype=getattr(torch, dtype), device=beside.device)
+    if numpy is None or dtype == "bfloat16":
+        raise TypeError(f"slots needs tensors of {dtype}; expected a layer with PyTorch's weights")
+    return numpy.zeros(shape, dtype)

@@ -43,7 +43,7 @@ class _NoGradient(torch.autograd.Function):
 
 
 class _Operator:
-    """Defines one. Its schema has the binding's arguments, and a number for each scale."""
+    """Defines one. Its schema has the binding's arguments, and one more for each scale or pool."""
 
     def __init__(self, name: str) -> None:
         schema = f"{name}({', '.join(PARAMETERS[name])}) -> ()"
@@ -62,13 +62,21 @@ class _Operator:
             for i, name in enumerate(names)
             if name.endswith("_number")
         )
-        bound = [argument for argument in arguments if not argument.name.endswith("_number")]
+        #: For each pool, its place and that of the tensor which keeps its calls in order.
+        self.pools = tuple(
+            (names.index(name.removesuffix("_order")), i)
+            for i, name in enumerate(names)
+            if name.endswith("_order")
+        )
+        bound = [a for a in arguments if not a.name.endswith(("_number", "_order"))]
         self.names = [argument.name for argument in bound]
         self.written = [i for i, a in enumerate(bound) if a.alias_info and a.alias_info.is_write]
 
     def _run(self, *given: Any) -> None:
         _refuse_gradients(given)
         values = [*given, *self.defaults[len(given) :]]  # The dispatcher drops trailing defaults.
+        for _, place in reversed(self.pools):
+            del values[place]
         for scale, place in reversed(self.scales):
             number = values.pop(place)
             if values[scale] is None:
@@ -80,7 +88,8 @@ class _Operator:
 
     def recorded(self) -> Callable[..., None]:
         """Calls the operator as one calls the binding."""
-        operator, scales = self.operator, self.scales
+        operator, scales, pools = self.operator, self.scales, self.pools
+        has_layer = self.names[0] == "layer"
 
         def call(*given: Any) -> None:
             _refuse_gradients(given)
@@ -89,6 +98,11 @@ class _Operator:
                 is_tensor = isinstance(values[scale], torch.Tensor)
                 values.insert(place, 1.0 if is_tensor else values[scale])
                 values[scale] = values[scale] if is_tensor else None
+            for pool, place in pools:
+                values.insert(place, None if values[pool] is None else values[pool]._order)
+                values[pool] = None if values[pool] is None else values[pool]._handle
+            if has_layer:
+                values[0] = values[0]._handle
             operator(*values)
 
         return call

@@ -1,7 +1,9 @@
 #include "c_api/entry.h"
 
+#include <bit>
 #include <cstdio>
-#include <functional>
+
+#include "core/dlpack.h"
 
 namespace plait::c_api {
 namespace {
@@ -77,6 +79,30 @@ plait_status plait_log_shape(const char* recurrence, int64_t heads, int64_t head
     const auto sizes = log_shape({&required("recurrence", recurrence), heads, head_dim, dstate,
                                   groups, element_bytes, length});
     std::copy(sizes.begin(), sizes.end(), &required("shape", shape));
+  });
+}
+
+void plait_free_layer(plait_layer* layer) { delete layer; }
+void plait_free_pool(plait_pool* pool) { delete pool; }
+
+plait_status plait_slot_bytes(const plait_pool* pool, int64_t* bytes) {
+  return guarded([&] { required("bytes", bytes) = slot_bytes(required("pool", pool)); });
+}
+
+plait_status plait_pool_tensor(const plait_pool* pool, const char* list, int64_t layer,
+                               plait_tensor* tensor, int64_t* axes) {
+  return guarded([&] {
+    const auto found = pool_tensor(required("pool", pool), &required("list", list), layer);
+    required("tensor", tensor) = std::bit_cast<plait_tensor>(
+        found ? dlpack::describe(*found, &required("axes", axes)) : dlpack::Tensor{});
+  });
+}
+
+plait_status plait_layer_precompile(const plait_layer* layer, const plait_pool* pool,
+                                    const char* target, int64_t* kernels) {
+  return guarded([&] {
+    const std::optional<Pool> with = pool == nullptr ? std::nullopt : std::optional<Pool>(*pool);
+    give_count(precompile(required("layer", layer), with, target_named(target)), kernels);
   });
 }
 

@@ -56,6 +56,12 @@ plait_status with_args(const C* given, void (*set_defaults)(C&),
   });
 }
 
+template <class Made, class Handle>
+void give_handle(const Made& made, Handle** handle) {
+  Handle*& place = required("the result", handle);
+  place = new Handle{made};
+}
+
 std::optional<Target> target_named(const char* name);
 void give_plan(const Plan& from, plait_plan* to);
 void give_count(const std::vector<std::string>& names, std::int64_t* count);
@@ -71,6 +77,13 @@ void give_count(const std::vector<std::string>& names, std::int64_t* count);
 #define PLAIT_C_CALL(op, Args, statement)                             \
   return with_args<plait_##op##_args, Args>(args, set_defaults, read, \
                                             [&](const Args& converted) { statement; })
+
+#define PLAIT_C_CONSTRUCTOR(op, Args, Handle)                                                  \
+  PLAIT_C_INIT(op)                                                                             \
+  extern "C" plait_status plait_make_##op(                                                     \
+      const plait_##op##_args* args, Handle** made) { /* NOLINT(bugprone-macro-parentheses) */ \
+    PLAIT_C_CALL(op, Args, give_handle(make_##op(converted), made));                           \
+  }
 
 #define PLAIT_C_OPERATION(op, Args)                                                               \
   PLAIT_C_INIT(op)                                                                                \

@@ -3,6 +3,119 @@
 
 namespace plait::c_api {
 
+static void set_defaults(plait_mamba2_layer_args& args) {
+  args.conv_activation = "silu";
+  args.norm_eps = 1e-06;
+  args.gate_activation = "silu";
+  args.dt_softplus = 1;
+}
+
+static void read(Reader& in, const plait_mamba2_layer_args& from, Mamba2LayerArgs& to) {
+  in.read("conv_weight", from.conv_weight, to.options.conv_weight);
+  in.read("conv_bias", from.conv_bias, to.options.conv_bias);
+  in.read("conv_activation", from.conv_activation, to.options.conv_activation);
+  in.read("norm_weight", from.norm_weight, to.options.norm_weight);
+  in.read("norm_eps", from.norm_eps, to.options.norm_eps);
+  in.read("gate_activation", from.gate_activation, to.options.gate_activation);
+  in.read("norm_before_gate", from.norm_before_gate, to.options.norm_before_gate);
+  in.read("dtype", from.dtype, to.options.dtype);
+  in.read("A", from.A, to.A);
+  in.read("head_dim", from.head_dim, to.head_dim);
+  in.read("dstate", from.dstate, to.dstate);
+  in.read("D", from.D, to.D);
+  in.read("dt_bias", from.dt_bias, to.dt_bias);
+  in.read("dt_softplus", from.dt_softplus, to.dt_softplus);
+  in.read("dt_limit", from.dt_limit, to.dt_limit);
+  in.read("norm_group_size", from.norm_group_size, to.norm_group_size);
+}
+
+PLAIT_C_CONSTRUCTOR(mamba2_layer, Mamba2LayerArgs, plait_layer)
+
+static void set_defaults(plait_gated_delta_net_layer_args& args) {
+  args.conv_activation = "silu";
+  args.norm_eps = 1e-06;
+  args.gate_activation = "silu";
+  args.beta_scale = 1.0;
+  args.use_qk_l2norm = 1;
+  args.interleaved = 0;
+}
+
+static void read(Reader& in, const plait_gated_delta_net_layer_args& from,
+                 GatedDeltaNetLayerArgs& to) {
+  in.read("conv_weight", from.conv_weight, to.options.conv_weight);
+  in.read("conv_bias", from.conv_bias, to.options.conv_bias);
+  in.read("conv_activation", from.conv_activation, to.options.conv_activation);
+  in.read("norm_weight", from.norm_weight, to.options.norm_weight);
+  in.read("norm_eps", from.norm_eps, to.options.norm_eps);
+  in.read("gate_activation", from.gate_activation, to.options.gate_activation);
+  in.read("norm_before_gate", from.norm_before_gate, to.options.norm_before_gate);
+  in.read("dtype", from.dtype, to.options.dtype);
+  in.read("A_log", from.A_log, to.A_log);
+  in.read("key_dim", from.key_dim, to.key_dim);
+  in.read("value_dim", from.value_dim, to.value_dim);
+  in.read("dt_bias", from.dt_bias, to.dt_bias);
+  in.read("beta_scale", from.beta_scale, to.beta_scale);
+  in.read("scale", from.scale, to.scale);
+  in.read("use_qk_l2norm", from.use_qk_l2norm, to.use_qk_l2norm);
+  in.read("interleaved", from.interleaved, to.interleaved);
+}
+
+PLAIT_C_CONSTRUCTOR(gated_delta_net_layer, GatedDeltaNetLayerArgs, plait_layer)
+
+static void set_defaults(plait_kda_layer_args& args) {
+  args.conv_activation = "silu";
+  args.norm_eps = 1e-06;
+  args.gate_activation = "silu";
+  args.beta_scale = 1.0;
+  args.use_qk_l2norm = 1;
+}
+
+static void read(Reader& in, const plait_kda_layer_args& from, KdaLayerArgs& to) {
+  in.read("conv_weight", from.conv_weight, to.options.conv_weight);
+  in.read("conv_bias", from.conv_bias, to.options.conv_bias);
+  in.read("conv_activation", from.conv_activation, to.options.conv_activation);
+  in.read("norm_weight", from.norm_weight, to.options.norm_weight);
+  in.read("norm_eps", from.norm_eps, to.options.norm_eps);
+  in.read("gate_activation", from.gate_activation, to.options.gate_activation);
+  in.read("norm_before_gate", from.norm_before_gate, to.options.norm_before_gate);
+  in.read("dtype", from.dtype, to.options.dtype);
+  in.read("A_log", from.A_log, to.A_log);
+  in.read("key_dim", from.key_dim, to.key_dim);
+  in.read("value_dim", from.value_dim, to.value_dim);
+  in.read("dt_bias", from.dt_bias, to.dt_bias);
+  in.read("beta_scale", from.beta_scale, to.beta_scale);
+  in.read("scale", from.scale, to.scale);
+  in.read("use_qk_l2norm", from.use_qk_l2norm, to.use_qk_l2norm);
+  in.read("lower_bound", from.lower_bound, to.lower_bound);
+}
+
+PLAIT_C_CONSTRUCTOR(kda_layer, KdaLayerArgs, plait_layer)
+
+static void set_defaults(plait_pool_args& args) {
+  args.max_tokens = 1;
+  args.log_length = 16;
+  args.pad_slot_id = -1;
+  args.philox_rounds = 10;
+}
+
+static void read(Reader& in, const plait_pool_args& from, PoolArgs& to) {
+  in.read("layers", from.layers, to.layers);
+  in.read("slots", from.slots, to.slots);
+  in.read("state_format", from.state_format, to.state_format);
+  in.read("max_tokens", from.max_tokens, to.max_tokens);
+  in.read("log_length", from.log_length, to.log_length);
+  in.read("states", from.states, to.states);
+  in.read("conv_states", from.conv_states, to.conv_states);
+  in.read("logs", from.logs, to.logs);
+  in.read("state_scales", from.state_scales, to.state_scales);
+  in.read("conv_history", from.conv_history, to.conv_history);
+  in.read("pad_slot_id", from.pad_slot_id, to.pad_slot_id);
+  in.read("rand_seed", from.rand_seed, to.rand_seed);
+  in.read("philox_rounds", from.philox_rounds, to.philox_rounds);
+}
+
+PLAIT_C_CONSTRUCTOR(pool, PoolArgs, plait_pool)
+
 static void set_defaults(plait_causal_conv1d_update_args& args) {
   args.pad_slot_id = -1;
   args.disable_state_update = 0;
@@ -205,6 +318,7 @@ static void read(Reader& in, const plait_mamba2_layer_step_args& from, Mamba2Lay
   in.read("dt_softplus", from.dt_softplus, to.dt_softplus);
   in.read("dt_limit", from.dt_limit, to.dt_limit);
   in.read("norm_group_size", from.norm_group_size, to.norm_group_size);
+  in.read("z", from.z, to.z);
 }
 
 PLAIT_C_OPERATION(mamba2_layer_step, Mamba2LayerStepArgs)
@@ -548,5 +662,117 @@ static void read(Reader& in, const plait_flush_args& from, FlushArgs& to) {
 }
 
 PLAIT_C_OPERATION(flush, FlushArgs)
+
+static void set_defaults(plait_layer_step_args& args) {
+  args.algorithm = "auto";
+  args.enable_pdl = 0;
+  args.early_state_load = 0;
+}
+
+static void read(Reader& in, const plait_layer_step_args& from, LayerStepArgs& to) {
+  in.read("layer", from.layer, to.layer);
+  in.read("pool", from.pool, to.pool);
+  in.read("projection", from.projection, to.inputs.projection);
+  in.read("z", from.z, to.inputs.z);
+  in.read("ba", from.ba, to.inputs.ba);
+  in.read("b", from.b, to.inputs.b);
+  in.read("a", from.a, to.inputs.a);
+  in.read("state_batch_indices", from.state_batch_indices, to.state_batch_indices);
+  in.read("cu_seqlens", from.cu_seqlens, to.cu_seqlens);
+  in.read("retrieve_parent_token", from.retrieve_parent_token, to.retrieve_parent_token);
+  in.read("out", from.out, to.out);
+  in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+  in.read("early_state_load", from.early_state_load, to.early_state_load);
+}
+
+PLAIT_C_OPERATION(layer_step, LayerStepArgs)
+
+static void set_defaults(plait_layer_prefill_args& args) {
+  args.algorithm = "auto";
+  args.enable_pdl = 0;
+}
+
+static void read(Reader& in, const plait_layer_prefill_args& from, LayerPrefillArgs& to) {
+  in.read("layer", from.layer, to.layer);
+  in.read("pool", from.pool, to.pool);
+  in.read("projection", from.projection, to.inputs.projection);
+  in.read("z", from.z, to.inputs.z);
+  in.read("ba", from.ba, to.inputs.ba);
+  in.read("b", from.b, to.inputs.b);
+  in.read("a", from.a, to.inputs.a);
+  in.read("state_batch_indices", from.state_batch_indices, to.state_batch_indices);
+  in.read("query_start_loc", from.query_start_loc, to.query_start_loc);
+  in.read("has_initial_state", from.has_initial_state, to.has_initial_state);
+  in.read("checkpoint_offsets", from.checkpoint_offsets, to.checkpoint_offsets);
+  in.read("checkpoint_indices", from.checkpoint_indices, to.checkpoint_indices);
+  in.read("out", from.out, to.out);
+  in.read("workspace", from.workspace, to.workspace);
+  in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+}
+
+PLAIT_C_OPERATION(layer_prefill, LayerPrefillArgs)
+
+static void set_defaults(plait_pool_accept_args& args) {
+  args.algorithm = "auto";
+  args.enable_pdl = 0;
+}
+
+static void read(Reader& in, const plait_pool_accept_args& from, PoolAcceptArgs& to) {
+  in.read("pool", from.pool, to.pool);
+  in.read("state_batch_indices", from.state_batch_indices, to.state_batch_indices);
+  in.read("num_accepted_tokens", from.num_accepted_tokens, to.num_accepted_tokens);
+  in.read("accepted_token_indices", from.accepted_token_indices, to.accepted_token_indices);
+  in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+}
+
+PLAIT_C_OPERATION(pool_accept, PoolAcceptArgs)
+
+static void set_defaults(plait_pool_copy_args& args) {
+  args.algorithm = "auto";
+  args.enable_pdl = 0;
+}
+
+static void read(Reader& in, const plait_pool_copy_args& from, PoolCopyArgs& to) {
+  in.read("pool", from.pool, to.pool);
+  in.read("state_batch_indices", from.state_batch_indices, to.state_batch_indices);
+  in.read("dst_state_batch_indices", from.dst_state_batch_indices, to.dst_state_batch_indices);
+  in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+}
+
+PLAIT_C_OPERATION(pool_copy, PoolCopyArgs)
+
+static void set_defaults(plait_pool_clear_args& args) {
+  args.algorithm = "auto";
+  args.enable_pdl = 0;
+}
+
+static void read(Reader& in, const plait_pool_clear_args& from, PoolClearArgs& to) {
+  in.read("pool", from.pool, to.pool);
+  in.read("state_batch_indices", from.state_batch_indices, to.state_batch_indices);
+  in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+}
+
+PLAIT_C_OPERATION(pool_clear, PoolClearArgs)
+
+static void set_defaults(plait_pool_settle_args& args) {
+  args.algorithm = "auto";
+  args.enable_pdl = 0;
+}
+
+static void read(Reader& in, const plait_pool_settle_args& from, PoolSettleArgs& to) {
+  in.read("pool", from.pool, to.pool);
+  in.read("state_batch_indices", from.state_batch_indices, to.state_batch_indices);
+  in.read("into", from.into, to.into);
+  in.read("dst_state_batch_indices", from.dst_state_batch_indices, to.dst_state_batch_indices);
+  in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+}
+
+PLAIT_C_OPERATION(pool_settle, PoolSettleArgs)
 
 }  // namespace plait::c_api

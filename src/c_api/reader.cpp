@@ -22,4 +22,11 @@ void Reader::read(const char* name, const plait_tensors& from, std::span<const T
   to = list;
 }
 
+void Reader::read(const char* name, const plait_layers& from, std::span<const Layer>& to) {
+  require_size(name, "count", from.count, 0, 1 << 16);
+  for (i64 i = 0; i < from.count; ++i)
+    layers_.push_back(required(name, (&required(name, from.items))[i]));
+  to = layers_;
+}
+
 }  // namespace plait::c_api

@@ -9,6 +9,10 @@
 
 #include "core/checks.h"
 #include "plait/c_api.h"
+#include "plait/handles.h"
+
+struct plait_layer : plait::Layer {};
+struct plait_pool : plait::Pool {};
 
 namespace plait::c_api {
 
@@ -24,6 +28,14 @@ class Reader {
   static void read(const char* name, const plait_tensor* from, Tensor& to);
   static void read(const char* name, const plait_scale& from, Scale& to);
   void read(const char* name, const plait_tensors& from, std::span<const Tensor>& to);
+
+  static void read(const char* name, const plait_layer* from, Layer& to) {
+    to = required(name, from);
+  }
+  static void read(const char* name, const plait_pool* from, Pool& to) {
+    to = required(name, from);
+  }
+  void read(const char* name, const plait_layers& from, std::span<const Layer>& to);
 
   static void read(const char* /*name*/, plait_flag from, bool& to) { to = from != 0; }
   static void read(const char* /*name*/, plait_flag from, std::optional<bool>& to) {
@@ -41,8 +53,9 @@ class Reader {
 
   template <class From, class To>
   static void read(const char* name, const From* from, std::optional<To>& to) {
-    if (from == nullptr) return;
-    if constexpr (std::is_same_v<From, plait_tensor> || std::is_same_v<From, char>) {
+    if (from == nullptr) return to.reset();
+    if constexpr (std::is_same_v<From, plait_tensor> || std::is_same_v<From, char> ||
+                  std::is_same_v<From, plait_pool>) {
       read(name, from, to.emplace());
     } else {
       read(name, *from, to.emplace());
@@ -51,6 +64,7 @@ class Reader {
 
  private:
   std::vector<std::vector<Tensor>> lists_;
+  std::vector<Layer> layers_;
 };
 
 }  // namespace plait::c_api

@@ -82,6 +82,11 @@ void require_size(const char* name, const char* what, i64 size, i64 low, i64 hig
   }
 }
 
+void require_value(const char* name, i64 value, i64 low, i64 high) {
+  if (value < low || value > high)
+    fail<ValueError>(name, " is ", value, "; expected ", low, " to ", high);
+}
+
 i64 packed_sequences(const char* name, const Tensor& offsets) {
   require_rank(name, offsets, 1, 1, "[sequences + 1]");
   require_size(name, "length", offsets.shape[0], 1, max_batch + 1);

@@ -1,6 +1,7 @@
 // Turns a call's tensors into views, or throws an error that names the argument.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <initializer_list>
@@ -49,6 +50,9 @@ void require_rank(const char* name, const Tensor& tensor, int low, int high, con
 /// For a size read from argument `name`: "state has dstate 300; expected 1 to 256".
 void require_size(const char* name, const char* what, i64 size, i64 low, i64 high);
 
+/// For an argument that is a number itself.
+void require_value(const char* name, i64 value, i64 low, i64 high);
+
 /// For the last axis of a tensor that kernels move in vectors.
 void require_contiguous_rows(const char* name, const Tensor& tensor);
 
@@ -92,6 +96,14 @@ struct Workspace {
 /// the first one's device, and that nothing written overlaps itself or another tensor.
 class Checker {
  public:
+  Checker() {}  // NOLINT(modernize-use-equals-default): `Checker{}` would clear every entry.
+  Checker(const Checker& other) { *this = other; }
+  Checker& operator=(const Checker& other) {  // NOLINT(bugprone-unhandled-self-assignment)
+    count_ = other.count_;
+    std::copy_n(other.entries_.begin(), count_, entries_.begin());
+    return *this;
+  }
+
   using Aliases = std::initializer_list<const Tensor*>;
 
   template <int Rank>

@@ -5,22 +5,23 @@
 namespace plait::dlpack {
 namespace {
 
+constexpr std::array<std::pair<TypeCode, DType>, 12> type_codes{{
+    {brain_float, DType::bfloat16},
+    {ieee_float, DType::float32},
+    {signed_integer, DType::int32},
+    {ieee_float, DType::float16},
+    {signed_integer, DType::int64},
+    {boolean, DType::boolean},
+    {unsigned_integer, DType::uint8},
+    {signed_integer, DType::int8},
+    {signed_integer, DType::int16},
+    {float8_e4m3fn, DType::float8_e4m3fn},
+    {float8_e5m2, DType::float8_e5m2},
+    {ieee_float, DType::float64},
+}};
+
 DType element_type(const char* name, const Tensor& from) {
-  static constexpr std::array<std::pair<TypeCode, DType>, 12> known{{
-      {brain_float, DType::bfloat16},
-      {ieee_float, DType::float32},
-      {signed_integer, DType::int32},
-      {ieee_float, DType::float16},
-      {signed_integer, DType::int64},
-      {boolean, DType::boolean},
-      {unsigned_integer, DType::uint8},
-      {signed_integer, DType::int8},
-      {signed_integer, DType::int16},
-      {float8_e4m3fn, DType::float8_e4m3fn},
-      {float8_e5m2, DType::float8_e5m2},
-      {ieee_float, DType::float64},
-  }};
-  for (const auto& [code, dtype] : known) {
+  for (const auto& [code, dtype] : type_codes) {
     if (from.type_code == code && from.type_bits == 8 * size_of(dtype) && from.type_lanes == 1) {
       return dtype;
     }
@@ -53,6 +54,22 @@ void convert(const char* name, const Tensor& from, plait::Tensor& to) {
     to.shape[axis] = from.shape[axis];
     to.strides[axis] = from.strides != nullptr ? from.strides[axis] : dense;
   }
+}
+
+Tensor describe(const plait::Tensor& from, std::int64_t* axes) {
+  const auto* type = std::find_if(type_codes.begin(), type_codes.end(),
+                                  [&](const auto& each) { return each.second == from.dtype; });
+  std::copy_n(from.strides.begin(), from.rank, std::copy_n(from.shape.begin(), from.rank, axes));
+  return {from.data,
+          from.device.kind == Device::Kind::cpu ? cpu : cuda,
+          from.device.index,
+          from.rank,
+          type->first,
+          static_cast<std::uint8_t>(8 * size_of(from.dtype)),
+          1,
+          axes,
+          axes + from.rank,
+          0};
 }
 
 }  // namespace plait::dlpack

@@ -66,4 +66,7 @@ struct ExchangeApi {
 /// Throws, naming the argument, for a rank, dtype or device that plait does not have.
 void convert(const char* name, const Tensor& from, plait::Tensor& to);
 
+/// The other way. `axes` receives the shape and then the strides.
+Tensor describe(const plait::Tensor& from, std::int64_t* axes);
+
 }  // namespace plait::dlpack

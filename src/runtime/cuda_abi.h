@@ -20,6 +20,7 @@ using Context = CUctx_st*;
 using Function = CUfunc_st*;
 using Kernel = CUkern_st*;
 using Library = CUlib_st*;
+using Address = unsigned long long;
 using Program = void*;
 
 inline constexpr int attribute_sm_count = 16;
@@ -65,6 +66,10 @@ struct LaunchConfig {
   X(cuCtxGetDevice, int*)                                                                 \
   X(cuCtxPushCurrent_v2, cuda::Context)                                                   \
   X(cuCtxPopCurrent_v2, cuda::Context*)                                                   \
+  X(cuCtxSynchronize, void)                                                               \
+  X(cuMemAlloc_v2, cuda::Address*, std::size_t)                                           \
+  X(cuMemFree_v2, cuda::Address)                                                          \
+  X(cuMemsetD8_v2, cuda::Address, unsigned char, std::size_t)                             \
   X(cuThreadExchangeStreamCaptureMode, int*)                                              \
   X(cuLibraryLoadData, cuda::Library*, const void*, int*, void**, unsigned, int*, void**, \
     unsigned)                                                                             \

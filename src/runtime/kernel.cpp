@@ -10,7 +10,10 @@ std::size_t Kernel::hash() const {
 }
 
 std::string Kernel::symbol() const {
-  return concat("plait_", source_->scope, '_', source_->function);
+  std::string name = concat("plait_", source_->scope, '_', source_->function);
+  for (std::size_t at = 0; (at = name.find("::")) != std::string::npos;)
+    name.erase(at, 1)[at] = '_';
+  return name;
 }
 
 std::string Kernel::take_name(std::string_view& names) {

@@ -13,7 +13,9 @@ void require_dim(const char* name, const char* what, i64 size) {
   }
 }
 
-void check_numbers(const DeltaRuleGates& a, i64 key_dim, const GateForm& form, Gates& gates) {
+}  // namespace
+
+void check_numbers(const DeltaRuleGates& a, i64 key_dim, bool raw_beta, Gates& gates) {
   constexpr double most = std::numeric_limits<float>::max();
   const double bound = a.lower_bound.value_or(0);
   if (!(bound <= 0 && bound >= -most)) {
@@ -22,7 +24,7 @@ void check_numbers(const DeltaRuleGates& a, i64 key_dim, const GateForm& form, G
   if (!(a.beta_scale > 0 && a.beta_scale <= 2)) {
     fail<ValueError>("beta_scale is ", a.beta_scale, "; expected more than 0, up to 2");
   }
-  require_companion("beta_scale", a.beta_scale != 1, "b", form.raw_beta);
+  require_companion("beta_scale", a.beta_scale != 1, "b", raw_beta);
   const double scale = a.scale.value_or(1 / std::sqrt(key_dim));
   if (!(std::abs(scale) <= most))
     fail<ValueError>("scale is ", scale, "; expected a finite number");
@@ -30,8 +32,6 @@ void check_numbers(const DeltaRuleGates& a, i64 key_dim, const GateForm& form, G
   gates.beta_scale = static_cast<float>(a.beta_scale);
   gates.scale = static_cast<float>(scale);
 }
-
-}  // namespace
 
 step::Heads check_heads(const char* values, i64 heads, i64 value_dim, const char* keys,
                         i64 key_heads, i64 key_dim) {
@@ -86,7 +86,7 @@ Gates check_gates(const DeltaRuleGates& gates, const step::LeadingAxes& lead,
   form.beta = dtype_of(beta);
   form.A_log = dtype_of(gates.A_log);
   form.dt_bias = dtype_of(gates.dt_bias);
-  check_numbers(gates, shape.dstate.size, form, views);
+  check_numbers(gates, shape.dstate.size, form.raw_beta, views);
   return views;
 }
 

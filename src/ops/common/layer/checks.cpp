@@ -58,6 +58,16 @@ View<3> check_projection(const Tensor& projection, const step::LeadingAxes& lead
   return {view.data, {view.stride[0], view.stride[1], size_of(projection.dtype)}};
 }
 
+void check_separate_gate(const std::optional<Tensor>& z, Axis width, const step::LeadingAxes& lead,
+                         Checker& checker, DType input, LayerConfig& c, LayerParams& p) {
+  if (!z) return;
+  require_only_one("z", true, "a projection that holds z", c.norm.gated);
+  p.gate = checker.input("z", *z, {input}, {lead.sequences, lead.tokens, width});
+  require_contiguous_rows("z", *z);
+  p.gate.stride[2] = 0;
+  c.norm.gated = true;
+}
+
 void check_conv_and_norm(const Call& call, Checker& checker, const step::Config& step,
                          step::Params& views, LayerConfig& c, LayerParams& p) {
   const i64 width = i64{p.groups} * step.group_rows();

@@ -42,6 +42,10 @@ char* column(const View<Rank>& view, i64 count) {
   return view.data + count * view.stride[Rank - 1];
 }
 
+/// For a `z` that is not in the projection.
+void check_separate_gate(const std::optional<Tensor>& z, Axis width, const step::LeadingAxes& lead,
+                         Checker& checker, DType input, LayerConfig& c, LayerParams& p);
+
 /// For a step whose recurrence is checked, and whose `groups` and `gate` are set.
 void check_conv_and_norm(const Call& call, Checker& checker, const step::Config& step,
                          step::Params& views, LayerConfig& c, LayerParams& p);

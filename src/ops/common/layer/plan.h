@@ -11,7 +11,7 @@ namespace plait::layer {
 struct Schedule : Launch {
   Launch finish;  ///< Of a split.
 
-  bool is_one_launch() const { return cluster > 0; }
+  bool is_one_launch() const { return finish.threads == 0; }
   std::vector<Kernel> kernels() const {
     return is_one_launch() ? std::vector{kernel} : std::vector{kernel, finish.kernel};
   }

@@ -60,16 +60,16 @@ void check_drafts(const StepOptions& a, Axis batch, Checker& checker, const Prot
 
 }  // namespace
 
-LeadingAxes read_leading_axes(const StepOptions& options, const char* name, const Tensor& input,
-                              int rank, const char* inner) {
-  const bool ragged = options.cu_seqlens.has_value();
+LeadingAxes read_leading_axes(const std::optional<Tensor>& cu_seqlens, const char* name,
+                              const Tensor& input, int rank, const char* inner) {
+  const bool ragged = cu_seqlens.has_value();
   if (input.rank <= rank || input.rank > rank + (ragged ? 1 : 2)) {
     const std::string expected = ragged ? concat("[tokens, ", inner, "] with cu_seqlens")
                                         : concat("[batch, ", inner, "] or [batch, T, ", inner, ']');
     require_rank(name, input, rank + 1, rank + 1, expected.c_str());
   }
-  if (options.cu_seqlens) {
-    return {{"batch", packed_sequences("cu_seqlens", *options.cu_seqlens), false},
+  if (cu_seqlens) {
+    return {{"batch", packed_sequences("cu_seqlens", *cu_seqlens), false},
             {"tokens", input.shape[0]}};
   }
   const bool drafts = input.rank == rank + 2;

@@ -16,8 +16,8 @@ struct LeadingAxes {
 };
 
 /// From an input that has `rank` further axes, which `inner` names for messages.
-LeadingAxes read_leading_axes(const StepOptions& options, const char* name, const Tensor& input,
-                              int rank, const char* inner);
+LeadingAxes read_leading_axes(const std::optional<Tensor>& cu_seqlens, const char* name,
+                              const Tensor& input, int rank, const char* inner);
 
 /// All the options but the snapshots' buffer, for a pool of `slots`.
 void check_routing(const StepOptions& options, const LeadingAxes& lead, i64 slots, Checker& checker,

@@ -12,7 +12,8 @@ Problem Op::check(const Args& a) {
   // Drafts come last in x, where other steps have them second.
   Tensor by_token = a.x;
   if (a.x.rank == 3) std::swap(by_token.shape[1], by_token.shape[2]);
-  const step::LeadingAxes lead = step::read_leading_axes(a.step, "x", by_token, 1, "channels");
+  const step::LeadingAxes lead =
+      step::read_leading_axes(a.step.cu_seqlens, "x", by_token, 1, "channels");
   const Axis channels{"channels", a.conv_state.shape[1]};
   require_size("conv_state", "channels", channels.size, 1, step::max_channels);
 

@@ -53,7 +53,7 @@ Op::Problem Op::check(const Args& a) {
   step::Heads s = delta::check_heads("state", shape[1], shape[2], "state", 1, shape[3]);
   s.groups.size = layer::read_groups(a.state, a.conv_state, "key heads");
   const step::LeadingAxes lead =
-      step::read_leading_axes(a.step, "projection", a.projection, 1, "width");
+      step::read_leading_axes(a.step.cu_seqlens, "projection", a.projection, 1, "width");
   Problem problem{};
   Config& c = problem.config;
   Params& p = problem.params;
@@ -67,15 +67,8 @@ Op::Problem Op::check(const Args& a) {
   c.input = a.projection.dtype;
   p.gates = delta::check_gates(a.gates, lead, s, checker, c.gates, a.ba.has_value());
   if (a.ba) split_gates(*a.ba, a.interleaved, lead, checker, c, p);
-  if (a.z) {
-    require_only_one("z", true, "a projection that holds z", c.norm.gated);
-    p.gate =
-        checker.input("z", *a.z, {c.input},
-                      {lead.sequences, lead.tokens, {"heads * value_dim", shape[1] * shape[2]}});
-    require_contiguous_rows("z", *a.z);
-    p.gate.stride[2] = 0;
-    c.norm.gated = true;
-  }
+  layer::check_separate_gate(a.z, {"heads * value_dim", shape[1] * shape[2]}, lead, checker,
+                             c.input, c, p);
   layer::check_conv_and_norm({a.conv_state, a.out, a.conv, a.norm, a.intermediate_conv_windows,
                               lead, c.head_dim, true, true},
                              checker, c, p, c, p);

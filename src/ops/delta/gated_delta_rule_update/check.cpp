@@ -5,7 +5,8 @@ namespace plait::delta_step {
 
 Problem Op::check(const Args& a) {
   require_rank("state", a.state, 4, 4, "[slots, heads, value_dim, key_dim]");
-  const step::LeadingAxes lead = step::read_leading_axes(a.step, "v", a.v, 2, "heads, value_dim");
+  const step::LeadingAxes lead =
+      step::read_leading_axes(a.step.cu_seqlens, "v", a.v, 2, "heads, value_dim");
   const int rank = a.v.rank;
   require_rank("k", a.k, rank, rank, "the leading axes of v, then [key_heads, key_dim]");
   const step::Heads s = delta::check_heads("v", a.v.shape[rank - 2], a.v.shape[rank - 1], "k",

@@ -47,7 +47,7 @@ void split_projection(const Args& a, const View<3>& projection, const step::Head
 Op::Problem Op::check(const Args& a) {
   const step::Heads s = read_heads(a);
   const step::LeadingAxes lead =
-      step::read_leading_axes(a.step, "projection", a.projection, 1, "width");
+      step::read_leading_axes(a.step.cu_seqlens, "projection", a.projection, 1, "width");
   Problem problem{};
   Config& c = problem.config;
   Params& p = problem.params;
@@ -60,6 +60,8 @@ Op::Problem Op::check(const Args& a) {
   step::check_recurrence(a.step, a.storage, a.state, lead, s, false, checker, c, p);
   split_projection(a, layer::check_projection(a.projection, lead, checker), s, c, p);
   c.input = c.dt = a.projection.dtype;
+  layer::check_separate_gate(a.z, {"heads * head_dim", s.heads.size * s.head_dim.size}, lead,
+                             checker, c.input, c, p);
   const DTypes weights{DType::float32, c.input};
   p.A = checker.input("A", a.A, weights, {s.heads, no_axis, no_axis});
   p.D = checker.input("D", a.D, weights,

@@ -61,7 +61,7 @@ void require_one_decay(const Params& p, const step::Heads& s) {
 Problem Op::check(const Args& a) {
   require_rank("state", a.state, 3, 4, "[slots, heads, head_dim, dstate] or [slots, dim, dstate]");
   const step::LeadingAxes lead = step::read_leading_axes(
-      a.step, "x", a.x, a.state.rank - 2, a.state.rank == 4 ? "heads, head_dim" : "dim");
+      a.step.cu_seqlens, "x", a.x, a.state.rank - 2, a.state.rank == 4 ? "heads, head_dim" : "dim");
   const step::Heads shape = read_heads(a);
   Problem problem{};
   Config& c = problem.config;

@@ -1,0 +1,21 @@
+// Python and PyTorch's operators know a layer or a pool by a number, which is never used again. So
+// a compiled graph that outlives one raises, and reads no freed memory.
+#pragma once
+
+#include "objects.h"
+
+#include <variant>
+
+#include "plait/handles.h"
+
+namespace plait::binding {
+
+using Handle = std::variant<Layer, Pool>;
+
+/// Returns its number.
+Object new_handle(Handle handle);
+
+/// Of a number, or of an object whose `_handle` is one. Null if there is none.
+const Handle* find_handle(PyObject* value);
+
+}  // namespace plait::binding

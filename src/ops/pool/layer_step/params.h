@@ -1,0 +1,206 @@
+// What host and device share: a kernel's compile-time Config and its run-time Params.
+#pragma once
+
+#include "core/packing.h"
+#include "ops/delta/recurrence.h"
+#include "ops/mamba/recurrence.h"
+#include "ops/norm/config.h"
+#include "ops/pool/layout.h"
+
+namespace plait::pool::step {
+
+/// A block owns some of a group's heads, or a part of one, for one sequence.
+struct Config : Layout {
+  // From the layer. An absent tensor has DType::none.
+  DType conv_weight, conv_bias, A, D, dt_bias;
+  bool silu, l2_norm, bounded;
+  norm::Config norm;
+
+  // From the pool.
+  int alignment;  ///< Of the state's rows.
+  bool dense;     ///< A head's rows follow each other.
+  int philox_rounds;
+
+  // From the call.
+  bool tree;
+  bool aligned;  ///< Inputs, weights and outputs all move four elements at a time.
+
+  // From the plan.
+  int tokens;  ///< The most that a sequence may have.
+  int block_heads, head_parts;
+  int warps, resident;
+  int conv_channels;  ///< For each thread.
+  int norm_blocks;    ///< That share a norm group, as a cluster; 0 if a second launch takes it.
+  bool bulk;          ///< TMA loads the state.
+  bool state_first;   ///< It is requested before the log, which then queues behind it.
+  bool streaming;     ///< It is the first to leave L2.
+
+  PLAIT_FIELDS(Layout(*this), conv_weight, conv_bias, A, D, dt_bias, silu, l2_norm, bounded, norm,
+               alignment, dense, philox_rounds, tree, aligned, tokens, block_heads, head_parts,
+               warps, resident, conv_channels, norm_blocks, bulk, state_first, streaming)
+
+  constexpr int threads() const { return 32 * warps; }
+  constexpr int blocks_per_sm() const { return resident; }
+  constexpr int width() const { return history + 1; }
+  /// Of one head in a block, with its padding.
+  constexpr int part_rows() const { return head_tiles() / head_parts * tile_rows; }
+  constexpr int block_rows() const { return block_heads * part_rows(); }
+  constexpr int block_tiles() const { return block_rows() / tile_rows; }
+  constexpr int group_blocks() const { return heads_per_group / block_heads * head_parts; }
+  constexpr int row_bytes() const { return columns() * size_of(state); }
+  /// Each token reads the state with C, and in the delta rule with B too.
+  constexpr int probes() const { return delta_rule ? 2 : 1; }
+  constexpr int token_quads() const { return ceil_div(tokens, 4); }
+  /// Column scales and KDA's decays make each head's probes differ.
+  constexpr int probe_sets() const { return planes ? block_heads : 1; }
+  constexpr int probe_element_bytes() const { return scaled() ? 1 : 2; }
+  /// The part of a probe that meets 16 bytes of a row.
+  constexpr int probe_piece() const { return 16 / size_of(state) * probe_element_bytes(); }
+  /// Rows in shared memory are padded, to spread them over the banks.
+  constexpr int probe_bytes() const {
+    return round_up(columns() * probe_element_bytes(), 128) + 4 * probe_piece();
+  }
+  /// Of the numbers that are worked out in fp32 for a product with the log.
+  constexpr int derived_parts() const { return coarse() ? 1 : 2; }
+  /// Of the keys in shared memory. KDA's have been multiplied by their later decays.
+  constexpr int staged_parts() const {
+    return per_channel ? greater(derived_parts(), key_parts()) : key_parts();
+  }
+
+  /// An upper bound that the kernel asserts of its struct.
+  constexpr int shared_bytes() const {
+    const int vector = 2 * (columns() + 8);
+    const int decayed = per_channel ? staged_parts() * 2 * tokens * vector : 0;
+    const int probing = probe_sets() * probes() * tokens * (2 * probe_bytes() + 4) + 16 + decayed +
+                        key_parts() * 2 * tokens * vector;
+    const int folding = staged_parts() * 32 * columns() + block_heads * (8 * columns() + 64);
+    const int log = 16 * (value_parts() * 2 * (block_rows() + 8) + staged_parts() * vector);
+    const int rows = 4 * (block_rows() + 8) * (2 * tokens + 3);
+    const int gates = block_heads * 4 * (20 + round_up(tokens, 4) * (tokens + 2)) +
+                      (per_channel ? 4 * (tokens + 1) * columns() : 0);
+    const int scores = 8 * tokens * (16 + round_up(tokens, 4) + 1 + 8);
+    return block_rows() * row_bytes() + log + greater(probing, folding) + rows + gates + scores +
+           (planes ? 2 * block_heads * columns() : 0) + 256;
+  }
+};
+
+struct Weights {
+  View<2> conv, D, dt_bias;  ///< The last two are [head, channel].
+  View<1> conv_bias, A;
+  View<1> norm;  ///< By norm group.
+  float eps;
+  mamba::StepRule step_size;
+  float lower_bound, beta_scale, scale;
+};
+
+/// Each is [sequence, token, group], and contiguous within a group. Packed ones have stride 0
+/// between sequences, and count tokens from the start of the batch.
+struct Inputs {
+  View<3> B, C, x, z;
+  View<3> decay, beta;  ///< dt or a, and b.
+};
+
+struct Params {
+  Indices slots;    ///< Null if sequence i has slot i.
+  Packing packing;  ///< Without offsets, it has one sequence's tokens.
+  Indices parents;
+  i64 pool_slots, pad_slot_id;
+  int most;  ///< Tokens of a sequence.
+  int groups;
+  bool dependent, early;
+  Memory memory;
+  Strides strides;
+  Inputs inputs;
+  View<2> out;
+  Weights weights;
+  const char* seed;
+};
+
+PLAIT_INLINE i64 slot_of(const Params& p, int sequence) {
+  return p.slots.view.data == nullptr ? sequence
+                                      : live_slot(p.slots(sequence), p.pool_slots, p.pad_slot_id);
+}
+
+/// With packed sequences, one is visited even if there is none, to zero the rows.
+constexpr int visited_sequences(const Params& p) {
+  return p.packing.offsets.view.data == nullptr ? p.packing.sequences
+                                                : p.packing.sequences_to_visit();
+}
+
+/// `row` counts through all the heads, without padding.
+PLAIT_INLINE const char* gate_at(const Config& c, const Params& p, int sequence, i64 token,
+                                 int row) {
+  const int group_rows = c.heads_per_group * c.head_dim;
+  return p.inputs.z.at(sequence, token, row / group_rows) +
+         i64{row % group_rows} * size_of(c.input);
+}
+
+/// A sequence's tokens in a step, and which each one continues.
+struct Drafts {
+  u64 parents;  ///< For a tree, four bits to a token: its parent's index plus one.
+  int count;
+
+  static PLAIT_INLINE u64 parent_bits(const Params& p, int sequence, int token) {
+    return static_cast<u64>(clamped<i64>(p.parents(sequence, token), -1, token - 1) + 1)
+           << 4 * token;
+  }
+
+  /// Past the root, it counts down through the slot's past tokens from -1.
+  PLAIT_INLINE int parent(bool tree, int token) const {
+    return tree && token >= 0 ? static_cast<int>(parents >> 4 * token & 15) - 1 : token - 1;
+  }
+
+  /// A bit for the token and each of its ancestors.
+  PLAIT_INLINE u32 path(bool tree, int token) const {
+    if (!tree) return (2U << token) - 1;
+    u32 found = 0;
+    for (; token >= 0; token = parent(tree, token)) found |= 1U << token;
+    return found;
+  }
+
+  PLAIT_INLINE u32 live(bool tree) const { return path(tree, count - 1); }
+  PLAIT_INLINE int rank(bool tree, int token) const {
+    return tree ? rank_of(token, live(tree)) : token;
+  }
+};
+
+/// Of the delta rule, in base 2.
+PLAIT_INLINE float log_decay(const Config& c, const Weights& w, float a, float A_log,
+                             float dt_bias) {
+  const delta::GateForm form{.decay = {},
+                             .A_log = {},
+                             .dt_bias = {},
+                             .beta = {},
+                             .per_channel = {},
+                             .linear = false,
+                             .raw_decay = true,
+                             .bounded = c.bounded,
+                             .raw_beta = true,
+                             .l2_norm = {}};
+  delta::Gates gates{};
+  gates.lower_bound = w.lower_bound;
+  // Any decay below this is zero in fp32, and its logarithm fits fp16.
+  return greater(gates.log_alpha(form, a, A_log, dt_bias) * log2_e, -1000.0F);
+}
+
+/// A head's decay, and dt or beta. KDA's decay is 1 here.
+struct Gate {
+  float decay, rate;
+
+  static PLAIT_INLINE Gate of(const Config& c, const Weights& w, float a, float b, float A,
+                              float dt_bias) {
+    if (c.delta_rule) {
+      return {c.per_channel ? 1 : power_of_2(log_decay(c, w, a, A, dt_bias)),
+              w.beta_scale * sigmoid(b)};
+    }
+    const float dt = w.step_size(a, dt_bias);
+    return {mamba::decay_of(A, dt), dt};
+  }
+};
+
+/// What q or k is multiplied by, given the sum of its squares.
+PLAIT_INLINE float unit_scale(const Config& c, float squares) {
+  return c.l2_norm ? inverse_root(squares + 1e-6F) : 1;
+}
+
+}  // namespace plait::pool::step
