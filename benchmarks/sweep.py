@@ -3,7 +3,8 @@
     python benchmarks/sweep.py 'decode nemotron-3-nano bf16,fp32 16,64 1 pdl=early rows=2,4'
 
 Each sweep is an operation, the words that make its rows, and then options of the call or parameters
-of the plan (the names that plan.cpp passes to `tune`). Lists are crossed. The words are:
+of the plan (the names that plan.cpp passes to `tune`). A parameter that a row's plan does not read
+is an error. Lists are crossed. The words are:
 
     decode, delta-decode, layer  MODEL STATE BATCH TOKENS
     prefill                      MODEL STATE PROMPTS             PROMPTS is like 8x1024, or ragged

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -19,6 +20,9 @@ SHARED_BYTES = {
 }
 F32, BF16, F16 = FLOATS = torch.float32, torch.bfloat16, torch.float16
 FP8, INT8 = torch.float8_e4m3fn, torch.int8
+#: Plans read these only for some dtypes, shapes or GPUs. A Backend serves all of a module's calls,
+#: so it leaves them out of the others. test_tuning.py has a call that reads each.
+KNOBS_OF_SOME_CALLS = {"native_fp8", "units", "summary_units", "first_weight", "l2_prefetch"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +50,17 @@ class Backend:
             pytest.skip(f"this GPU does not run {self.algorithm}")
 
     def run(self, op, call):
-        with tuned(**self.tuning):
-            return op(**call, **({} if self.algorithm == "auto" else {"algorithm": self.algorithm}))
+        options = {} if self.algorithm == "auto" else {"algorithm": self.algorithm}
+        knobs = dict(self.tuning)
+        while True:
+            try:
+                with tuned(**knobs):
+                    return op(**call, **options)
+            except ValueError as error:
+                unread = re.match(r"tuning knob '(\w+)' is not read", str(error))
+                if not unread or unread[1] not in KNOBS_OF_SOME_CALLS:
+                    raise
+                del knobs[unread[1]]
 
 
 CPU_BACKENDS = [Backend("cpu"), Backend("cpu", tuning={"avx2": 0})]

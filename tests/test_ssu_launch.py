@@ -144,7 +144,8 @@ def test_slots_written_by_the_kernel_before_are_read_after_it(backend):
 @on_each_gpu_algorithm
 def test_reused_shared_memory_gives_the_same_bits_every_time(backend):
     backend.skip_unless_available()
-    backend = Backend("cuda", backend.algorithm, {"tiles": 4, "stages": 2})
+    if backend.pipelined:
+        backend = Backend("cuda", backend.algorithm, {"tiles": 4, "stages": 2})
     call = make_call((4, 16), 16, state=BF16, disable_state_update=True)
     live = copied(with_snapshots(call, 4, 16), "cuda")
     backend.run(op, live)

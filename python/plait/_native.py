@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import threading
 from collections.abc import Iterator
 from typing import Annotated, Any, TypeAlias
 
@@ -20,14 +21,24 @@ for _root in (_nvidia and _nvidia.submodule_search_locations) or ():
         library.add_compiler_folder(os.path.join(_root, _wheel, "lib"))
 
 
+_thread = threading.local()
+
+
+def _set_knobs(knobs: dict[str, int]) -> None:
+    library.set_tuning(len(knobs), *(part for pair in knobs.items() for part in pair))
+    _thread.knobs = knobs
+
+
 @contextlib.contextmanager
-def tuned(**parameters: int) -> Iterator[None]:
-    """Overrides the planner's tile parameters on this thread, for sweeps and tests."""
-    library.set_tuning(len(parameters), *(part for pair in parameters.items() for part in pair))
+def tuned(**knobs: int) -> Iterator[None]:
+    """Overrides the planner's tile parameters on this thread, for sweeps and tests, in place of any
+    outer block's. A call whose plan does not read one of them raises."""
+    outer = getattr(_thread, "knobs", {})
+    _set_knobs(knobs)
     try:
         yield
     finally:
-        library.set_tuning(0)
+        _set_knobs(outer)
 
 
 @contextlib.contextmanager

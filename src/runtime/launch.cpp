@@ -8,7 +8,7 @@
 namespace plait {
 
 Launch cpu_launch(const char* algorithm, const Tuning& tune) {
-  return {.algorithm = algorithm, .avx2 = cpu_has_avx2() && tune("avx2", 1) != 0};
+  return {.algorithm = algorithm, .avx2 = tune("avx2", 1) != 0 && cpu_has_avx2()};
 }
 
 void launch(const Launch& plan, const void* params, Device device, Stream stream) {

@@ -65,12 +65,20 @@ void load_before_launching(const Schedule& plan, Device device) {
   if (!plan.is_empty()) load_kernels(plan.kernels(), device);
 }
 
+template <Operation Op>
+auto tuned_plan(const typename Op::Problem& problem, const Target& target, const Tuning& tuning) {
+  const Tuning own = tuning;  // NOLINT(performance-unnecessary-copy-initialization)
+  auto plan = Op::plan(problem, target, own);
+  own.require_all_read();
+  return plan;
+}
+
 /// Returns 0; or, without running, the bytes of a workspace that the call needs and lacks.
 template <Operation Op>
 i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tuning) {
   const typename Op::Problem problem = Op::check(args);
   const Target target = resolve({}, problem.device);
-  const auto plan = Op::plan(problem, target, tuning);
+  const auto plan = tuned_plan<Op>(problem, target, tuning);
   check_lone_algorithm<Op>(args, problem, plan);
   if constexpr (requires { problem.workspace; }) {
     if (problem.workspace.bytes < plan.workspace_bytes) {
@@ -103,7 +111,7 @@ Plan explain(const typename Op::Args& args, const std::optional<Target>& wanted,
              const Tuning& tuning = {}) {
   const typename Op::Problem problem = Op::check(args);
   const Target target = resolve(wanted, problem.device);
-  const auto planned = Op::plan(problem, target, tuning);
+  const auto planned = tuned_plan<Op>(problem, target, tuning);
   check_lone_algorithm<Op>(args, problem, planned);
   Plan plan = describe(planned, target);
   plan.notes = Op::notes(problem, target);
@@ -140,13 +148,15 @@ KernelList kernels(const typename Op::Args& args, const std::optional<Target>& w
   if (all_traffic) variants = Op::traffic(problem, target);
   variants.insert(variants.begin(), problem);
   std::vector<Kernel> found;
+  const Tuning own = tuning;  // NOLINT(performance-unnecessary-copy-initialization)
   for (const auto& variant : variants) {
-    const auto plan = Op::plan(variant, target, tuning);
+    const auto plan = Op::plan(variant, target, own);
     check_lone_algorithm<Op>(args, variant, plan);
     for (const Kernel& kernel : plan.kernels()) {
       if (std::find(found.begin(), found.end(), kernel) == found.end()) found.push_back(kernel);
     }
   }
+  own.require_all_read();
   return {found, target};
 }
 

@@ -10,6 +10,10 @@ from plait.bench.timing import microseconds
 
 #: The kernel takes whole pieces of this many bytes.
 PIECE = 16384
+_GPU_KNOBS = [
+    {"chunks": chunks, "streaming": streaming}
+    for chunks, streaming in itertools.product((1, 2, 4, 8), (0, 1))
+]
 
 
 def is_movable(row_bytes: int) -> bool:
@@ -27,10 +31,8 @@ def stand_in_microseconds(layers: int, size: int, copies: int, device: torch.dev
 def _best_time(layers: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]]) -> float:
     device = layers[0][0].device
     times = []
-    for chunks, streaming in (
-        itertools.product((1, 2, 4, 8), (0, 1)) if device.type == "cuda" else [(1, 0)]
-    ):
-        with tuned(chunks=chunks, streaming=streaming):
+    for knobs in _GPU_KNOBS if device.type == "cuda" else [{}]:
+        with tuned(**knobs):
             times.append(
                 microseconds(lambda i: library.move_bytes(*layers[i]), len(layers), device)
             )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import plait
+from plait._native import tuned
 from plait.bench.floor import PIECE, floor_microseconds, is_movable, stand_in_microseconds
 from plait.bench.reference import worst_error
 from plait.bench.timing import layers_for
@@ -149,7 +150,8 @@ class StepWorkload(abc.ABC):
         if self._logs is not None:
             states, rows = states.float(), torch.arange(len(slots), device=self.device)
             counts = None if accepted is None else accepted[self.picked]
-            plait.flush(states, self._logs[0][slots], rows, num_accepted_tokens=counts)
+            with tuned():  # A sweep's knobs are the step's.
+                plait.flush(states, self._logs[0][slots], rows, num_accepted_tokens=counts)
         return states
 
     def slot_table(self) -> dict[str, torch.Tensor]:
