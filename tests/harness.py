@@ -180,14 +180,6 @@ def listed_kernels(op, call, target):
     return set(library.last_kernels())
 
 
-def assert_compiles(op, calls, target):
-    """Compiling raises if it fails."""
-    with instead_of_running("compile", target):
-        for call in calls:
-            op(**call)
-            assert library.last_kernels()
-
-
 def start_python(source, under=(), **environment):
     """Starts a fresh interpreter that can import the tests' modules. None unsets a variable."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))

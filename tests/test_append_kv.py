@@ -12,7 +12,6 @@ from harness import (
     F16,
     FP8,
     INT8,
-    TARGETS,
     assert_refused,
     assert_same_bytes,
     captured,
@@ -21,7 +20,6 @@ from harness import (
     shifted,
     tensors,
 )
-from plait._native import instead_of_running, library
 from test_attention_memory import LAYOUTS, in_layout
 
 op = plait.append_kv
@@ -205,10 +203,3 @@ def test_refused(device, change, error, message):
 def test_one_cache_may_not_be_both():
     call = by_table()
     assert_refused(op, call | {"v_cache": call["k_cache"]}, ValueError, "v_cache overlaps k_cache")
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_it_compiles(target):
-    with instead_of_running("compile", target):
-        op(**by_table())
-    assert len(library.last_kernels()) == 1

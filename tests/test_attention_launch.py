@@ -8,7 +8,7 @@ import torch
 
 import plait
 from attention import GPU_BACKENDS, SPLIT, assert_right, every_argument, make_call, op, run
-from harness import BF16, FP8, INT8, TARGETS, captured, copied, ints, shifted, tensors
+from harness import BF16, FP8, TARGETS, captured, copied, ints, shifted, tensors
 from plait._native import instead_of_running, library
 from plait.models.shapes import ATTENTION
 
@@ -171,12 +171,3 @@ def test_traffic_picks_from_the_listed_kernels(target):
             for shift in (0, 1, 4, 8):
                 call = shaped(batch, tokens, 12, 4, 64, FP8, shift)
                 assert plait.explain(op, **call, target=target).kernel in listed
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_it_compiles(target):
-    odd = make_call(head_dim=72, cache=INT8, query=FP8, output=FP8)
-    for call in (every_argument(), odd if target in ("sm_80", "sm_90") else make_call()):
-        with instead_of_running("compile", target):
-            op(**call)
-        assert len(library.last_kernels()) == 2

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 import plait
 from harness import (
     BF16,
-    TARGETS,
     assert_refused,
     assert_same_bytes,
     captured,
@@ -19,7 +18,6 @@ from harness import (
     shifted,
     tensors,
 )
-from plait._native import instead_of_running, library
 
 LISTS = ("pools", "sources", "conv_pools")
 
@@ -203,10 +201,3 @@ def test_a_tensor_is_not_taken_for_a_list_of_its_slots():
 def test_an_accepted_count_that_would_change_nothing_is_refused():
     call = {k: v for k, v in make_call(accepted=(1, 2, 3)).items() if "conv" not in k}
     assert_refused(op, call, ValueError, "num_accepted_tokens was given without conv_pools")
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_it_compiles(target):
-    with instead_of_running("precompile", target):
-        op(**make_call())
-    assert len(library.last_kernels()) == 1

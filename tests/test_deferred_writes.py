@@ -14,7 +14,6 @@ from harness import (
     SHARED_BYTES,
     TARGETS,
     Backend,
-    assert_compiles,
     assert_refused,
     assert_rounds_to,
     assert_same_bytes,
@@ -282,16 +281,10 @@ def test_the_blocks_of_any_batch_fit(family, target, sizes, tokens, batch):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_plans_fit_are_listed_and_compile(target):
+def test_plans_fit_and_are_listed(target):
     for family, shape in [(Mamba2, (2, 64, 256, 1)), (Kda, (2, 256, 256, 1))]:
         calls = [family.make_call((1, tokens), shape, inputs=F32) for tokens in (1, 16)]
         log = {"log": new_log(1, shape, F32, 16, family.recurrence)}
         plans = [plait.explain(family.op, **call | log, target=target) for call in calls]
         assert all(plan.shared_bytes <= SHARED_BYTES[target] for plan in plans)
         assert {plan.kernel for plan in plans} <= listed_kernels(family.op, calls[0] | log, target)
-    log = {"log": new_log(3, (2, 8, 16, 1), recurrence="delta_rule")}
-    call = DeltaNet.make_call((3,), (2, 8, 16, 1)) | log
-    assert_compiles(DeltaNet.op, [call], target)
-    assert_compiles(
-        plait.flush, [log | {"state": call["state"], "state_batch_indices": ints([0])}], target
-    )

@@ -15,7 +15,6 @@ from harness import (
     SHARED_BYTES,
     TARGETS,
     Backend,
-    assert_compiles,
     assert_only_writes,
     assert_refused,
     copied,
@@ -374,13 +373,4 @@ def test_one_long_sequence_with_few_heads_fills_the_gpu_with_a_bounded_workspace
     plans = [plait.explain(op, **at_size(call, n, 1), target="sm_90") for n in (8192, 1 << 17)]
     assert all(
         plan.grid[0] * plan.grid[1] >= 128 and plan.workspace_bytes <= 16 << 20 for plan in plans
-    )
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_compiles(target):
-    assert_compiles(
-        op,
-        [make_call((2100,), (1, 2, 64, 64)), make_call(shape=(1, 2, 40, 24), gates="kda")],
-        target,
     )

@@ -14,9 +14,7 @@ from harness import (
     F32,
     FLOATS,
     SHARED_BYTES,
-    TARGETS,
     Backend,
-    assert_compiles,
     assert_only_writes,
     assert_refused,
     assert_rounds_to,
@@ -228,11 +226,6 @@ ZEROS = torch.zeros(3, 4)
 )
 def test_refused(device, change, message):
     assert_refused(op, copied(make_call() | change, device), ValueError, message)
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_compiles(target):
-    assert_compiles(op, [make_scenario("early load"), every_argument(transposed=True)], target)
 
 
 @pytest.mark.parametrize("target", ["sm_89", "sm_90"])

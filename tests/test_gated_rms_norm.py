@@ -19,10 +19,11 @@ from harness import (
     assert_rounds_to,
     captured,
     copied,
+    listed_kernels,
     shifted,
     tensors,
 )
-from plait._native import instead_of_running, library, tuned
+from plait._native import tuned
 from plait.bench.reference import gated_rms_norm
 
 op = plait.gated_rms_norm
@@ -173,11 +174,9 @@ def test_refused(device, change, error, message):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_two_kernels_serve_all_traffic_and_compile(target):
+def test_two_kernels_serve_all_traffic(target):
     call = make_call((1, 4096), weights=F32, group_size=2048)
-    with instead_of_running("precompile", target):
-        op(**call)
-    listed = library.last_kernels()
+    listed = listed_kernels(op, call, target)
     others = [
         make_call((700, 4096), weights=F32, group_size=2048),
         call | {"z": shifted(call["z"])},

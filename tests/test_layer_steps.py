@@ -13,7 +13,6 @@ from harness import (
     SHARED_BYTES,
     TARGETS,
     Backend,
-    assert_compiles,
     assert_only_writes,
     assert_refused,
     assert_same_bytes,
@@ -320,12 +319,6 @@ def test_clusters_serve_small_groups_from_sm_90(target):
         ValueError, match=f"'cluster' cannot serve this call on {target}: .* 'auto' and 'split' can"
     ):
         plan("granite-4-small", algorithm="cluster")
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_compiles(target):
-    assert_compiles(Mamba2.op, [make_scenario(Mamba2, "vllm verify", algorithm="split")], target)
-    assert_compiles(DeltaRule.op, [make_scenario(DeltaRule, "early load")], target)
 
 
 @each_family

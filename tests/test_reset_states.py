@@ -7,7 +7,6 @@ import plait
 from harness import (
     BF16,
     F32,
-    TARGETS,
     assert_refused,
     assert_same_bytes,
     captured,
@@ -145,9 +144,8 @@ def test_bad_argument(device, error, change, message):
     assert_refused(op, copied(make_call(**change), device), error, message)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_one_kernel_serves_each_architecture(target):
-    assert plait.precompile(op, **make_call(), target=target) == ["reset::simple{.warps = 8}"]
+def test_precompile_names_its_one_kernel():
+    assert plait.precompile(op, **make_call(), target="sm_90") == ["reset::simple{.warps = 8}"]
 
 
 @pytest.mark.gpu

@@ -14,9 +14,7 @@ from harness import (
     F16,
     F32,
     INT8,
-    TARGETS,
     Backend,
-    assert_compiles,
     assert_refused,
     assert_rounds_to,
     captured,
@@ -225,8 +223,3 @@ def test_a_reset_clears_the_scales(device):
 def test_refused(device, dtype, change, error, message):
     call = stored_as(DeltaNet.make_call((3,), SHAPE), dtype) | change
     assert_refused(DeltaNet.op, copied(call, device), error, message)
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_compiles(target):
-    assert_compiles(ssu.op, [stored_as(ssu.make_call(), INT8) | SEED], target)

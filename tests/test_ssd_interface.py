@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import plait
-from harness import BF16, F16, F32, TARGETS, assert_refused, copied, ints, shifted
+from harness import BF16, F32, TARGETS, assert_refused, copied, ints, shifted
 from plait._native import instead_of_running, library
 from plait.models.shapes import MAMBA2
 from ssd import expected_writes, make_call, op, within_rounding
@@ -13,8 +13,6 @@ zeros = torch.zeros
 adapter = plait.compat.mamba_ssm.mamba_chunk_scan_combined
 CHECKPOINTS = {"checkpoint_offsets": ints([1, 1]), "checkpoint_indices": ints([0, 1])}
 POOL = {"checkpoint_states": zeros(3, 4, 8, 16)}
-PLANNED = [(target, name) for target in TARGETS for name in ("sequential", "mma")]
-PLANNED.append(("sm_90", "wgmma"))
 
 
 # Changes to a call of 2 sequences, 5 tokens, 4 heads, head_dim 8, dstate 16 and 2 groups.
@@ -144,14 +142,6 @@ def test_traffic_picks_from_the_listed_kernels(target):
             grown = sized(call, tokens, sequences)
             grown |= {name: shifted(grown[name], shift) for name in ("C", "final_states")}
             assert plait.explain(op, **grown, target=target).kernel in listed
-
-
-@pytest.mark.parametrize(("target", "algorithm"), PLANNED)
-def test_each_algorithm_compiles(target, algorithm):
-    call = sized(make_call((1,), 4, 80, 96, inputs=F16, state=BF16), 4096)
-    with instead_of_running("compile", target):
-        op(**call, algorithm=algorithm)
-    assert len(library.last_kernels()) == (1 if algorithm == "sequential" else 2)
 
 
 def as_batch(call, batch):

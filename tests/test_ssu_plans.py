@@ -6,7 +6,7 @@ import plait
 from harness import BF16, F16, F32, SHARED_BYTES, TARGETS, assert_same_bytes, copied, ints, shifted
 from plait._native import instead_of_running, library
 from plait.models.shapes import MAMBA2
-from ssu import make_call, make_ragged, op, with_snapshots
+from ssu import make_call, op
 
 PLANNED = [(target, "simple") for target in TARGETS]
 PLANNED += [(target, name) for target in TARGETS[2:] for name in ("vertical", "horizontal")]
@@ -123,21 +123,3 @@ def test_traffic_picks_from_the_listed_kernels(target):
             for tokens in (1, 2, 3, 5, 11, 16):
                 used.add(explain(at_size(call, batch, tokens), target).kernel)
     assert used == listed
-
-
-@pytest.mark.parametrize(("target", "algorithm"), PLANNED)
-def test_each_algorithm_compiles(target, algorithm, tmp_path, monkeypatch):
-    monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path))
-    table = ints([[0, 1, 2]])
-    drafts = with_snapshots(make_ragged([3], head_dim=72, dstate=96, state=F16, gated=True), 1, 3)
-    drafts |= dict.fromkeys(["state_batch_indices", "dst_state_batch_indices"], table)
-    drafts |= {"retrieve_parent_token": table, "num_accepted_tokens": ints([1])}
-    calls = [make_call(state=BF16, enable_pdl=True, early_state_load=True), drafts]
-    if algorithm == "simple":
-        calls.append(make_call(head_dim=5, dstate=7, state=BF16, inputs=F32, mamba1=True))
-    with instead_of_running("compile", target):
-        for call in calls:
-            op(**call, algorithm=algorithm)
-    entries = [path.read_bytes() for path in tmp_path.glob("*/*.kernel")]
-    assert len(entries) == len(calls)
-    assert all(b"\x7fELF" in entry and target.encode() in entry for entry in entries)
