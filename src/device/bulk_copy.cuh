@@ -41,6 +41,20 @@ PLAIT_INLINE void bulk_load(void* to, const char* from, int bytes, Barrier& barr
       : "memory");
 }
 
+/// The same, as lines that are the first to leave L2.
+PLAIT_INLINE void bulk_load_streaming(void* to, const char* from, int bytes, Barrier& barrier) {
+  asm volatile(
+#if __CUDA_ARCH__ >= 1200
+      "cp.async.bulk.shared::cta"
+#else
+      "cp.async.bulk.shared::cluster"
+#endif
+      ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(cache_policy(true))
+      : "memory");
+}
+
 /// Global to L2, as lines that are the first to leave it.
 PLAIT_INLINE void bulk_prefetch(const char* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),

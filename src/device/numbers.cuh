@@ -79,6 +79,21 @@ PLAIT_INLINE void bytes_to_float16(u32 bytes, u32& first, u32& second) {
   }
 }
 
+/// The 16-bit integer whose bytes are number `index` of `high` and of `low`.
+PLAIT_INLINE int joined_bytes(u32 high, u32 low, int index) {
+  int joined = 0;  // A selector's fourth bit repeats that byte's sign.
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(joined) : "r"(low), "r"(high), "r"(0xcc40 + 0x1111 * index));
+  return joined;
+}
+
+/// The second and the first bytes of four integers, each as a word.
+PLAIT_INLINE void split_bytes(const u32 (&integers)[4], u32& high, u32& low) {
+  const u32 left = __byte_perm(integers[0], integers[1], 0x5140);
+  const u32 right = __byte_perm(integers[2], integers[3], 0x5140);
+  high = __byte_perm(left, right, 0x7632);
+  low = __byte_perm(left, right, 0x5410);
+}
+
 /// 16 bytes, the widest access that a thread can make.
 struct alignas(16) Chunk {
   u32 word[4];
@@ -101,6 +116,12 @@ PLAIT_INLINE float selected(bool condition, float a, float b) {
   asm("{.reg .pred p; setp.ne.b32 p, %2, 0; selp.f32 %0, %0, %1, p;}"
       : "+f"(a)
       : "f"(b), "r"(static_cast<u32>(condition)));
+  return a;
+}
+
+/// Unlike `fmaxf`, it is NaN if either is.
+PLAIT_INLINE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
 

@@ -47,4 +47,20 @@ PLAIT_INLINE void multiply_add(float* top, float* bottom, const u32* a, u32 b0, 
 #undef PLAIT_MMA
 }
 
+/// The same for bytes, a 16 x 32 matrix by a 32 x 8 one. Those of b have a sign.
+template <bool signed_a>
+PLAIT_INLINE void multiply_add_bytes(int* top, int* bottom, const u32* a, u32 b0, u32 b1) {
+#define PLAIT_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type                             \
+      ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(top[0]), "+r"(top[1]), "+r"(bottom[0]), "+r"(bottom[1])            \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (signed_a) {
+    PLAIT_MMA("s8");
+  } else {
+    PLAIT_MMA("u8");
+  }
+#undef PLAIT_MMA
+}
+
 }  // namespace plait

@@ -95,7 +95,7 @@ struct Cursor {
   /// A bit for each of those drafts that is live. Those lie first in both rings, then the others.
   u32 path;
 
-  static PLAIT_INLINE Cursor of(const Layout& s, u32 word, u32 path) {
+  static PLAIT_INLINE Cursor of(Layout s, u32 word, u32 path) {
     const auto field = [&](int i, int most) { return lesser<int>(word >> 5 * i & 31, most); };
     return {field(0, s.length),     field(1, s.ring_entries() - 1),
             field(2, s.max_tokens), field(3, s.ring_columns() - 1),
@@ -107,18 +107,18 @@ struct Cursor {
   }
 
   /// Both count from the oldest that is live.
-  PLAIT_INLINE int entry_at(const Layout& s, int entry) const {
+  PLAIT_INLINE int entry_at(Layout s, int entry) const {
     return s.entry_at(wrapped(first + entry, s.ring_entries()));
   }
-  PLAIT_INLINE int column_at(const Layout& s, int column) const {
+  PLAIT_INLINE int column_at(Layout s, int column) const {
     return s.column_at(wrapped(oldest + column, s.ring_columns()));
   }
 
-  PLAIT_INLINE bool folds_for(const Layout& s, int tokens) const {
+  PLAIT_INLINE bool folds_for(Layout s, int tokens) const {
     return count + tokens > s.length;
   }
 
-  PLAIT_INLINE Cursor after(const Layout& s, int tokens, u32 live) const {
+  PLAIT_INLINE Cursor after(Layout s, int tokens, u32 live) const {
     const int folded = folds_for(s, tokens) ? count : 0;
     return {count - folded + count_ones(live),
             wrapped(first + folded, s.ring_entries()),
@@ -156,7 +156,7 @@ PLAIT_INLINE Memory slot_of(const Memory& layer, const Strides& strides, i64 slo
 /// Where a group's B, C or rows start among the convolution's channels.
 enum class Part { B, C, x };
 
-PLAIT_INLINE int first_channel(const Layout& s, int groups, int group, Part part) {
+PLAIT_INLINE int first_channel(Layout s, int groups, int group, Part part) {
   const int vectors = groups * s.dstate;
   const int rows = s.heads_per_group * s.head_dim;
   if (part == Part::x) return (s.delta_rule ? 2 * vectors : 0) + group * rows;

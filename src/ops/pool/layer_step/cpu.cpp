@@ -38,7 +38,7 @@ class CpuStep {
     drafts_ = {0, static_cast<int>(lesser<i64>(end - first, p_.most))};
     if (slot == no_slot || drafts_.count == 0) return;
     for (int t = 0; c_.tree && t < drafts_.count; ++t)
-      drafts_.parents |= Drafts::parent_bits(p_, sequence, t);
+      drafts_.parents |= Drafts::parent_bits(p_.parents(sequence, t), t);
     const int group = index / c_.heads_per_group;
     const bool same_group = sequence == sequence_ && group == group_;
     sequence_ = sequence;
@@ -168,8 +168,8 @@ class CpuStep {
   // Each probe is decayed back along its token's path, and meets the keys on the way.
   void score() {
     for (int t = 0; t < drafts_.count; ++t) {
-      for (int which = 0; which < c_.probes(); ++which) {
-        const int i = t * c_.probes() + which;
+      for (int which = 0; which < c_.token_probes(); ++which) {
+        const int i = t * c_.token_probes() + which;
         float* probe = probes_[i];
         std::copy_n(which == 0 ? queries_[t] : keys_[t], round_up(c_.dstate, 8), probe);
         for (int from = t; from >= 0; from = drafts_.parent(c_.tree, from)) {
@@ -187,13 +187,13 @@ class CpuStep {
     std::array<float, most_entries> logged;
     std::array<float, most_tokens> fresh;
     const float scale = head.read_stored(row, row_);
-    dots_(row_, probes_, drafts_.count * c_.probes(), c_.dstate, sums.data());
+    dots_(row_, probes_, drafts_.count * c_.token_probes(), c_.dstate, sums.data());
     for (int e = 0; e < cursor_.count; ++e) logged[e] = head.value(cursor_, e, row);
     const float D = cpu::read(c_.D, p_.weights.D.at(index_, row));
 
     for (int t = 0; t < drafts_.count; ++t) {
       const auto through = [&](int which, int last) {
-        const int i = t * c_.probes() + which;
+        const int i = t * c_.token_probes() + which;
         float sum = sums[i] * scale;
         for (int e = 0; e < cursor_.count; ++e) sum += logged[e] * logged_scores_[i][e];
         for (int from = last; from >= 0; from = drafts_.parent(c_.tree, from))
@@ -239,7 +239,7 @@ void finish_sequence(const Config& c, const Params& p, int sequence, norm::CpuNo
   const auto zero = [&](i64 token) {
     std::memset(p.out.at(sequence, token), 0, i64{width} * size_of(c.input));
   };
-  if (p.packing.offsets.view.data != nullptr) p.packing.for_unowned(sequence, zero);
+  if (is_packed(p)) p.packing.for_unowned(sequence, zero);
   if (sequence >= p.packing.sequences) return;
   const auto [first, end] = p.packing.span(sequence);
   const i64 last = slot_of(p, sequence) == no_slot ? first : lesser(end, first + p.most);

@@ -49,17 +49,20 @@ struct Config : Layout {
   constexpr int group_blocks() const { return heads_per_group / block_heads * head_parts; }
   constexpr int row_bytes() const { return columns() * size_of(state); }
   /// Each token reads the state with C, and in the delta rule with B too.
-  constexpr int probes() const { return delta_rule ? 2 : 1; }
+  constexpr int token_probes() const { return delta_rule ? 2 : 1; }
+  constexpr int probes() const { return token_probes() * tokens; }
+  /// The state's columns have factors of their own.
+  constexpr bool by_column() const { return planes || per_channel; }
+  /// Of the products with a state of floats.
+  constexpr DType product_dtype() const {
+    return state == DType::float16 ? DType::float16 : DType::bfloat16;
+  }
   constexpr int token_quads() const { return ceil_div(tokens, 4); }
-  /// Column scales and KDA's decays make each head's probes differ.
+  /// Column scales make each head's probes differ.
   constexpr int probe_sets() const { return planes ? block_heads : 1; }
   constexpr int probe_element_bytes() const { return scaled() ? 1 : 2; }
   /// The part of a probe that meets 16 bytes of a row.
   constexpr int probe_piece() const { return 16 / size_of(state) * probe_element_bytes(); }
-  /// Rows in shared memory are padded, to spread them over the banks.
-  constexpr int probe_bytes() const {
-    return round_up(columns() * probe_element_bytes(), 128) + 4 * probe_piece();
-  }
   /// Of the numbers that are worked out in fp32 for a product with the log.
   constexpr int derived_parts() const { return coarse() ? 1 : 2; }
   /// Of the keys in shared memory. KDA's have been multiplied by their later decays.
@@ -70,17 +73,21 @@ struct Config : Layout {
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
     const int vector = 2 * (columns() + 8);
-    const int decayed = per_channel ? staged_parts() * 2 * tokens * vector : 0;
-    const int probing = probe_sets() * probes() * tokens * (2 * probe_bytes() + 4) + 16 + decayed +
-                        key_parts() * 2 * tokens * vector;
-    const int folding = staged_parts() * 32 * columns() + block_heads * (8 * columns() + 64);
+    const int padded_tokens = round_up(tokens, 4);
     const int log = 16 * (value_parts() * 2 * (block_rows() + 8) + staged_parts() * vector);
-    const int rows = 4 * (block_rows() + 8) * (2 * tokens + 3);
-    const int gates = block_heads * 4 * (20 + round_up(tokens, 4) * (tokens + 2)) +
-                      (per_channel ? 4 * (tokens + 1) * columns() : 0);
-    const int scores = 8 * tokens * (16 + round_up(tokens, 4) + 1 + 8);
-    return block_rows() * row_bytes() + log + greater(probing, folding) + rows + gates + scores +
-           (planes ? 2 * block_heads * columns() : 0) + 256;
+    const int probing =
+        2 * tokens * (vector * (key_parts() + (per_channel ? staged_parts() : 0)) + 4) +
+        probe_sets() * (2 * probes() + 1) * columns() * probe_element_bytes() +
+        block_heads * probes() * (68 + 4 * padded_tokens);
+    const int folding = block_heads * (64 + (planes ? 4 * columns() : 0));
+    const int by_channel = (per_channel ? 16 * gate_bytes() + 4 * tokens * columns() : 0) +
+                           (by_column() ? 4 * block_heads * columns() : 0);
+    const int by_row = tokens * (4 + size_of(input)) + size_of(norm.weight) + (scaled() ? 4 : 0) +
+                       (D == DType::none ? 0 : 4);
+    const int gates = block_heads * (80 + 4 * tokens * (padded_tokens + 2));
+    return round_up(block_rows() * (row_bytes() + by_row) + log + greater(probing, folding) +
+                        by_channel + gates + tokens * (40 + 8 * norm_blocks) + 160,
+                    128);
   }
 };
 
@@ -121,14 +128,15 @@ PLAIT_INLINE i64 slot_of(const Params& p, int sequence) {
                                       : live_slot(p.slots(sequence), p.pool_slots, p.pad_slot_id);
 }
 
+constexpr bool is_packed(const Params& p) { return p.packing.offsets.view.data != nullptr; }
+
 /// With packed sequences, one is visited even if there is none, to zero the rows.
 constexpr int visited_sequences(const Params& p) {
-  return p.packing.offsets.view.data == nullptr ? p.packing.sequences
-                                                : p.packing.sequences_to_visit();
+  return is_packed(p) ? p.packing.sequences_to_visit() : p.packing.sequences;
 }
 
 /// `row` counts through all the heads, without padding.
-PLAIT_INLINE const char* gate_at(const Config& c, const Params& p, int sequence, i64 token,
+PLAIT_INLINE const char* gate_at(Config c, const Params& p, int sequence, i64 token,
                                  int row) {
   const int group_rows = c.heads_per_group * c.head_dim;
   return p.inputs.z.at(sequence, token, row / group_rows) +
@@ -140,9 +148,8 @@ struct Drafts {
   u64 parents;  ///< For a tree, four bits to a token: its parent's index plus one.
   int count;
 
-  static PLAIT_INLINE u64 parent_bits(const Params& p, int sequence, int token) {
-    return static_cast<u64>(clamped<i64>(p.parents(sequence, token), -1, token - 1) + 1)
-           << 4 * token;
+  static PLAIT_INLINE u64 parent_bits(i64 given, int token) {
+    return static_cast<u64>(clamped<i64>(given, -1, token - 1) + 1) << 4 * token;
   }
 
   /// Past the root, it counts down through the slot's past tokens from -1.
@@ -165,7 +172,7 @@ struct Drafts {
 };
 
 /// Of the delta rule, in base 2.
-PLAIT_INLINE float log_decay(const Config& c, const Weights& w, float a, float A_log,
+PLAIT_INLINE float log_decay(Config c, const Weights& w, float a, float A_log,
                              float dt_bias) {
   const delta::GateForm form{.decay = {},
                              .A_log = {},
@@ -187,7 +194,7 @@ PLAIT_INLINE float log_decay(const Config& c, const Weights& w, float a, float A
 struct Gate {
   float decay, rate;
 
-  static PLAIT_INLINE Gate of(const Config& c, const Weights& w, float a, float b, float A,
+  static PLAIT_INLINE Gate of(Config c, const Weights& w, float a, float b, float A,
                               float dt_bias) {
     if (c.delta_rule) {
       return {c.per_channel ? 1 : power_of_2(log_decay(c, w, a, A, dt_bias)),
@@ -199,7 +206,7 @@ struct Gate {
 };
 
 /// What q or k is multiplied by, given the sum of its squares.
-PLAIT_INLINE float unit_scale(const Config& c, float squares) {
+PLAIT_INLINE float unit_scale(Config c, float squares) {
   return c.l2_norm ? inverse_root(squares + 1e-6F) : 1;
 }
 

@@ -48,6 +48,7 @@ bool cut_group(Config& c, int wanted, int most, int cluster, const Target& targe
   Cut best{};
   for_cuts(c, [&] {
     const int bytes = c.block_rows() * c.row_bytes();
+    c.norm_blocks = cluster;  // The most that it can be.
     const bool open = best.heads == 0 || bytes <= wanted || (!best.normed && bytes <= most);
     if (!open || c.shared_bytes() > target.shared_bytes) return false;
     const int blocks = blocks_of_norm(c);
