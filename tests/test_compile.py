@@ -16,6 +16,7 @@ import delta_rule
 import layers
 import logs
 import plait
+import pools
 import ssd
 import ssu
 import test_append_kv as append_kv
@@ -32,7 +33,7 @@ from test_small_states import SEED, stored_as
 
 SOURCE = Path(__file__).parents[1] / "src"
 #: A KernelTemplate's header, as its folder and stem.
-TEMPLATE = r'"[\w/]*?(\w+/\w+)\.cuh"'
+TEMPLATE = r'"(?!device/)[\w/]*?(\w+/\w+)\.cuh"'
 #: The opcodes that nvdisasm calls HGMMA and WARPGROUP, which is a wgmma's fence or wait.
 WGMMA, FENCE_OR_WAIT = 0x1F0, 0x1C5
 EARLY = {"enable_pdl": True, "early_state_load": True}
@@ -194,6 +195,52 @@ def add_logs():
         add_layer(name, layer, "split", partial(logged_layer, family, 4, state=BF16))
 
 
+def pool_call(spec, tokens=1, **options):
+    model = pools.Model(spec)
+    pool = plait.Pool([model.layer], 3, max_tokens=tokens, **options)
+    inputs = model.inputs(model.tokens(3, tokens))
+    return {"self": model.layer, "pool": pool, "state_batch_indices": ints([0, 1, 2])} | inputs
+
+
+def add_pool_steps():
+    def case(family, state_format, tokens, algorithm, on=(90,), tree=False, **changes):
+        spec = dataclasses.replace(pools.Spec(family, *SHAPE), **changes)
+        parents = {"retrieve_parent_token": ints([[-1] * tokens] * 3)} if tree else {}
+        add(
+            f"pool step, {algorithm}, {spec}, {state_format}, {tokens} tokens",
+            partial(plait.Layer.step, algorithm=algorithm, **parents),
+            partial(pool_call, spec, tokens, state_format=state_format),
+            ["layer_step/logged", *(["layer_step/finish"] if algorithm == "split" else [])],
+            on,
+        )
+
+    case("mamba2", "float32", 1, "cluster", (90, 120))
+    case("mamba2", "byte_planes", 4, "split", (80, 90))
+    case("delta_rule", "byte_planes", 1, "cluster", (90, 100))
+    case("delta_rule", "int16", 4, "cluster", tree=True)
+    case("kda", "bfloat16", 1, "split", (89, 90))
+    case("kda", "float16", 4, "split", head_dim=24, dstate=22, dtype=F32)
+
+
+def add_pool_upkeep():
+    def verb(name, vectors):
+        def call():
+            pool = pool_call(pools.Spec("mamba2"))["pool"]
+            getattr(pool, name)(*[ints([0])] * vectors)
+
+        add(f"pool, {name}", call, dict, [f"pool_{name}/simple"], (80, 90))
+
+    def prefill():
+        call = pool_call(pools.Spec("delta_rule", interleaved=True))
+        call |= {name: call[name][:, 0] for name in ("projection", "ba")}
+        plait.Layer.prefill(**call, query_start_loc=ints([0, 1, 2, 3]), algorithm="sequential")
+
+    verb("accept", 2), verb("copy", 2), verb("settle", 1)
+    templates = [f"layer_prefill/{stem}" for stem in ("gather", "slots", "pads")]
+    templates += ["causal_conv1d_prefill/tiled", "gated_delta_rule_prefill/sequential"]
+    add("pool, prefill", prefill, dict, [*templates, "gated_rms_norm/simple"])
+
+
 def add_the_rest():
     update, tiled = ["causal_conv1d_update/simple"], ["causal_conv1d_prefill/tiled"]
     for name, on in [("vllm verify", (80, 90, 120)), ("sglang tree", (90,))]:
@@ -216,6 +263,8 @@ add_delta_prefill()
 add_steps()
 add_layers()
 add_logs()
+add_pool_steps()
+add_pool_upkeep()
 add_the_rest()
 
 

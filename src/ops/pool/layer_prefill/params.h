@@ -75,7 +75,8 @@ PLAIT_INLINE void gather_token(const Gather& p, int token) {
             reinterpret_cast<const Unit*>(part.from.at(0, token, n / units))[n % units];
       });
     };
-    p.aligned&& i < 4 ? copy.template operator()<Sixteen>() : copy.template operator()<u16>();
+    const bool wide = p.aligned && i < 4;
+    wide ? copy.template operator()<Sixteen>() : copy.template operator()<u16>();
   }
 }
 

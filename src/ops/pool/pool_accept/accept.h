@@ -17,6 +17,7 @@ struct Params : Requests {
   Indices counts;
   Path path;
 };
+static_assert(sizeof(Params) <= 4096);
 
 PLAIT_INLINE void accept_in_group(const Params& p, int request, int layer, int group) {
   const Layout& s = p.format.layout;

@@ -25,6 +25,9 @@ PLAIT_INLINE void for_parts(const Params& p, int request, int layer, Move move) 
   if (from == no_slot || to == no_slot || (from == to && !p.clears)) return;
   const auto& [state, window, log, scales] = p.memory[layer];
   char* const firsts[] = {state, window, log, scales};
+#if defined(__CUDACC_RTC__)
+#pragma unroll 1  // Four copies of `move` take seconds to compile.
+#endif
   for (int i = 0; i < 4; ++i) {
     const auto at = [&](i64 slot, i64 unit) {
       return firsts[i] + reinterpret_cast<i64>(p.parts[i].at(slot, unit));
