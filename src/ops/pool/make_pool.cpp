@@ -223,6 +223,7 @@ Pool make_pool(const PoolArgs& args) {
     if (args.states.empty()) fail<ValueError>("slots is absent, and so is states; expected one");
     require_rank("states", args.states[0], 4, 4, "[slots, heads, head_dim, dstate]");
     pool->slots = args.states[0].shape[0];
+    require_size("states", "slots", pool->slots, 0, max_batch);
     if (!args.conv_states.empty() && args.conv_states[0].rank == 3)
       columns = greater(columns, args.conv_states[0].shape[2]);
   }

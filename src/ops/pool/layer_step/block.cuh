@@ -77,15 +77,15 @@ struct Shared {
 };
 
 /// A block's place. Its heads and rows count from its first, and each head is padded to whole
-/// tiles.
+/// tiles. Indices are unsigned, which halves the instructions of a product with a stride.
 template <auto c>
 struct Block {
   const Params& p;
   Shared<c>& shared;
-  int sequence, group;
-  int first_head;     ///< In its group.
-  int first_channel;  ///< In that head.
-  i64 first_token = 0;
+  u32 sequence, group;
+  u32 first_head;     ///< In its group.
+  u32 first_channel;  ///< In that head.
+  u32 first_token = 0;
   Drafts drafts{};
   Cursor cursor{};
   Memory memory{};  ///< Of its first head, and its group's part of the log.
@@ -94,12 +94,19 @@ struct Block {
       : p(params),
         shared(plait::shared<Shared<c>>()),
         sequence(grid_item()),
-        group(static_cast<int>(grid_across() / c.group_blocks())),
-        first_head(static_cast<int>(grid_across() % c.group_blocks() / c.head_parts) *
-                   c.block_heads),
-        first_channel(static_cast<int>(grid_across() % c.head_parts) * c.part_rows()) {}
+        group(grid_across() / c.group_blocks()),
+        first_head(grid_across() % c.group_blocks() / c.head_parts * c.block_heads),
+        first_channel(grid_across() % c.head_parts * c.part_rows()) {
+    __builtin_assume(threadIdx.x < c.threads());
+  }
 
-  PLAIT_INLINE void open(i64 slot) {
+  /// A copy, for members that take arguments: NVRTC would read `c` itself from global memory.
+  static constexpr Layout layout() {
+    constexpr Layout copy = c;
+    return copy;
+  }
+
+  PLAIT_INLINE void open(u32 slot) {
     memory = slot_of(p.memory, p.strides, slot);
     memory.state += layer_head(0) * p.strides.state[1];
     memory.scales += layer_head(0) * p.strides.scales[1];
@@ -111,51 +118,64 @@ struct Block {
     return token == 0 || (token < c.tokens && token < drafts.count);
   }
   PLAIT_INLINE int tokens() const { return c.tokens == 1 ? 1 : drafts.count; }
-  PLAIT_INLINE int rank(int token) const { return drafts.rank(c.tree, token); }
+  PLAIT_INLINE int rank(int token) const { return c.tokens == 1 ? 0 : drafts.rank(c.tree, token); }
   PLAIT_INLINE bool folds() const { return cursor.folds_for(c, tokens()); }
   /// It writes what its group's blocks share.
   PLAIT_INLINE bool leads_group() const { return first_head == 0 && first_channel == 0; }
 
-  static PLAIT_INLINE int head_of(u32 row) {
-    return c.block_heads == 1 ? 0 : static_cast<int>(row / c.part_rows());
-  }
-  PLAIT_INLINE int channel_of(u32 row) const {
-    return first_channel + static_cast<int>(c.block_heads == 1 ? row : row % c.part_rows());
+  static PLAIT_INLINE u32 head_of(u32 row) { return c.block_heads == 1 ? 0 : row / c.part_rows(); }
+  PLAIT_INLINE u32 channel_of(u32 row) const {
+    return first_channel + (c.block_heads == 1 ? row : row % c.part_rows());
   }
   PLAIT_INLINE bool exists(u32 row) const {
     return c.head_dim % tile_rows == 0 || channel_of(row) < c.head_dim;
   }
-  PLAIT_INLINE int layer_head(int head) const {
+  /// Its head's, from this one on.
+  PLAIT_INLINE int rows_from(u32 row) const {
+    return c.head_dim - static_cast<int>(channel_of(row));
+  }
+  PLAIT_INLINE u32 layer_head(u32 head) const {
     return group * c.heads_per_group + first_head + head;
   }
   /// Without padding.
-  PLAIT_INLINE int group_row(u32 row) const {
+  PLAIT_INLINE u32 group_row(u32 row) const {
     if (c.head_dim % tile_rows == 0) return logged_row(row);
     return (first_head + head_of(row)) * c.head_dim + channel_of(row);
   }
-  PLAIT_INLINE int layer_row(u32 row) const {
+  PLAIT_INLINE u32 layer_row(u32 row) const {
     return group * c.heads_per_group * c.head_dim + group_row(row);
   }
-  PLAIT_INLINE int logged_row(u32 row) const {
-    return c.row_of(first_head, first_channel) + static_cast<int>(row);
+  PLAIT_INLINE u32 logged_row(u32 row) const {
+    return first_head * c.head_tiles() * tile_rows + first_channel + row;
   }
 
-  PLAIT_INLINE char* state_row(int head, int channel) const {
+  PLAIT_INLINE char* state_row(u32 head, u32 channel) const {
     const i64 stride = c.dense ? c.dstate * size_of(c.state) : p.strides.state[2];
     return memory.state + head * p.strides.state[1] + channel * stride;
   }
-  PLAIT_INLINE char* scale(int head, int index) const {
+  PLAIT_INLINE char* scale(u32 head, u32 index) const {
     return memory.scales + head * p.strides.scales[1] + i64{index} * size_of(c.scale_dtype());
   }
-  PLAIT_INLINE char* tile_cursor(int tile) const {
-    return memory.log + 8 * (logged_row(0) / tile_rows + tile);
+  PLAIT_INLINE char* log(u32 offset) const { return memory.log + offset; }
+  PLAIT_INLINE char* tile_cursor(u32 tile) const {
+    return log(8 * (logged_row(0) / tile_rows + tile));
   }
-  PLAIT_INLINE char* entry(int index) const { return memory.log + cursor.entry_at(c, index); }
-  PLAIT_INLINE char* appended(int token) const { return entry(cursor.count + rank(token)); }
-  PLAIT_INLINE const char* input(const View<3>& view, int token, int column) const {
-    return view.at(sequence, first_token + token, group) + i64{column} * size_of(c.input);
+  PLAIT_INLINE char* entry(int index, u32 offset = 0) const {
+    return log(cursor.entry_at(c, index) + offset);
   }
-  PLAIT_INLINE char* out(i64 token, u32 row) const {
+  PLAIT_INLINE char* appended(int token, u32 offset) const {
+    return entry(cursor.count + rank(token), offset);
+  }
+  /// Where a head's gate lies in an entry.
+  PLAIT_INLINE u32 gate_at(u32 head) const {
+    return layout().gate_at(0) + (first_head + head) * c.gate_bytes();
+  }
+  /// The groups of a row lie side by side, so their offsets fit 32 bits.
+  PLAIT_INLINE const char* input(const View<3>& view, u32 token, u32 column) const {
+    return view.at(sequence, first_token + token) +
+           (group * static_cast<u32>(view.stride[2]) + column * size_of(c.input));
+  }
+  PLAIT_INLINE char* out(u32 token, u32 row) const {
     return p.out.at(sequence, token) + i64{layer_row(row)} * size_of(c.input);
   }
 };

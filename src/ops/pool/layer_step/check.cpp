@@ -31,6 +31,7 @@ void check_sequences(const Args& a, const PoolData& pool, const LeadingAxes& lea
   }
   p.most = pool.layout.max_tokens;
   if (a.cu_seqlens) {
+    require_size("projection", "tokens", lead.tokens.size, 0, max_batch);
     p.packing = checker.packing("cu_seqlens", *a.cu_seqlens, lead.tokens.size);
   } else if (lead.tokens.size <= p.most) {
     p.packing = {{}, lead.tokens.size, static_cast<int>(batch.size)};

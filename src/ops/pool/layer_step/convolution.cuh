@@ -29,7 +29,7 @@ class Channels {
     } else {
       weights_.gather(w.conv.at(channel(b)), w.conv.stride[1]);
     }
-    bias_.fetch(w.conv_bias.at(channel(b)));
+    bias_.fetch(c.aligned ? w.conv_bias.data + i64{channel(b)} * size_of(c.conv_bias) : w.conv_bias.at(channel(b)));
   }
 
   PLAIT_INLINE void fetch_past(const Block<c>& b) {
@@ -55,11 +55,11 @@ class Channels {
     const Inputs& in = b.p.inputs;
     if (!exists_) return;
     // B, C and x are parts of one tensor, so they differ only in where they start.
-    const char* vector = is_key_ ? in.B.data : in.C.data;
-    const char* address = (is_row_ ? in.x.data : vector) +
-                          b.group * (is_row_ ? in.x.stride[2] : in.B.stride[2]) +
-                          (b.sequence * in.x.stride[0] + b.first_token * in.x.stride[1]) +
-                          i64{in_group(b)} * size_of(c.input);
+    char* vector = is_key_ ? in.B.data : in.C.data;
+    const i64 between_groups = is_row_ ? in.x.stride[2] : in.B.stride[2];
+    const View<3> part{is_row_ ? in.x.data : vector,
+                       {in.x.stride[0], in.x.stride[1], between_groups}};
+    const char* address = b.input(part, 0, in_group(b));
 #pragma unroll
     for (int t = 0; t < c.tokens; ++t, address += in.x.stride[1]) {
       if (b.has_token(t)) inputs_[c.history + t].fetch(address);
@@ -89,19 +89,19 @@ class Channels {
  private:
   using Input = Elements<c.input, count>;
 
-  PLAIT_INLINE int in_group(const Block<c>& b) const {
+  PLAIT_INLINE u32 in_group(const Block<c>& b) const {
     return is_row_ ? b.group_row(index_) : index_;
   }
 
-  PLAIT_INLINE int channel(const Block<c>& b) const {
-    const auto first = [&](Part part) { return first_channel(c, b.p.groups, b.group, part); };
+  PLAIT_INLINE u32 channel(const Block<c>& b) const {
+    const auto first = [&](Part part) { return first_channel(c, b.p.groups, static_cast<int>(b.group), part); };
     const int vector = is_key_ ? first(Part::B) : first(Part::C);
     return (is_row_ ? first(Part::x) : vector) + in_group(b);
   }
 
   PLAIT_INLINE char* ring(const Block<c>& b, int column) const {
-    const int in_column = item_ + (is_row_ ? b.logged_row(0) : 0);
-    return b.memory.log + (b.cursor.column_at(c, column) + in_column * size_of(c.input));
+    const u32 in_column = item_ + (is_row_ ? b.logged_row(0) : 0);
+    return b.log(b.cursor.column_at(c, column) + in_column * size_of(c.input));
   }
 
   PLAIT_INLINE Input convolved(const Block<c>& b, int token) const {
@@ -132,7 +132,7 @@ class Channels {
     const auto write_part = [&](int part, const auto& elements) {
       elements.write(&b.shared.probing.vectors[part][(is_key_ ? c.tokens : 0) + token][index_]);
       if (is_key_ && b.leads_group())
-        elements.store(b.appended(token) + (c.key_at(part) + 2 * index_));
+        elements.store(b.appended(token, 2 * index_) + b.layout().key_at(part));
     };
     if constexpr (c.input == bf16) {
       write_part(0, result);

@@ -111,7 +111,7 @@ class Fold {
 
   PLAIT_INLINE void fold_rows(int first) {
     const Shared<c>& s = b_.shared;
-    const int head = b_.head_of(first);
+    const u32 head = b_.head_of(first);
     const int row = first + lane_id() % 4 * 2;
     u32 logged[4];
     ldmatrix<true>(logged,
@@ -155,7 +155,7 @@ class Fold {
     }
   }
 
-  PLAIT_INLINE void read_decayed(float (&to)[width], int head, int row, int r, int line) const {
+  PLAIT_INLINE void read_decayed(float (&to)[width], u32 head, int row, int r, int line) const {
     const Shared<c>& s = b_.shared;
     const Chunk stored = *reinterpret_cast<const Chunk*>(&s.state[row + r][offset(line)]);
     float factor = s.gates[head].total;
@@ -181,8 +181,8 @@ class Fold {
   }
 
   // It uses `values` up.
-  PLAIT_INLINE void write(float (&values)[held][width], int head, int row, int first_line) const {
-    const int channel = b_.channel_of(row);
+  PLAIT_INLINE void write(float (&values)[held][width], u32 head, int row, int first_line) const {
+    const u32 channel = b_.channel_of(row);
     float inverse = 1;
     if constexpr (c.scaled()) {
       float most = 0;
@@ -221,7 +221,7 @@ class Fold {
   }
 
   PLAIT_INLINE void round_at_random(float (&values)[width], float inverse, int row, int line) const {
-    const int first = b_.layer_row(row) * c.dstate + offset(line) / size;
+    const u32 first = b_.layer_row(row) * c.dstate + offset(line) / size;
 #pragma unroll
     for (float& value : values) value *= inverse;
 #pragma unroll

@@ -18,7 +18,7 @@ class HeadGates {
 
   PLAIT_INLINE void fetch_log(const Block<c>& b) {
     if (!c.per_channel && head() < c.block_heads && index() < b.cursor.count)
-      logged_.fetch(b.entry(index()) + c.gate_at(b.first_head + head()));
+      logged_.fetch(b.entry(index(), b.gate_at(head())));
   }
 
   PLAIT_INLINE void fetch_tokens(const Block<c>& b) {
@@ -28,7 +28,7 @@ class HeadGates {
   }
 
   PLAIT_INLINE void run(const Block<c>& b) {
-    if (2 * (c.warps - 1 - warp_id()) >= c.block_heads) return;
+    if (2 * (c.warps - 1 - uniform_warp_id()) >= c.block_heads) return;
     const bool writes = head() < c.block_heads;
     auto& gates = b.shared.gates[writes ? head() : 0];
     A_.pin(), bias_.pin(), a_.pin(), b_.pin(), logged_.pin();
@@ -62,14 +62,14 @@ class HeadGates {
       Floats<words> kept;
       kept.word[words - 1] = bits_of(gate.rate);
       kept.word[0] = bits_of(gate.decay);
-      kept.store(b.appended(index()) + c.gate_at(b.first_head + head()));
+      kept.store(b.appended(index(), b.gate_at(head())));
     }
   }
 
  private:
   static constexpr int words = c.delta_rule ? 1 : 2;
 
-  static PLAIT_INLINE int head() { return (c.threads() - 1 - thread_id()) / most_entries; }
+  static PLAIT_INLINE u32 head() { return (c.threads() - 1 - threadIdx.x) / most_entries; }
   static PLAIT_INLINE int index() { return static_cast<int>(threadIdx.x % most_entries); }
 
   static PLAIT_INLINE float from_later_entry(float value, int distance) {
@@ -93,7 +93,7 @@ class ChannelGates {
   PLAIT_INLINE void fetch_weights(const Block<c>& b) {
     if (c.per_channel) A_.fetch(b.p.weights.A.at(b.layer_head(0)));
     for_channels([&](int turn, int n) {
-      if (exists(n)) bias_[turn].fetch(b.p.weights.dt_bias.at(b.layer_head(0), n));
+      if (exists(n)) bias_[turn].fetch(b.p.weights.dt_bias.at(b.layer_head(0), static_cast<u32>(n)));
     });
   }
 
@@ -118,7 +118,7 @@ class ChannelGates {
         const float exact = log_decay(c, b.p.weights, a_[turn][t][0], A_[0], bias_[turn][0]);
         const auto kept = Elements<dtype, 1>::of({exists(n) ? exact : 0});
         if (b.first_channel == 0)
-          kept.store(b.appended(t) + (c.gate_at(b.first_head) + n * size_of(dtype)));
+          kept.store(b.appended(t, b.gate_at(0) + n * size_of(dtype)));
         b.shared.decays[t][n] = power_of_2(kept[0]);
       }
     });

@@ -37,7 +37,7 @@ class Sequence {
  public:
   PLAIT_INLINE explicit Sequence(const Block<c>& b) {
     const Params& p = b.p;
-    if (b.sequence >= p.packing.sequences) return;
+    if (!exists(b)) return;
     if (p.slots.view.data != nullptr) slot_ = p.slots.read(b.sequence);
     if (is_packed(p)) {
       first_ = p.packing.offsets.read(b.sequence);
@@ -55,32 +55,40 @@ class Sequence {
     b.drafts.count = p.most;
     if (is_packed(p)) {
       const auto offset = [&](Indices::Raw raw) {
-        return clamped<i64>(p.packing.offsets.value(pin_register(raw)), 0, p.packing.tokens);
+        const i64 offset = p.packing.offsets.value(pin_register(raw));
+        const auto tokens = static_cast<u32>(p.packing.tokens);
+        if (offset >> 32 != 0) return offset < 0 ? 0 : tokens;
+        return lesser(static_cast<u32>(offset), tokens);
       };
       b.first_token = offset(first_);
-      b.drafts.count = static_cast<int>(clamped<i64>(offset(end_) - b.first_token, 0, p.most));
+      b.drafts.count = clamped(static_cast<int>(offset(end_) - b.first_token), 0, p.most);
     }
     if constexpr (c.tree) {
       const u64 bits = lane_id() < p.most ? Drafts::parent_bits(p.parents.value(parent_), lane_id()) : 0;
       b.drafts.parents = __reduce_or_sync(whole_warp, static_cast<u32>(bits)) |
                          u64{__reduce_or_sync(whole_warp, static_cast<u32>(bits >> 32))} << 32;
     }
-    if (b.sequence >= p.packing.sequences || slot == no_slot) b.drafts.count = 0;
-    b.open(slot);
+    if (!exists(b) || slot == no_slot) b.drafts.count = 0;
+    b.open(static_cast<u32>(slot));
     return b.drafts.count > 0;
   }
 
   /// Zeroes the rows of tokens that are not run.
   static PLAIT_INLINE void zero_others(const Block<c>& b) {
     const Packing& packing = b.p.packing;
-    const auto zero = [&](i64 token) { Output<c>::zero(b, token); };
-    if (is_packed(b.p)) packing.for_unowned(b.sequence, zero);
-    if (b.sequence >= packing.sequences) return;
-    const auto [first, end] = packing.span(b.sequence);
+    const auto sequence = static_cast<int>(b.sequence);
+    const auto zero = [&](i64 token) { Output<c>::zero(b, static_cast<u32>(token)); };
+    if (is_packed(b.p)) packing.for_unowned(sequence, zero);
+    if (!exists(b)) return;
+    const auto [first, end] = packing.span(sequence);
     for (i64 token = first + b.drafts.count; token < end; ++token) zero(token);
   }
 
  private:
+  static PLAIT_INLINE bool exists(const Block<c>& b) {
+    return static_cast<int>(b.sequence) < b.p.packing.sequences;
+  }
+
   Indices::Raw slot_{}, first_{}, end_{}, parent_{};
 };
 

@@ -25,7 +25,7 @@ class Output {
   }
 
   /// For a token that is not run.
-  static PLAIT_INLINE void zero(const Block<c>& b, i64 token) {
+  static PLAIT_INLINE void zero(const Block<c>& b, u32 token) {
 #pragma unroll 1
     for (int row = thread_id(); row < c.block_rows(); row += c.threads()) {
       if (b.exists(row)) store_bits<c.input>(b.out(token, row), 0);

@@ -65,7 +65,7 @@ class Tile {
         const u32 own = values_[quad].part[part] & kept;
         const u32 pair = __byte_perm(own, __shfl_xor_sync(whole_warp, own, 4), odd ? 0x3276 : 0x5410);
         if (live)
-          store_bits<DType::int32>(entries[quad] + c.value_at(part) + 2L * (row_ + (odd ? 7 : 0)),
+          store_bits<DType::int32>(entries[quad] + b.layout().value_at(part) + 2L * (row_ + (odd ? 7 : 0)),
                                    pair);
       }
 #pragma unroll
@@ -217,7 +217,8 @@ class Tile {
     }
   }
 
-  int row_, head_;
+  int row_;
+  u32 head_;
   float sums_[products][2];  ///< The queries' come first, and become y.
   Value values_[quads];
 };
@@ -230,7 +231,7 @@ PLAIT_INLINE void run_rows(const Block<c>& b) {
 #pragma unroll
   for (int quad = 0; quad < c.token_quads(); ++quad) {
     const int token = 4 * quad + lane_id() % 4;
-    entries[quad] = b.appended(b.has_token(token) ? token : 0) + 2 * b.logged_row(0);
+    entries[quad] = b.appended(b.has_token(token) ? token : 0, 2 * b.logged_row(0));
   }
 #pragma unroll 1
   for (int first = together * uniform_warp_id(); first < c.block_tiles();

@@ -11,7 +11,7 @@ template <auto c>
 PLAIT_INLINE void request_state(const Block<c>& b) {
   Shared<c>& s = b.shared;
   if constexpr (c.bulk) {
-    const int bytes = lesser(c.part_rows(), c.head_dim - b.first_channel) * c.row_bytes();
+    const int bytes = lesser(c.part_rows(), b.rows_from(0)) * c.row_bytes();
     if (thread_id() != 0) return;
     s.state_loaded.arrive_expect_tx(c.block_heads * bytes);
 #pragma unroll
@@ -45,7 +45,7 @@ PLAIT_INLINE void request_log(const Block<c>& b) {
   const auto e = static_cast<int>(threadIdx.x / team);
   const auto member = static_cast<int>(threadIdx.x % team);
   const int bytes = e < b.cursor.count ? 16 : 0;
-  const char* entry = b.entry(e < b.cursor.count ? e : 0) + 16 * member;
+  const char* entry = b.entry(e < b.cursor.count ? e : 0, 16 * member);
   const auto copy = [&](const void* to, const char* from) {
     return [=, first = shared_address(to) + 16 * member](int turn, int /*chunk*/) {
       const char* source = from + 16L * team * turn;
@@ -54,15 +54,15 @@ PLAIT_INLINE void request_log(const Block<c>& b) {
   };
 #pragma unroll
   for (int part = 0; part < c.key_parts(); ++part)
-    for_turns<c.columns() / 8, team>(member, copy(s.keys[part][e], entry + c.key_at(part)));
+    for_turns<c.columns() / 8, team>(member, copy(s.keys[part][e], entry + b.layout().key_at(part)));
   if constexpr (c.per_channel) {
     for_turns<c.gate_bytes() / 16, team>(member,
-                                         copy(s.log_decays[e], entry + c.gate_at(b.first_head)));
+                                         copy(s.log_decays[e], entry + b.gate_at(0)));
   }
 #pragma unroll
   for (int part = 0; part < c.value_parts(); ++part) {
     for_turns<c.block_rows() / 8, team>(
-        member, copy(s.values[part][e], entry + c.value_at(part) + 2 * b.logged_row(0)));
+        member, copy(s.values[part][e], entry + 2L * b.logged_row(0) + b.layout().value_at(part)));
   }
 }
 
@@ -84,7 +84,7 @@ PLAIT_INLINE void request_by_row(const Block<c>& b, char* to, int worker, Addres
   constexpr int alignment = c.aligned ? 4 * size : size;
   for_turns<c.block_rows() * size / 16, c.threads()>(worker, [&](int /*turn*/, int chunk) {
     const u32 row = chunk * 16 / size;
-    const int bytes = c.head_dim % tile_rows == 0 ? 16 : (c.head_dim - b.channel_of(row)) * size;
+    const int bytes = c.head_dim % tile_rows == 0 ? 16 : b.rows_from(row) * size;
     copy_chunk<alignment>(shared_address(to + 16L * chunk), address(row), bytes, b.memory.log);
   });
 }
@@ -95,7 +95,7 @@ PLAIT_INLINE void request_factors(const Block<c>& b) {
   if constexpr (c.norm_blocks > 0 && c.norm.gated) {
 #pragma unroll
     for (int t = 0; t < c.tokens; ++t) {
-      const int worker = (thread_id() + (t + 1) * warp_size) % c.threads();
+      const int worker = static_cast<int>((threadIdx.x + (t + 1) * warp_size) % c.threads());
       if (!b.has_token(t)) break;
       request_by_row<c.input>(b, b.shared.z[t], worker, [&](u32 row) {
         return b.input(b.p.inputs.z, t, b.group_row(row));
