@@ -34,10 +34,11 @@ class Arguments {
   void read(const char* name, std::string_view& text);
   void read(const char* name, std::pair<double, double>& pair);
 
-  /// None leaves the option empty.
+  /// None empties the option, whatever its default in C++.
   template <class T>
   void read(const char* name, std::optional<T>& option) {
     if (left_.empty() || left_.front() != Py_None) return read(name, option.emplace());
+    option.reset();
     next();
   }
 
