@@ -14,12 +14,13 @@ OPERATIONS = [
     and op.__module__ != "plait._plan"
     and name != "log_shape"
 ]
+METHODS = {plait.Layer: ["step", "prefill"], plait.Pool: ["accept", "copy", "clear", "settle"]}
 
 
 @dataclasses.dataclass
 class Seen:
     planned: set = dataclasses.field(default_factory=set)
-    #: What the planner says that calls like those can need.
+    #: What the planner says that calls like those can need, with their layers' `kernels`.
     listed: set = dataclasses.field(default_factory=set)
 
 
@@ -33,6 +34,9 @@ def watch(monkeypatch, run):
             with instead_of_running("list", "sm_90"):
                 unwritten = op(*args, **kwargs)
             seen.listed.update(library.last_kernels())
+            if args and isinstance(args[0], plait.Layer):
+                pool = args[1] if args[1:] else kwargs["pool"]
+                seen.listed.update(args[0].kernels(pool, "sm_90"))
             seen.planned.add(plait.explain(op, *args, target="sm_90", **kwargs).kernel)
             return op(*args, **kwargs) if run else unwritten
 
@@ -40,4 +44,7 @@ def watch(monkeypatch, run):
 
     for name in OPERATIONS:
         monkeypatch.setattr(plait, name, watched(getattr(plait, name)))
+    for owner, names in METHODS.items():
+        for name in names:
+            monkeypatch.setattr(owner, name, watched(getattr(owner, name)))
     return seen
