@@ -34,7 +34,7 @@ struct Scratch {
   float inverses[most_columns];  ///< Of the column scales that are being written.
   float values[Workers::most_warps][most_entries];
   float rows[Workers::most_warps][most_columns];
-  float squares[Workers::most_warps][most_columns];
+  float roots[Workers::most_warps][most_columns];
 };
 
 static_assert(sizeof(Scratch) <= Scratch::gpu_bytes);
@@ -112,10 +112,10 @@ class Head {
   PLAIT_INLINE void fold_into(const Head& to, const Cursor& cursor, Scratch& scratch) const {
     read_log(cursor, scratch);
     if (to.s_.planes) {
-      float* squares = scratch.squares[Workers::warp()];
-      for_lane(s_.dstate, [&](int n) { squares[n] = 0; });
+      float* roots = scratch.roots[Workers::warp()];
+      for_lane(s_.dstate, [&](int n) { roots[n] = 0; });
       for_rows(cursor, scratch, [&](int /*row*/, const float* values) {
-        for_lane(s_.dstate, [&](int n) { squares[n] += values[n] * values[n]; });
+        for_lane(s_.dstate, [&](int n) { roots[n] += sqrtf(fabsf(values[n])); });
       });
       to.write_column_scales(scratch);
     }
@@ -195,12 +195,15 @@ class Head {
     }
   }
 
+  // A column's size is told from the mean of its square roots, which for normal values is 0.822 of
+  // their deviation's root. Its mean square would follow one large row, down to that row's zeros.
   PLAIT_INLINE void write_column_scales(Scratch& scratch) const {
     Workers::sync_block();
     for_thread(s_.dstate, [&](int n) {
       float sum = 0;
-      for (int warp = 0; warp < Workers::warps(); ++warp) sum += scratch.squares[warp][n];
-      const RowScale found = column_scale(sum / static_cast<float>(s_.head_dim));
+      for (int warp = 0; warp < Workers::warps(); ++warp) sum += scratch.roots[warp][n];
+      const float root = sum / (0.822F * static_cast<float>(s_.head_dim));
+      const RowScale found = column_scale(root * root * root * root);
       write_element(DType::bfloat16, scale_at(s_.head_dim + n), found.scale);
       scratch.inverses[n] = found.inverse;
     });
