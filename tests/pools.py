@@ -23,6 +23,7 @@ FORMAT_ERRORS = {
 #: A few roundings to the inputs' dtype.
 INPUT_ERRORS = {F32: 0, F16: 1.5e-3, BF16: 1e-2}
 FORMATS = list(FORMAT_ERRORS)
+LISTS = ("states", "conv_states", "logs", "state_scales")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Spec:
     z: str = "projection"
     normed: bool = True
     interleaved: bool = False
+    #: Inputs start one element into rows of an odd length.
+    shifted: bool = False
     options: tuple = ()
 
     @property
@@ -89,6 +92,12 @@ class Model:
 
     def inputs(self, tokens):
         """As the layer takes them."""
+        inputs = self.aligned_inputs(tokens)
+        if self.spec.shifted:
+            return {name: torch.cat([x[..., :1], x], -1)[..., 1:] for name, x in inputs.items()}
+        return inputs
+
+    def aligned_inputs(self, tokens):
         s = self.spec
         mixed, z, b, a = tokens.to(self.device).split(self.sizes, -1)
         held = [z] * (s.z in ("projection", "unused"))
@@ -177,6 +186,10 @@ class History:
     window: torch.Tensor
 
 
+def memory_of(pool):
+    return {f"{name}[{i}]": t for name in LISTS for i, t in enumerate(getattr(pool, name))}
+
+
 def offsets_of(lengths):
     return ints([0, *lengths]).cumsum(0).int()
 
@@ -185,10 +198,11 @@ class Engine:
     """Makes calls on a pool and on the model of it, and holds each result against the model's."""
 
     def __init__(self, spec, device="cpu", layers=1, slots=4, tuning=(), pool=None, **options):
+        """`pool` makes one over memory of its own, as `plait.Pool` would."""
         self.device, self.tuning = device, dict(tuning)
         self.models = [Model(spec, device) for _ in range(layers)]
         made = [model.layer for model in self.models]
-        self.pool = pool(made) if pool else plait.Pool(made, slots, **options)
+        self.pool = (pool or plait.Pool)(made, slots, **options)
         state_format = options.get("state_format", "float32")
         self.bound = FORMAT_ERRORS[state_format] + INPUT_ERRORS[spec.dtype]
         #: For each slot, each layer's history; and while it has drafts, those after each.

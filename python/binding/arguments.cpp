@@ -36,7 +36,7 @@ PyObject* type_of(PyObject* value) { return reinterpret_cast<PyObject*>(Py_TYPE(
 
 template <class T>
 const T& handle_of(const char* name, PyObject* value, const char* expected) {
-  const T* found = std::get_if<T>(find_handle(value));
+  const T* found = std::get_if<T>(find_handle(name, value));
   if (found == nullptr) wrong_type(name, value, expected);
   return *found;
 }

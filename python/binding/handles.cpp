@@ -3,9 +3,13 @@
 #include <unordered_map>
 
 #include "module.h"
+#include "ops/pool/objects.h"
 
 namespace plait::binding {
 namespace {
+
+// No count or index that is passed by mistake is so large.
+constexpr i64 first_number = i64{1} << 40;
 
 // The GIL guards it.
 std::unordered_map<i64, Handle> handles;
@@ -13,18 +17,20 @@ std::unordered_map<i64, Handle> handles;
 }  // namespace
 
 Object new_handle(Handle handle) {
-  static i64 made = 0;
-  handles.emplace(++made, std::move(handle));
-  return own(PyLong_FromLong(made));
+  static i64 next = first_number;
+  handles.emplace(next, std::move(handle));
+  return own(PyLong_FromLong(next++));
 }
 
-const Handle* find_handle(PyObject* value) {
+const Handle* find_handle(const char* name, PyObject* value) {
   static PyObject* const attribute = PyUnicode_InternFromString("_handle");
   const Object number(PyLong_CheckExact(value) ? Py_NewRef(value)
                                                : PyObject_GetAttr(value, attribute));
-  const auto found = handles.find(number ? PyLong_AsLong(number.get()) : 0);
-  if (found != handles.end()) return &found->second;
+  const i64 key = number ? PyLong_AsLong(number.get()) : 0;
+  if (const auto found = handles.find(key); found != handles.end()) return &found->second;
   PyErr_Clear();
+  if (key >= first_number)
+    fail<ValueError>(name, " has been freed; expected it to outlive any graph that calls it");
   return nullptr;
 }
 
@@ -34,6 +40,10 @@ PLAIT_EXPORT(release_handle) {
 }
 
 PLAIT_EXPORT(slot_bytes) { return own(PyLong_FromLong(slot_bytes(in.get<Pool>("pool")))); }
+
+PLAIT_EXPORT(output_width) {
+  return own(PyLong_FromLong(data_of("layer", in.get<Layer>("layer")).rows()));
+}
 
 // Its dtype, and the shape of a slot; or None.
 PLAIT_EXPORT(pool_tensor) {

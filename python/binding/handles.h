@@ -15,7 +15,8 @@ using Handle = std::variant<Layer, Pool>;
 /// Returns its number.
 Object new_handle(Handle handle);
 
-/// Of a number, or of an object whose `_handle` is one. Null if there is none.
-const Handle* find_handle(PyObject* value);
+/// Of a number, or of an object whose `_handle` is one. Null if it is neither. Throws for one that
+/// has been freed.
+const Handle* find_handle(const char* name, PyObject* value);
 
 }  // namespace plait::binding

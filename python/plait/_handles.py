@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from numbers import Integral
 from typing import Any
 
 from plait._native import Tensor, library
@@ -30,8 +31,13 @@ class _Handle:
 class LayerHandle(_Handle):
     def _open(self, constructor: str, **arguments: Any) -> None:
         super()._open(constructor, **arguments)
-        heads = len(arguments.get("A", arguments.get("A_log")))
-        self._width: int = heads * arguments.get("head_dim", arguments.get("value_dim"))
+        self._width: int = library.output_width(self)
+        self._weights = [value for value in arguments.values() if hasattr(value, "requires_grad")]
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether any weight does. A backward pass through the layer's output then raises."""
+        return any(weight.requires_grad for weight in self._weights)
 
     def _empty_output(self, projection: Tensor) -> Tensor:
         return new_rows("projection", projection, self._width)
@@ -57,15 +63,10 @@ class PoolHandle(_Handle):
     state_scales: tuple[Tensor, ...]
 
     def _open(self, constructor: str, **arguments: Any) -> None:
-        layers, slots = arguments["layers"], arguments["slots"]
-        if (
-            isinstance(slots, int)
-            and 0 <= slots <= 1 << 24
-            and not any(map(len, map(arguments.get, _LISTS)))
-        ):
+        if _is_count(arguments["slots"]):
             arguments |= _allocated(constructor, arguments)
         super()._open(constructor, **arguments)
-        self._kept["layers"] = tuple(layers)
+        self._kept["layers"] = tuple(arguments["layers"])
         for name in _LISTS:
             setattr(self, name, tuple(map(_pinned, arguments[name])))
             self._kept[name] = getattr(self, name)
@@ -82,18 +83,25 @@ class PoolHandle(_Handle):
         return int(library.slot_bytes(self))
 
 
+def _is_count(slots: Any) -> bool:
+    """Anything else is left to the library, which refuses it by name."""
+    return (
+        isinstance(slots, Integral) and not isinstance(slots, bool) and 0 <= int(slots) <= 1 << 24
+    )
+
+
 def _allocated(constructor: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """The memory of `slots`, from the weights' own framework, which then accounts for it."""
     empty = _Handle()
     empty._open(constructor, **arguments | {"slots": 0})
     layers, memory = arguments["layers"], {"slots": None}
-    weight = layers[0]._kept["conv_weight"]
+    weight, slots = layers[0]._kept["conv_weight"], int(arguments["slots"])
     for name in _LISTS:
         if found := library.pool_tensor(empty, name):
             dtype, shape = found
             transposed = name == "conv_states"  # The convolutions are fastest along channels.
             whole = new_zeros(
-                weight, dtype, (len(layers), arguments["slots"], *shape[:: -1 if transposed else 1])
+                weight, dtype, (len(layers), slots, *shape[:: -1 if transposed else 1])
             )
             memory[name] = tuple(whole.swapaxes(2, 3) if transposed else whole)
     return memory

@@ -20,19 +20,11 @@ class KernelLister {
         data_(data_of("layer", layer)),
         target_(target),
         arena_(pool::Arena::nowhere(data_.device, 2)) {
-    const pool::step::Config& c = data_.config;
-    const i64 heads = data_.heads();
-    inputs_.projection = rows(data_.channels() + (c.delta_rule ? 0 : heads));
-    if (c.norm.gated) inputs_.z = rows(data_.rows());
-    if (c.delta_rule) {
-      inputs_.b = rows(heads);
-      inputs_.a = rows(heads * (c.per_channel ? c.dstate : 1));
-    }
     LayerPrefillArgs prefill{.layer = layer,
                              .pool = pool,
-                             .inputs = inputs_,
+                             .inputs = inputs(listed_rows),
                              .query_start_loc = indices({listed_rows + 1}),
-                             .out = rows(data_.rows())};
+                             .out = rows(listed_rows, data_.rows())};
     if (pool) prefill.state_batch_indices = indices({listed_rows});
     add<pool::prefill::Op>(prefill);
     if (pool) add_with(*pool);
@@ -41,8 +33,20 @@ class KernelLister {
   operation::KernelList list;
 
  private:
-  Tensor rows(i64 width) { return arena_.take(data_.config.input, {listed_rows, width}); }
+  Tensor rows(i64 count, i64 width) { return arena_.take(data_.config.input, {count, width}); }
   Tensor indices(std::initializer_list<i64> shape) { return arena_.take(DType::int32, shape); }
+
+  LayerInputs inputs(i64 count) {
+    const pool::step::Config& c = data_.config;
+    const i64 heads = data_.heads();
+    LayerInputs made{.projection = rows(count, data_.channels() + (c.delta_rule ? 0 : heads))};
+    if (c.norm.gated) made.z = rows(count, data_.rows());
+    if (c.delta_rule) {
+      made.b = rows(count, heads);
+      made.a = rows(count, heads * (c.per_channel ? c.dstate : 1));
+    }
+    return made;
+  }
 
   template <class Op>
   void add(const typename Op::Args& args) {
@@ -59,9 +63,9 @@ class KernelLister {
     const Tensor slots = indices({listed_rows});
     LayerStepArgs step{.layer = layer_,
                        .pool = pool,
-                       .inputs = inputs_,
+                       .inputs = inputs(listed_rows),
                        .state_batch_indices = slots,
-                       .out = rows(data_.rows())};
+                       .out = rows(listed_rows, data_.rows())};
     add<pool::step::Op>(step);
     add<pool::clear::Op>({pool, slots});
     add<pool::settle::Op>({pool, slots});
@@ -73,10 +77,14 @@ class KernelLister {
     }
     // Without a log, each of these is a kernel of its own.
     for (int form = 1; form < 8; ++form) {
-      step.state_batch_indices = (form & 1) != 0 ? std::nullopt : std::optional(slots);
-      step.cu_seqlens = (form & 2) != 0 ? std::optional(indices({listed_rows + 1})) : std::nullopt;
+      const bool indexed = (form & 1) == 0;
+      const i64 batch = indexed ? listed_rows : lesser(listed_rows, pool.data->slots);
+      step.inputs = inputs(batch);
+      step.out = rows(batch, data_.rows());
+      step.state_batch_indices = indexed ? std::optional(slots) : std::nullopt;
+      step.cu_seqlens = (form & 2) != 0 ? std::optional(indices({batch + 1})) : std::nullopt;
       step.enable_pdl = step.early_state_load = (form & 4) != 0;
-      if (step.state_batch_indices || pool.data->slots >= listed_rows) add<pool::step::Op>(step);
+      add<pool::step::Op>(step);
     }
   }
 
@@ -84,7 +92,6 @@ class KernelLister {
   const LayerData& data_;
   std::optional<Target> target_;
   pool::Arena arena_;
-  LayerInputs inputs_;
 };
 
 }  // namespace
