@@ -9,6 +9,7 @@ is an error. Lists are crossed. The words are:
     decode, delta-decode, layer  MODEL STATE BATCH TOKENS
     prefill                      MODEL STATE PROMPTS             PROMPTS is like 8x1024, or ragged
     deferred                     MODEL STATE BATCH TOKENS [FUSED [LENGTH]]
+    pool                         MODEL STATE BATCH TOKENS [LENGTH]
     delta-prefill                MODEL STATE PROMPTS [L2]        L2 is 1 or 0
     conv                         MODEL CONTIGUOUS PROMPTS        CONTIGUOUS is channels or tokens
     attention                    MODEL CACHE KEYS TOKENS [PAGE]  KEYS is like 16x8192, or skewed

@@ -64,7 +64,8 @@ class Sequence {
       b.drafts.count = clamped(static_cast<int>(offset(end_) - b.first_token), 0, p.most);
     }
     if constexpr (c.tree) {
-      const u64 bits = lane_id() < p.most ? Drafts::parent_bits(p.parents.value(parent_), lane_id()) : 0;
+      const u64 bits =
+          lane_id() < p.most ? Drafts::parent_bits(p.parents.value(parent_), lane_id()) : 0;
       b.drafts.parents = __reduce_or_sync(whole_warp, static_cast<u32>(bits)) |
                          u64{__reduce_or_sync(whole_warp, static_cast<u32>(bits >> 32))} << 32;
     }
@@ -107,8 +108,8 @@ PLAIT_INLINE void logged(const Params& p) {
   static_assert(sizeof(Shared<c>) <= c.shared_bytes());
   Block<c> b(p);
   Shared<c>& s = b.shared;
-  if (p.dependent) release_next_kernel();
   if (!p.early) wait_for_previous_kernel();
+  if (p.dependent) release_next_kernel();
 
   const Sequence<c> sequence(b);
   Convolution<c> convolution(b);
@@ -170,10 +171,11 @@ PLAIT_INLINE void logged(const Params& p) {
 
   Output<c>::write(b);
   // The last warp is the first to have no output.
-  for_turns<c.block_tiles(), c.threads()>(c.threads() - 1 - thread_id(), [&](int /*turn*/, int tile) {
-    const Cursor next = b.cursor.after(c, b.tokens(), b.drafts.live(c.tree));
-    Floats<2>{{next.word(), next.path}}.store(b.tile_cursor(tile));
-  });
+  for_turns<c.block_tiles(), c.threads()>(
+      c.threads() - 1 - thread_id(), [&](int /*turn*/, int tile) {
+        const Cursor next = b.cursor.after(c, b.tokens(), b.drafts.live(c.tree));
+        Floats<2>{{next.word(), next.path}}.store(b.tile_cursor(tile));
+      });
   if (b.folds()) Fold<c>::run(b);
   if (is_packed(p)) Sequence<c>::zero_others(b);
 }

@@ -13,7 +13,7 @@ constexpr int most_block_heads = 16;
 int wanted_bytes(const Config& c, const Params& p, const Target& target) {
   const i64 batch = target.batch_invariant ? 64 : ceil_pow2<i64>(p.packing.sequences);
   const i64 kib_per_sm = batch * p.groups * c.group_rows() * c.row_bytes() / 1024 / target.sm_count;
-  return (kib_per_sm < 96 ? 16 : 32) << 10;
+  return (kib_per_sm < 96 || size_of(c.state) == 1 ? 16 : 32) << 10;
 }
 
 // The blocks that share a norm group, or 0 if a block's rows straddle two.
@@ -75,7 +75,7 @@ void share_out(Config& c, const Target& target, const Tuning& tune) {
   c.resident = clamped(lesser(by_memory, by_registers), 1, 16);
   c.bulk = tune("bulk", 1) != 0 && target.arch >= 90 && c.dense && c.alignment == 16 &&
            c.columns() == c.dstate;
-  c.state_first = tune("state_first", 1) != 0;
+  c.state_first = tune("state_first", 0) != 0;
   c.streaming = tune("streaming", 1) != 0 && c.bulk;
 }
 
