@@ -12,9 +12,14 @@ PLAIT_INLINE int thread_id() { return static_cast<int>(threadIdx.x); }
 PLAIT_INLINE int lane_id() { return static_cast<int>(threadIdx.x % warp_size); }
 PLAIT_INLINE int warp_id() { return static_cast<int>(threadIdx.x / warp_size); }
 
-/// `warp_id()` in a form that ptxas knows to be the same on all lanes. Branches on it then
+/// A value that is the same on all lanes, in a form that ptxas knows to be. Branches on it then
 /// need no guard against divergence, and what is worked out from it can live in uniform registers.
-PLAIT_INLINE int uniform_warp_id() { return __shfl_sync(whole_warp, warp_id(), 0); }
+template <class T>
+PLAIT_INLINE T uniform(T value) {
+  return __shfl_sync(whole_warp, value, 0);
+}
+
+PLAIT_INLINE int uniform_warp_id() { return uniform(warp_id()); }
 
 /// `thread_id()`, read anew. What is worked out from it cannot be moved out of an enclosing loop,
 /// to take up registers all through that.

@@ -114,9 +114,7 @@ struct Cursor {
     return s.column_at(wrapped(oldest + column, s.ring_columns()));
   }
 
-  PLAIT_INLINE bool folds_for(Layout s, int tokens) const {
-    return count + tokens > s.length;
-  }
+  PLAIT_INLINE bool folds_for(Layout s, int tokens) const { return count + tokens > s.length; }
 
   PLAIT_INLINE Cursor after(Layout s, int tokens, u32 live) const {
     const int folded = folds_for(s, tokens) ? count : 0;
@@ -164,19 +162,21 @@ PLAIT_INLINE int first_channel(Layout s, int groups, int group, Part part) {
   return (s.delta_rule ? 0 : groups * rows) + (second ? vectors : 0) + group * s.dstate;
 }
 
-/// The scale of a row of byte planes, from its largest magnitude. It is rounded up to bf16.
+/// The scale of a row of byte planes, as `RowScale::of`, but rounded up to bf16.
 PLAIT_INLINE RowScale planes_scale(float largest) {
-  const RowScale exact = RowScale::of(DType::int8, largest);
-  if (exact.inverse == 0) return exact;
-  const float scale = float_of((bits_of(exact.scale) + 0xffffU) & 0xffff0000U);
-  return {scale, 256 / scale};
+  const float scale = float_of((bits_of(largest * (1.0F / 127)) + 0xffffU) & 0xffff0000U);
+  const float inverse = quotient(256, scale);
+  const bool finite = largest < infinity();
+  const bool usable = finite && largest >= 1e-30F;
+  const float otherwise = finite ? 0 : infinity();
+  return {usable ? scale : otherwise, usable ? inverse : 0};
 }
 
 /// The scale of a column, from its mean square, as bf16 holds it. One that is 0 holds only zeros.
 PLAIT_INLINE RowScale column_scale(float mean_square) {
-  if (mean_square < 1e-36F) return {0, 0};
-  const float scale = float_of(bits_of(sqrtf(mean_square)) & 0xffff0000U);
-  return {scale, 1 / scale};
+  const float scale = float_of(bits_of(mean_square * inverse_root(mean_square)) & 0xffff0000U);
+  const float inverse = quotient(1, scale);
+  return {mean_square < 1e-36F ? 0 : scale, mean_square < 1e-36F ? 0 : inverse};
 }
 
 }  // namespace plait::pool

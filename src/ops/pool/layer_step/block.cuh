@@ -27,8 +27,8 @@ struct Shared {
   struct Probing {
     alignas(16) u16 vectors[c.key_parts()][2 * tokens][columns + 8];
     /// KDA's, times the decays of their token and its ancestors.
-    alignas(16) u16 decayed[if_used(kda, c.staged_parts())][if_used(kda, probes)]
-                           [if_used(kda, columns + 8)];
+    alignas(16) u16
+        decayed[if_used(kda, c.staged_parts())][if_used(kda, probes)][if_used(kda, columns + 8)];
     /// For each 64 bytes of a row, the high and the low part of each probe.
     alignas(16) char parts[c.probe_sets()][c.row_bytes() / 64][2 * probes + 1][4 * c.probe_piece()];
     /// Likewise for the log's values, as each lane of a quad takes them.
@@ -73,6 +73,7 @@ struct Shared {
   float D[if_used(c.D != DType::none, rows)];
   Gates gates[heads];
   alignas(8) float squares[tokens][greater(c.norm_blocks, 1)][2];
+  char *state_address, *scales_address;  ///< For a fold, so that no register holds them till then.
   Barrier state_loaded, squares_sent;
 };
 
@@ -104,6 +105,13 @@ struct Block {
   static constexpr Layout layout() {
     constexpr Layout copy = c;
     return copy;
+  }
+
+  /// This thread's place among those that load.
+  static PLAIT_INLINE u32 loader() {
+    const u32 place = threadIdx.x - (c.threads() - c.loaders());
+    __builtin_assume(place < c.loaders());
+    return place;
   }
 
   PLAIT_INLINE void open(u32 slot) {
@@ -149,9 +157,11 @@ struct Block {
     return first_head * c.head_tiles() * tile_rows + first_channel + row;
   }
 
+  PLAIT_INLINE i64 row_stride() const {
+    return c.dense ? c.dstate * size_of(c.state) : p.strides.state[2];
+  }
   PLAIT_INLINE char* state_row(u32 head, u32 channel) const {
-    const i64 stride = c.dense ? c.dstate * size_of(c.state) : p.strides.state[2];
-    return memory.state + head * p.strides.state[1] + channel * stride;
+    return memory.state + head * p.strides.state[1] + channel * row_stride();
   }
   PLAIT_INLINE char* scale(u32 head, u32 index) const {
     return memory.scales + head * p.strides.scales[1] + i64{index} * size_of(c.scale_dtype());
@@ -183,10 +193,10 @@ struct Block {
 /// Calls `visit(turn, item)` with this one's share of `count` items, of which each of `workers`
 /// takes one in turn.
 template <int count, int workers, class Visit>
-PLAIT_INLINE void for_turns(int worker, Visit visit) {
+PLAIT_INLINE void for_turns(u32 worker, Visit visit) {
 #pragma unroll
   for (int turn = 0; turn < ceil_div(count, workers); ++turn) {
-    const int item = turn * workers + worker;
+    const auto item = static_cast<int>(turn * workers + worker);
     if ((turn + 1) * workers <= count || item < count) visit(turn, item);
   }
 }

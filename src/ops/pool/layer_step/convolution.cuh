@@ -10,7 +10,7 @@ template <auto c>
 class Channels {
  public:
   static constexpr int count = c.conv_channels;
-  static constexpr int items = (2 * c.columns() + c.block_rows()) / count;
+  static constexpr int items = c.conv_items();
 
   PLAIT_INLINE Channels(const Block<c>& b, int item)
       : item_(item * count),
@@ -29,7 +29,8 @@ class Channels {
     } else {
       weights_.gather(w.conv.at(channel(b)), w.conv.stride[1]);
     }
-    bias_.fetch(c.aligned ? w.conv_bias.data + i64{channel(b)} * size_of(c.conv_bias) : w.conv_bias.at(channel(b)));
+    bias_.fetch(c.aligned ? w.conv_bias.data + i64{channel(b)} * size_of(c.conv_bias)
+                          : w.conv_bias.at(channel(b)));
   }
 
   PLAIT_INLINE void fetch_past(const Block<c>& b) {
@@ -94,7 +95,9 @@ class Channels {
   }
 
   PLAIT_INLINE u32 channel(const Block<c>& b) const {
-    const auto first = [&](Part part) { return first_channel(c, b.p.groups, static_cast<int>(b.group), part); };
+    const auto first = [&](Part part) {
+      return first_channel(c, b.p.groups, static_cast<int>(b.group), part);
+    };
     const int vector = is_key_ ? first(Part::B) : first(Part::C);
     return (is_row_ ? first(Part::x) : vector) + in_group(b);
   }

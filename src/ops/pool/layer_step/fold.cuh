@@ -48,7 +48,8 @@ class Fold {
       const u32 e = i / 8 % most_entries;
       float squares = 0;
       for_turns<c.part_rows() / 8, 8>(i % 8, [&](int /*turn*/, int chunk) {
-        const auto values = Elements<bf16, 8>::read(&s.values[0][e][head * c.part_rows() + 8 * chunk]);
+        const auto values =
+            Elements<bf16, 8>::read(&s.values[0][e][head * c.part_rows() + 8 * chunk]);
 #pragma unroll
         for (int j = 0; j < 8; ++j) squares = fmaf(values[j], values[j], squares);
       });
@@ -83,7 +84,8 @@ class Fold {
 #pragma unroll
       for (int j = 0; j < 2 * c.staged_parts(); ++j) {
         const auto pair = [&](int e) {
-          return Elements<bf16, 2>::read(&s.keys[j / 2][j % 2 * 8 + lane_id() % 4 * 2 + e][n]).word[0];
+          return Elements<bf16, 2>::read(&s.keys[j / 2][j % 2 * 8 + lane_id() % 4 * 2 + e][n])
+              .word[0];
         };
         fragments[turn][j / 2].word[j % 2 * 2L] = __byte_perm(pair(0), pair(1), 0x5410);
         fragments[turn][j / 2].word[j % 2 * 2 + 1] = __byte_perm(pair(0), pair(1), 0x7632);
@@ -100,12 +102,12 @@ class Fold {
 
   PLAIT_INLINE void fetch_low_plane(int first) {
     if (!c.planes || first >= c.block_rows()) return;
+    const int row = first + lane_id() % 4 * 2;
 #pragma unroll
     for (int i = 0; i < 2 * held; ++i) {
-      const int row = first + lane_id() % 4 * 2 + i % 2;
-      const char* low = b_.state_row(b_.head_of(first), c.head_dim + b_.channel_of(row));
-      low_[i % 2][i / 2] = load_chunk<c.alignment, true>(low + offset(i / 2),
-                                                         b_.exists(row) ? bytes_from(i / 2) : 0);
+      low_[i % 2][i / 2] = load_chunk<c.alignment, true>(
+          address(b_.head_of(first), row, c.head_dim + i % 2) + i / 2 * 128L,
+          b_.exists(row + i % 2) ? bytes_from(i / 2) : 0);
     }
   }
 
@@ -114,8 +116,8 @@ class Fold {
     const u32 head = b_.head_of(first);
     const int row = first + lane_id() % 4 * 2;
     u32 logged[4];
-    ldmatrix<true>(logged,
-                   shared_address(&s.values[lane_id() / 16 % c.value_parts()][lane_id() % 16][first]));
+    ldmatrix<true>(
+        logged, shared_address(&s.values[lane_id() / 16 % c.value_parts()][lane_id() % 16][first]));
     Parts<bf16, c.derived_parts()> weighted[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -137,7 +139,9 @@ class Fold {
 #pragma unroll
       for (int i = 0; i < held * width; i += 2) {
         float sums[2][2];  // [column, row]
-        const auto element = [&](int j) -> float& { return state[j % 2][i / width][i % width + j / 2]; };
+        const auto element = [&](int j) -> float& {
+          return state[j % 2][i / width][i % width + j / 2];
+        };
 #pragma unroll
         for (int j = 0; j < 4; ++j) sums[j / 2][j % 2] = element(j);
 #pragma unroll
@@ -150,8 +154,10 @@ class Fold {
 #pragma unroll
         for (int j = 0; j < 4; ++j) element(j) = sums[j / 2][j % 2];
       }
+      float inverses[2] = {1, 1};
+      if constexpr (c.scaled()) rescale_rows(state, head, row, inverses);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) write(state[r], head, row + r, first_line);
+      for (int r = 0; r < 2; ++r) write(state[r], inverses[r], head, row, r, first_line);
     }
   }
 
@@ -174,44 +180,62 @@ class Fold {
     if constexpr (c.by_column()) multiply_columns(to, s.column_factors[head], line);
   }
 
-  static PLAIT_INLINE void multiply_columns(float (&values)[width], const float* factors, int line) {
+  static PLAIT_INLINE void multiply_columns(float (&values)[width], const float* factors,
+                                            int line) {
     const auto found = Floats<width>::read(factors + offset(line) / size);
 #pragma unroll
     for (int i = 0; i < width; ++i) values[i] *= found[i];
   }
 
-  // It uses `values` up.
-  PLAIT_INLINE void write(float (&values)[held][width], u32 head, int row, int first_line) const {
-    const u32 channel = b_.channel_of(row);
-    float inverse = 1;
-    if constexpr (c.scaled()) {
-      float most = 0;
+  // Writes both rows' new scales. Those of byte planes apply after the columns', which it applies.
+  PLAIT_INLINE void rescale_rows(float (&state)[2][held][width], u32 head, int row,
+                                 float (&inverses)[2]) const {
+    float most[2][2] = {};
 #pragma unroll
-      for (int line = 0; line < held; ++line) {
-        if constexpr (c.planes) multiply_columns(values[line], b_.shared.folding.inverses[head], line);
+    for (int i = 0; i < 2 * held; ++i) {
+      float(&values)[width] = state[i % 2][i / 2];
+      if constexpr (c.planes) multiply_columns(values, b_.shared.folding.inverses[head], i / 2);
 #pragma unroll
-        for (const float value : values[line]) most = max_or_nan(most, fabsf(value));
-      }
-#pragma unroll
-      for (int distance = 4; distance < warp_size; distance *= 2)
-        most = max_or_nan(most, __shfl_xor_sync(whole_warp, most, distance));
-      const RowScale found = c.planes ? planes_scale(most) : RowScale::of(c.state, most);
-      if (lane_id() < 4 && b_.exists(row))
-        store_float<c.scale_dtype()>(b_.scale(head, channel), found.scale);
-      inverse = found.inverse;
+      for (int j = 0; j < width; ++j)
+        most[i % 2][j % 2] = max_or_nan(most[i % 2][j % 2], fabsf(values[j]));
     }
-    if (!b_.exists(row)) return;
+    // Every other quad takes each row.
+    const bool second = (lane_id() & 4) != 0;
+    const float rows[2] = {max_or_nan(most[0][0], most[0][1]), max_or_nan(most[1][0], most[1][1])};
+    float own = max_or_nan(second ? rows[1] : rows[0],
+                           __shfl_xor_sync(whole_warp, second ? rows[0] : rows[1], 4));
+    own = max_or_nan(own, __shfl_xor_sync(whole_warp, own, 8));
+    own = max_or_nan(own, __shfl_xor_sync(whole_warp, own, 16));
+    const RowScale found = c.planes ? planes_scale(own) : RowScale::of(c.state, own);
+    const int own_row = row + int{second};
+    if (lane_id() < 8 && b_.exists(own_row))
+      store_float<c.scale_dtype()>(b_.scale(head, b_.channel_of(own_row)), found.scale);
+    const float other = __shfl_xor_sync(whole_warp, found.inverse, 4);
+    inverses[0] = second ? other : found.inverse;
+    inverses[1] = second ? found.inverse : other;
+  }
+
+  // This lane's first chunk of `row`, then `further` rows on.
+  PLAIT_INLINE char* address(u32 head, int row, int further) const {
+    return b_.state_row(head, b_.channel_of(row)) + offset(0) + further * b_.row_stride();
+  }
+
+  // Writes row `row + r`, and uses `values` up.
+  PLAIT_INLINE void write(float (&values)[held][width], float inverse, u32 head, int row, int r,
+                          int first_line) const {
+    constexpr bool at_random = c.philox_rounds > 0 && !c.planes;
+    if (!b_.exists(row + r)) return;
 #pragma unroll
     for (int i = 0; i < held; ++i) {
       const int line = first_line + i;
       const auto store = [&](int plane, const Chunk& chunk) {
-        store_chunk<c.alignment, true>(b_.state_row(head, plane * c.head_dim + channel) + offset(line),
+        store_chunk<c.alignment, true>(address(head, row, plane * c.head_dim + r) + 128L * line,
                                        chunk, bytes_from(line));
       };
-      if constexpr (c.philox_rounds > 0 && !c.planes) round_at_random(values[i], inverse, row, line);
+      if constexpr (at_random) round_at_random(values[i], inverse, row + r, line);
       if constexpr (c.scaled()) {
         Chunk planes[2];
-        quantize(values[i], c.philox_rounds > 0 && !c.planes ? 1 : inverse, planes);
+        quantize(values[i], at_random ? 1 : inverse, planes);
         store(0, planes[0]);
         if constexpr (c.planes) store(1, planes[1]);
       } else {
@@ -220,14 +244,15 @@ class Fold {
     }
   }
 
-  PLAIT_INLINE void round_at_random(float (&values)[width], float inverse, int row, int line) const {
+  PLAIT_INLINE void round_at_random(float (&values)[width], float inverse, int row,
+                                    int line) const {
     const u32 first = b_.layer_row(row) * c.dstate + offset(line) / size;
 #pragma unroll
     for (float& value : values) value *= inverse;
 #pragma unroll
     for (int i = 0; i + 8 <= width; i += 8) {
-      round_eight_at_random(c.state, values + i, first + i, *reinterpret_cast<const u64*>(b_.p.seed),
-                            c.philox_rounds);
+      round_eight_at_random(c.state, values + i, first + i,
+                            *reinterpret_cast<const u64*>(b_.p.seed), c.philox_rounds);
     }
   }
 

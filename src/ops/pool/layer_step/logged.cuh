@@ -93,14 +93,48 @@ class Sequence {
   Indices::Raw slot_{}, first_{}, end_{}, parent_{};
 };
 
-template <auto c>
-PLAIT_INLINE void init_barriers(const Block<c>& b) {
-  if constexpr (c.bulk || c.norm_blocks > 1) {
-    if (thread_id() != 0) return;
-    b.shared.state_loaded.init(1);
-    b.shared.squares_sent.init(1);
-    fence_barrier_init();
+/// The first stage, for a warp that `convolves`, `loads`, or both. Small loads go before the state,
+/// which they would otherwise queue behind; but a block that folds has the most left to do.
+template <bool convolves, bool loads, auto c>
+PLAIT_INLINE void load_and_convolve(Block<c>& b, u32 cursor) {
+  Convolution<c> convolution(b);
+  HeadGates<c> head_gates;
+  ChannelGates<c> channel_gates;
+  Scales<c> scales;
+  if (convolves) convolution.for_fetched([&](auto& channels) { channels.fetch_weights(b); });
+  if (loads) {
+    scales.fetch(b);
+    head_gates.fetch_weights(b);
   }
+  channel_gates.fetch_weights(b);
+  issue_loads_now();
+
+  b.cursor = Cursor::of(c, uniform(pin_register(cursor)), 0);
+  if (convolves) convolution.for_fetched([&](auto& channels) { channels.fetch_past(b); });
+  if (loads) {
+    if (c.order != 2 && b.folds()) request_state(b);
+    head_gates.fetch_log(b);
+    request_log(b);
+    if (c.planes && b.folds()) prefetch_low_plane(b);
+    if ((b.p.early || c.order == 1) && !(c.order != 2 && b.folds())) request_state(b);
+  }
+
+  if (b.p.early) wait_for_previous_kernel();
+  if (convolves) convolution.for_fetched([&](auto& channels) { channels.fetch_tokens(b); });
+  channel_gates.fetch_tokens(b);
+  if (loads) {
+    head_gates.fetch_tokens(b);
+    request_factors(b);
+    if (!(b.p.early || c.order == 1) && !(c.order != 2 && b.folds())) request_state(b);
+    commit_copies();
+  }
+  issue_loads_now();
+
+  if (loads) scales.write(b);
+  if (convolves) convolution.run(b);
+  if (loads) head_gates.run(b);
+  channel_gates.run(b);
+  if (loads) wait_for_own_copies();
 }
 
 template <Config c>
@@ -110,51 +144,20 @@ PLAIT_INLINE void logged(const Params& p) {
   Shared<c>& s = b.shared;
   if (!p.early) wait_for_previous_kernel();
   if (p.dependent) release_next_kernel();
-
-  const Sequence<c> sequence(b);
-  Convolution<c> convolution(b);
-  HeadGates<c> head_gates;
-  ChannelGates<c> channel_gates;
-  convolution.for_fetched([&](auto& channels) { channels.fetch_weights(b); });
-  head_gates.fetch_weights(b);
-  channel_gates.fetch_weights(b);
-  init_barriers(b);
-  issue_loads_now();
-  if (!sequence.open(b)) {
+  if (!Sequence<c>(b).open(b)) {
     wait_for_previous_kernel();
     return Sequence<c>::zero_others(b);
   }
 
   const u32 cursor = load_bits<DType::int32>(b.tile_cursor(0));
-  if (c.state_first) request_state(b);
-  Scales<c> scales;
-  scales.fetch(b);
-  if constexpr (c.norm_blocks > 1) {
-    if (thread_id() == 0) s.squares_sent.arrive_expect_tx(8 * c.norm_blocks * b.tokens());
-    arrive_in_cluster();
+  Output<c>::prepare(b);
+  if constexpr (c.loader_warps() == c.warps) {
+    load_and_convolve<true, true>(b, cursor);
+  } else if (uniform_warp_id() < c.warps - c.loader_warps()) {
+    load_and_convolve<true, false>(b, cursor);
+  } else {
+    load_and_convolve<false, true>(b, cursor);
   }
-  issue_loads_now();
-
-  b.cursor = Cursor::of(c, pin_register(cursor), 0);
-  convolution.for_fetched([&](auto& channels) { channels.fetch_past(b); });
-  head_gates.fetch_log(b);
-  request_log(b);
-  if (!c.state_first) request_state(b);
-  if (c.planes && b.folds()) prefetch_low_plane(b);
-
-  if (p.early) wait_for_previous_kernel();
-  convolution.for_fetched([&](auto& channels) { channels.fetch_tokens(b); });
-  head_gates.fetch_tokens(b);
-  channel_gates.fetch_tokens(b);
-  request_factors(b);
-  commit_copies();
-  issue_loads_now();
-
-  scales.write(s);
-  convolution.run(b);
-  head_gates.run(b);
-  channel_gates.run(b);
-  wait_for_own_copies();
   __syncthreads();
 
   if constexpr (c.per_channel) {
@@ -176,8 +179,12 @@ PLAIT_INLINE void logged(const Params& p) {
         const Cursor next = b.cursor.after(c, b.tokens(), b.drafts.live(c.tree));
         Floats<2>{{next.word(), next.path}}.store(b.tile_cursor(tile));
       });
-  if (b.folds()) Fold<c>::run(b);
   if (is_packed(p)) Sequence<c>::zero_others(b);
+  if (b.folds()) {
+    b.memory.state = s.state_address;
+    b.memory.scales = s.scales_address;
+    Fold<c>::run(b);
+  }
 }
 
 }  // namespace plait::pool::step

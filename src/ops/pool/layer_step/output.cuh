@@ -2,6 +2,7 @@
 // group, or of the block's part of one.
 #pragma once
 
+#include "device/bulk_copy.cuh"
 #include "device/cluster.cuh"
 #include "device/reduce.cuh"
 #include "ops/pool/layer_step/block.cuh"
@@ -11,6 +12,18 @@ namespace plait::pool::step {
 template <auto c>
 class Output {
  public:
+  /// Every thread of a live block calls this first.
+  static PLAIT_INLINE void prepare(const Block<c>& b) {
+    if constexpr (c.norm_blocks > 1) {
+      if (thread_id() == 0) {
+        b.shared.squares_sent.init(1);
+        b.shared.squares_sent.arrive_expect_tx(8 * c.norm_blocks * b.tokens());
+        fence_barrier_init();
+      }
+      arrive_in_cluster();
+    }
+  }
+
   static PLAIT_INLINE void write(const Block<c>& b) {
     if constexpr (c.norm_blocks > 1) {
       write_in_cluster(b);
@@ -55,7 +68,8 @@ class Output {
         send_pair(address_in_block(s.squares[t][rank], lane_id()), own, 0,
                   address_in_block(&s.squares_sent, lane_id()));
       }
-      segment.for_rows(b, [&](float(&y)[count], int row) { Floats<count>::of(y).write(&s.x[t][row]); });
+      segment.for_rows(
+          b, [&](float(&y)[count], int row) { Floats<count>::of(y).write(&s.x[t][row]); });
     }
 #pragma unroll 1
     for (int t = uniform_warp_id(); t < b.tokens(); t += c.warps) {
@@ -92,8 +106,8 @@ class Output {
     constexpr norm::Rule rule = c.norm.rule();
     float squares = 0;
     for_rows(b, [&](float(&y)[count], int row) {
-      const auto z =
-          Elements<only_if(c.norm.gated, c.input), count>::read(&s.z[token_][row * size_of(c.input)]);
+      const auto z = Elements<only_if(c.norm.gated, c.input), count>::read(
+          &s.z[token_][row * size_of(c.input)]);
       const auto weights =
           Elements<c.norm.weight, count>::read(&s.norm_weights[row * size_of(c.norm.weight)]);
 #pragma unroll

@@ -32,12 +32,12 @@ struct Config : Layout {
   int conv_channels;  ///< For each thread.
   int norm_blocks;    ///< That share a norm group, as a cluster; 0 if a second launch takes it.
   bool bulk;          ///< TMA loads the state.
-  bool state_first;   ///< It is requested before the log, which then queues behind it.
   bool streaming;     ///< It is the first to leave L2.
+  int order;
 
   PLAIT_FIELDS(Layout(*this), conv_weight, conv_bias, A, D, dt_bias, silu, l2_norm, bounded, norm,
                alignment, dense, philox_rounds, tree, aligned, tokens, block_heads, head_parts,
-               warps, resident, conv_channels, norm_blocks, bulk, state_first, streaming)
+               warps, resident, conv_channels, norm_blocks, bulk, streaming, order)
 
   constexpr int threads() const { return 32 * warps; }
   constexpr int blocks_per_sm() const { return resident; }
@@ -48,6 +48,15 @@ struct Config : Layout {
   constexpr int block_tiles() const { return block_rows() / tile_rows; }
   constexpr int group_blocks() const { return heads_per_group / block_heads * head_parts; }
   constexpr int row_bytes() const { return columns() * size_of(state); }
+  constexpr int conv_items() const { return (2 * columns() + block_rows()) / conv_channels; }
+  /// Half a warp has each head's gates.
+  constexpr int gate_warps() const { return ceil_div(block_heads, 2); }
+  /// The last warps load all but the convolution's operands. If none can be spared, all do.
+  constexpr int loader_warps() const {
+    const int spare = warps - ceil_div(conv_items(), 32);
+    return spare >= gate_warps() ? spare : warps;
+  }
+  constexpr int loaders() const { return 32 * loader_warps(); }
   /// Each token reads the state with C, and in the delta rule with B too.
   constexpr int token_probes() const { return delta_rule ? 2 : 1; }
   constexpr int probes() const { return token_probes() * tokens; }
@@ -86,7 +95,7 @@ struct Config : Layout {
                        (D == DType::none ? 0 : 4);
     const int gates = block_heads * (80 + 4 * tokens * (padded_tokens + 2));
     return round_up(block_rows() * (row_bytes() + by_row) + log + greater(probing, folding) +
-                        by_channel + gates + tokens * (40 + 8 * norm_blocks) + 160,
+                        by_channel + gates + tokens * (40 + 8 * norm_blocks) + 176,
                     128);
   }
 };
@@ -136,8 +145,7 @@ constexpr int visited_sequences(const Params& p) {
 }
 
 /// `row` counts through all the heads, without padding.
-PLAIT_INLINE const char* gate_at(Config c, const Params& p, int sequence, i64 token,
-                                 int row) {
+PLAIT_INLINE const char* gate_at(Config c, const Params& p, int sequence, i64 token, int row) {
   const int group_rows = c.heads_per_group * c.head_dim;
   return p.inputs.z.at(sequence, token, row / group_rows) +
          i64{row % group_rows} * size_of(c.input);
@@ -172,8 +180,7 @@ struct Drafts {
 };
 
 /// Of the delta rule, in base 2.
-PLAIT_INLINE float log_decay(Config c, const Weights& w, float a, float A_log,
-                             float dt_bias) {
+PLAIT_INLINE float log_decay(Config c, const Weights& w, float a, float A_log, float dt_bias) {
   const delta::GateForm form{.decay = {},
                              .A_log = {},
                              .dt_bias = {},

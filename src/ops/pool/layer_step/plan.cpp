@@ -8,12 +8,16 @@ constexpr KernelTemplate logged{"ops/pool/layer_step/logged.cuh", "pool::step", 
 constexpr KernelTemplate finish{"ops/pool/layer_step/finish.cuh", "pool::step", "finish"};
 constexpr int most_block_heads = 16;
 
-// The bytes of state that a block should have. A block's work on the log is the same however few
-// rows it has, so blocks are large, unless the GPU would then have too few.
-int wanted_bytes(const Config& c, const Params& p, const Target& target) {
-  const i64 batch = target.batch_invariant ? 64 : ceil_pow2<i64>(p.packing.sequences);
-  const i64 kib_per_sm = batch * p.groups * c.group_rows() * c.row_bytes() / 1024 / target.sm_count;
-  return (kib_per_sm < 96 || size_of(c.state) == 1 ? 16 : 32) << 10;
+// Whether the GPU has room for all the batch's blocks at once, so that only their latency counts.
+bool is_one_wave(const Config& c, const Params& p, const Target& target) {
+  const i64 bytes = ceil_pow2<i64>(p.packing.sequences) * p.groups * c.group_rows() * c.row_bytes();
+  return !target.batch_invariant && bytes <= i64{target.sm_count} * target.shared_bytes * 9 / 16;
+}
+
+// The KiB of state that a block should have. Its work on the log is the same however few rows it
+// has, but a multiprocessor needs several blocks, so that some load while others compute.
+int wanted_kib(const Config& c) {
+  return 16 * (c.per_channel ? size_of(c.state) : lesser(size_of(c.state), 2));
 }
 
 // The blocks that share a norm group, or 0 if a block's rows straddle two.
@@ -38,35 +42,33 @@ void for_cuts(Config& c, Visit visit) {
   }
 }
 
-// The largest block up to `wanted`, or one of up to `most` if only that spares a second launch.
-// Returns whether any fits in shared memory.
+// The block that is nearest to `wanted` bytes, or the next of up to `most` whose norm group fits a
+// `cluster`. Returns whether any fits in shared memory.
 bool cut_group(Config& c, int wanted, int most, int cluster, const Target& target) {
-  struct Cut {
-    int heads, parts;
-    bool normed;
+  Config best = c;
+  best.block_heads = 0;
+  const auto bytes = [](const Config& cut) { return i64{cut.block_rows()} * cut.row_bytes(); };
+  const auto normed = [&](const Config& cut) {
+    return blocks_of_norm(cut) > 0 && blocks_of_norm(cut) <= cluster;
   };
-  Cut best{};
+  c.norm_blocks = cluster;  // The most that it can be.
   for_cuts(c, [&] {
-    const int bytes = c.block_rows() * c.row_bytes();
-    c.norm_blocks = cluster;  // The most that it can be.
-    const bool open = best.heads == 0 || bytes <= wanted || (!best.normed && bytes <= most);
-    if (!open || c.shared_bytes() > target.shared_bytes) return false;
-    const int blocks = blocks_of_norm(c);
-    const bool normed = blocks > 0 && blocks <= cluster;
-    if (best.heads == 0 || normed || (bytes <= wanted && !best.normed))
-      best = {c.block_heads, c.head_parts, normed};
+    if (c.shared_bytes() > target.shared_bytes) return false;
+    const bool nearer = best.block_heads == 0 || bytes(c) * bytes(best) < i64{wanted} * wanted;
+    if (nearer || (!normed(best) && normed(c) && bytes(c) <= most)) best = c;
     return true;
   });
-  c.block_heads = best.heads;
-  c.head_parts = best.parts;
-  return best.heads > 0;
+  c = best;
+  return c.block_heads > 0;
 }
 
-void share_out(Config& c, const Target& target, const Tuning& tune) {
-  const int least = ceil_div(c.block_heads, 2);  // Half a warp has each head's gates.
-  c.warps = greater(tune("warps", c.block_tiles() > 8 ? 8 : 4), least);
-  const int channels = 2 * c.dstate + c.block_rows();
-  c.conv_channels = tune("channels", channels > 2 * c.threads() ? 4 : 2);
+void share_out(Config& c, bool one_wave, const Target& target, const Tuning& tune) {
+  // Enough for the convolution to have warps of its own, and for none to have many tiles.
+  c.conv_channels = 4;
+  const int least = greater(ceil_div(c.conv_items(), 32) + c.gate_warps(), c.block_tiles() / 2);
+  c.warps = greater(tune("warps", one_wave ? 8 : clamped(least, 4, 8)), c.gate_warps());
+  c.conv_channels = 2;
+  c.conv_channels = tune("channels", c.loader_warps() < c.warps ? 2 : 4);
   if (!c.aligned) c.conv_channels = 1;
   const bool lean =
       c.tokens <= 4 && c.columns() <= 128 && c.width() <= 4 && c.input != DType::float32;
@@ -75,8 +77,8 @@ void share_out(Config& c, const Target& target, const Tuning& tune) {
   c.resident = clamped(lesser(by_memory, by_registers), 1, 16);
   c.bulk = tune("bulk", 1) != 0 && target.arch >= 90 && c.dense && c.alignment == 16 &&
            c.columns() == c.dstate;
-  c.state_first = tune("state_first", 0) != 0;
-  c.streaming = tune("streaming", 1) != 0 && c.bulk;
+  c.streaming = c.bulk;
+  c.order = tune("order", 0);
 }
 
 Launch plan_finish(const Config& planned, const Params& p, const Target& target) {
@@ -109,10 +111,13 @@ layer::Schedule plan_logged(const Logged& call, layer::Algorithm algorithm, cons
   const Params& p = call.params;
   Config c = call.config;
   c.tokens = p.most <= 1 ? 1 : greater(ceil_pow2(p.most), 4);
-  const int cluster =
-      algorithm == layer::Algorithm::split ? 0 : greater(most_cluster_blocks(target), 1);
-  const int wanted = tune("kib", wanted_bytes(c, p, target) >> 10) << 10;
-  const int most = forced ? target.shared_bytes : tune("most_kib", 80) << 10;
+  // Large clusters, and the large blocks that they need, save a launch but fill the GPU badly.
+  const bool one_wave = is_one_wave(c, p, target);
+  const bool one_launch = one_wave || forced;
+  const int largest = clamped(most_cluster_blocks(target), 1, one_launch ? 8 : 4);
+  const int cluster = algorithm == layer::Algorithm::split ? 0 : largest;
+  const int wanted = tune("kib", wanted_kib(c)) << 10;
+  const int most = forced ? target.shared_bytes : tune("most_kib", one_wave ? 80 : 0) << 10;
   if (!cut_group(c, wanted, most, cluster, target)) {
     fail<ValueError>("pool has heads of ", c.head_dim, " x ", c.dstate, " with steps of ", p.most,
                      " tokens, which do not fit the shared memory of ", target.name(),
@@ -122,7 +127,7 @@ layer::Schedule plan_logged(const Logged& call, layer::Algorithm algorithm, cons
   if (forced && c.norm_blocks == 0)
     refuse_algorithm("cluster", target, "a norm group does not fit in the blocks of one",
                      {"split"});
-  share_out(c, target, tune);
+  share_out(c, one_wave, target, tune);
 
   layer::Schedule plan{};
   if (c.norm_blocks == 0) plan.finish = plan_finish(c, p, target);

@@ -12,7 +12,9 @@ PLAIT_INLINE void request_state(const Block<c>& b) {
   Shared<c>& s = b.shared;
   if constexpr (c.bulk) {
     const int bytes = lesser(c.part_rows(), b.rows_from(0)) * c.row_bytes();
-    if (thread_id() != 0) return;
+    if (b.loader() != 0) return;
+    s.state_loaded.init(1);
+    fence_barrier_init();
     s.state_loaded.arrive_expect_tx(c.block_heads * bytes);
 #pragma unroll
     for (int head = 0; head < c.block_heads; ++head) {
@@ -26,7 +28,7 @@ PLAIT_INLINE void request_state(const Block<c>& b) {
   } else {
     constexpr int chunks = c.row_bytes() / 16;
 #pragma unroll 4
-    for (u32 i = threadIdx.x; i < c.block_rows() * chunks; i += c.threads()) {
+    for (u32 i = b.loader(); i < c.block_rows() * chunks; i += c.loaders()) {
       const u32 row = i / chunks;
       const int offset = static_cast<int>(i % chunks) * 16;
       copy_chunk<c.alignment>(shared_address(&s.state[row][offset]),
@@ -37,40 +39,38 @@ PLAIT_INLINE void request_state(const Block<c>& b) {
   }
 }
 
-/// Entries that are not live become zero. A few neighbouring threads take each.
+/// Entries that are not live become zero. Eight neighbouring threads take each.
 template <auto c>
 PLAIT_INLINE void request_log(const Block<c>& b) {
-  constexpr int team = c.threads() / most_entries;
   Shared<c>& s = b.shared;
-  const auto e = static_cast<int>(threadIdx.x / team);
-  const auto member = static_cast<int>(threadIdx.x % team);
-  const int bytes = e < b.cursor.count ? 16 : 0;
-  const char* entry = b.entry(e < b.cursor.count ? e : 0, 16 * member);
-  const auto copy = [&](const void* to, const char* from) {
-    return [=, first = shared_address(to) + 16 * member](int turn, int /*chunk*/) {
-      const char* source = from + 16L * team * turn;
-      copy_chunk<16>(first + 16 * team * turn, source, bytes, source);
+  const u32 member = b.loader() % 8;
+  for_turns<most_entries, c.loaders() / 8>(b.loader() / 8, [&](int /*turn*/, int e) {
+    const bool live = e < b.cursor.count;
+    const char* entry = b.entry(e < c.length ? e : 0, 16 * member);
+    const auto copy = [&](const void* to, const char* from) {
+      return [=, first = shared_address(to) + 16 * member](int turn, int /*chunk*/) {
+        copy_chunk<16>(first + 128 * turn, from + 128L * turn, live ? 16 : 0, from + 128L * turn);
+      };
     };
-  };
 #pragma unroll
-  for (int part = 0; part < c.key_parts(); ++part)
-    for_turns<c.columns() / 8, team>(member, copy(s.keys[part][e], entry + b.layout().key_at(part)));
-  if constexpr (c.per_channel) {
-    for_turns<c.gate_bytes() / 16, team>(member,
-                                         copy(s.log_decays[e], entry + b.gate_at(0)));
-  }
+    for (int part = 0; part < c.key_parts(); ++part)
+      for_turns<c.columns() / 8, 8>(member, copy(s.keys[part][e], entry + b.layout().key_at(part)));
+    if constexpr (c.per_channel)
+      for_turns<c.gate_bytes() / 16, 8>(member, copy(s.log_decays[e], entry + b.gate_at(0)));
 #pragma unroll
-  for (int part = 0; part < c.value_parts(); ++part) {
-    for_turns<c.block_rows() / 8, team>(
-        member, copy(s.values[part][e], entry + 2L * b.logged_row(0) + b.layout().value_at(part)));
-  }
+    for (int part = 0; part < c.value_parts(); ++part) {
+      for_turns<c.block_rows() / 8, 8>(
+          member,
+          copy(s.values[part][e], entry + 2L * b.logged_row(0) + b.layout().value_at(part)));
+    }
+  });
 }
 
 /// A fold reads the low plane from L2.
 template <auto c>
 PLAIT_INLINE void prefetch_low_plane(const Block<c>& b) {
   constexpr int lines = c.row_bytes() / 128;
-  for_turns<c.block_rows() * lines, c.threads()>(thread_id(), [&](int /*turn*/, u32 i) {
+  for_turns<c.block_rows() * lines, c.loaders()>(Block<c>::loader(), [&](int /*turn*/, u32 i) {
     const u32 row = i / lines;
     if (b.exists(row))
       prefetch_line(b.state_row(b.head_of(row), c.head_dim + b.channel_of(row)) + i % lines * 128);
@@ -79,10 +79,10 @@ PLAIT_INLINE void prefetch_low_plane(const Block<c>& b) {
 
 /// An element for each row, of which a row's lies at `address(row)`.
 template <DType dtype, auto c, class Address>
-PLAIT_INLINE void request_by_row(const Block<c>& b, char* to, int worker, Address address) {
+PLAIT_INLINE void request_by_row(const Block<c>& b, char* to, u32 worker, Address address) {
   constexpr int size = size_of(dtype);
   constexpr int alignment = c.aligned ? 4 * size : size;
-  for_turns<c.block_rows() * size / 16, c.threads()>(worker, [&](int /*turn*/, int chunk) {
+  for_turns<c.block_rows() * size / 16, c.loaders()>(worker, [&](int /*turn*/, int chunk) {
     const u32 row = chunk * 16 / size;
     const int bytes = c.head_dim % tile_rows == 0 ? 16 : b.rows_from(row) * size;
     copy_chunk<alignment>(shared_address(to + 16L * chunk), address(row), bytes, b.memory.log);
@@ -95,15 +95,14 @@ PLAIT_INLINE void request_factors(const Block<c>& b) {
   if constexpr (c.norm_blocks > 0 && c.norm.gated) {
 #pragma unroll
     for (int t = 0; t < c.tokens; ++t) {
-      const int worker = static_cast<int>((threadIdx.x + (t + 1) * warp_size) % c.threads());
+      const u32 worker = ((b.loader() + (t + 1) * warp_size) % c.loaders());
       if (!b.has_token(t)) break;
-      request_by_row<c.input>(b, b.shared.z[t], worker, [&](u32 row) {
-        return b.input(b.p.inputs.z, t, b.group_row(row));
-      });
+      request_by_row<c.input>(b, b.shared.z[t], worker,
+                              [&](u32 row) { return b.input(b.p.inputs.z, t, b.group_row(row)); });
     }
   }
   if constexpr (c.norm_blocks > 0 && c.norm.normed) {
-    request_by_row<c.norm.weight>(b, b.shared.norm_weights, thread_id(), [&](u32 row) {
+    request_by_row<c.norm.weight>(b, b.shared.norm_weights, b.loader(), [&](u32 row) {
       const u32 index = b.layer_row(row);
       return b.p.weights.norm.at(index / c.norm.size) +
              i64{index % c.norm.size} * size_of(c.norm.weight);
@@ -127,7 +126,12 @@ class Scales {
     });
   }
 
-  PLAIT_INLINE void write(Shared<c>& s) {
+  PLAIT_INLINE void write(const Block<c>& b) {
+    Shared<c>& s = b.shared;
+    if (b.loader() == 0) {
+      s.state_address = b.memory.state;
+      s.scales_address = b.memory.scales;
+    }
     for_rows([&](int turn, int row) {
       rows_[turn].pin();
       D_[turn].pin();
@@ -145,18 +149,19 @@ class Scales {
 
   template <class Visit>
   static PLAIT_INLINE void for_rows(Visit visit) {
-    for_turns<c.block_rows(), c.threads()>(thread_id(), visit);
+    for_turns<c.block_rows(), c.loaders()>(Block<c>::loader(), visit);
   }
 
   template <class Visit>
   static PLAIT_INLINE void for_columns(Visit visit) {
-    for_turns<column_count, c.threads()>(
-        thread_id(), [&](int turn, u32 i) { visit(turn, i / c.columns(), i % c.columns()); });
+    for_turns<column_count, c.loaders()>(Block<c>::loader(), [&](int turn, u32 i) {
+      visit(turn, i / c.columns(), i % c.columns());
+    });
   }
 
-  Elements<only_if(c.scaled(), c.scale_dtype()), 1> rows_[ceil_div(c.block_rows(), c.threads())];
-  Elements<c.D, 1> D_[ceil_div(c.block_rows(), c.threads())];
-  Elements<only_if(c.planes, bf16), 1> columns_[greater(ceil_div(column_count, c.threads()), 1)];
+  Elements<only_if(c.scaled(), c.scale_dtype()), 1> rows_[ceil_div(c.block_rows(), c.loaders())];
+  Elements<c.D, 1> D_[ceil_div(c.block_rows(), c.loaders())];
+  Elements<only_if(c.planes, bf16), 1> columns_[greater(ceil_div(column_count, c.loaders()), 1)];
 };
 
 }  // namespace plait::pool::step

@@ -16,15 +16,23 @@ struct Params : Requests {
   Format format;
   Indices counts;
   Path path;
+  i64 group_bytes;
+  int block_groups;  ///< All of a slot's have the same cursor.
 };
 static_assert(sizeof(Params) <= 4096);
 
-PLAIT_INLINE void accept_in_group(const Params& p, int request, int layer, int group) {
+PLAIT_INLINE void accept_in_groups(const Params& p, int request, int layer, int block) {
   const Layout& s = p.format.layout;
   const i64 slot = p.format.slot(p.slots, request);
   if (slot == no_slot) return;
-  const Head first(p.format, p.memory[layer], slot, group * s.heads_per_group);
-  Cursor cursor = first.cursor();
+  char* log = p.memory[layer].log + slot * p.format.strides.log +
+              i64{block} * p.block_groups * p.group_bytes;
+  const auto for_groups = [&](int words, auto visit) {
+    for (int group = 0; group < p.block_groups; ++group)
+      for_thread(words, [&](int i) { visit(log + group * p.group_bytes, i); });
+  };
+  const auto* words = reinterpret_cast<const u32*>(log);
+  Cursor cursor = Cursor::of(s, words[0], words[1]);
   if (cursor.drafts == 0) return;
 
   const u32 all = (1U << cursor.drafts) - 1;
@@ -37,26 +45,28 @@ PLAIT_INLINE void accept_in_group(const Params& p, int request, int layer, int g
 
   // A thread has the same words of each, and none moves backwards, so none is lost on the way.
   const auto move = [&](int to, int from, int bytes) {
-    for_thread(to == from ? 0 : bytes / 4, [&](int i) {
-      reinterpret_cast<u32*>(first.log(to))[i] = reinterpret_cast<const u32*>(first.log(from))[i];
+    for_groups(bytes / 4, [&](char* part, int i) {
+      reinterpret_cast<u32*>(part + to)[i] = reinterpret_cast<const u32*>(part + from)[i];
     });
   };
   int place = 0;
   for (int token = 0; token < cursor.drafts; ++token) {
     if ((kept >> token & 1) == 0) continue;
     const int rank = rank_of(token, live);
-    move(cursor.entry_at(s, cursor.count + place), cursor.entry_at(s, cursor.count + rank),
-         s.entry_bytes());
-    move(cursor.column_at(s, s.history + place), cursor.column_at(s, s.history + rank),
-         s.column_bytes());
+    if (rank != place) {
+      move(cursor.entry_at(s, cursor.count + place), cursor.entry_at(s, cursor.count + rank),
+           s.entry_bytes());
+      move(cursor.column_at(s, s.history + place), cursor.column_at(s, s.history + rank),
+           s.column_bytes());
+    }
     ++place;
   }
 
   const Cursor next{lesser(cursor.count + place, s.length),           cursor.first, 0,
                     wrapped(cursor.oldest + place, s.ring_columns()), true,         0};
   Workers::sync_block();
-  for_thread(s.group_tiles(),
-             [&](int tile) { reinterpret_cast<u64*>(first.log(0))[tile] = next.word(); });
+  for_groups(s.group_tiles(),
+             [&](char* part, int tile) { reinterpret_cast<u64*>(part)[tile] = next.word(); });
 }
 
 }  // namespace plait::pool::accept

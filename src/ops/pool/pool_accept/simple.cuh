@@ -1,4 +1,4 @@
-// Bound by latency. A block owns one group of one layer of one request (accept.h).
+// Bound by latency. A block owns one layer of one request, or for a tree one group (accept.h).
 #pragma once
 
 #include "ops/pool/pool_accept/accept.h"
@@ -8,7 +8,7 @@ namespace plait::pool::accept {
 template <Config c>
 PLAIT_INLINE void simple(const Params& p) {
   run_verb(p,
-           [&](int request, int layer, int group) { accept_in_group(p, request, layer, group); });
+           [&](int request, int layer, int block) { accept_in_groups(p, request, layer, block); });
 }
 
 }  // namespace plait::pool::accept
