@@ -104,6 +104,15 @@ def test_random_orders_without_a_log(device, family, state_format):
     Walk(engine, 1, logged=False).run(30)
 
 
+@pytest.mark.parametrize(
+    ("family", "value_dim", "key_dim"),
+    [("delta_rule", 512, 256), ("delta_rule", 100, 60), ("kda", 60, 100)],
+)
+def test_long_and_odd_heads_of_the_delta_rule(device, family, value_dim, key_dim):
+    spec = Spec(family, heads=2, head_dim=value_dim, dstate=key_dim, groups=1)
+    Walk(Engine(spec, device, slots=SLOTS, max_tokens=TOKENS, log_length=7), 3).run(20)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_second_turn_of_a_chat(device, family):
     """Each line is an order that the separate functions need a rule for."""
