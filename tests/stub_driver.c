@@ -11,14 +11,16 @@ SUCCEEDS(cuInit)
 SUCCEEDS(cuGetErrorString)
 SUCCEEDS(cuDeviceGetName)
 SUCCEEDS(cuDevicePrimaryCtxRetain)
-SUCCEEDS(cuCtxPushCurrent_v2)
-SUCCEEDS(cuCtxPopCurrent_v2)
+SUCCEEDS(cuCtxSynchronize)
+SUCCEEDS(cuMemAlloc_v2)
+SUCCEEDS(cuMemFree_v2)
+SUCCEEDS(cuMemsetD8_v2)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode)
-SUCCEEDS(cuLibraryLoadData)
 SUCCEEDS(cuKernelGetFunction)
 SUCCEEDS(cuKernelSetAttribute)
 SUCCEEDS(cuTensorMapEncodeTiled)
-GIVES(cuDriverGetVersion, 13000)
+int driver_version = 13000;
+GIVES(cuDriverGetVersion, driver_version)
 GIVES(cuDeviceGetCount, 1)
 GIVES(cuDeviceGet, 0)
 GIVES(cuCtxGetDevice, 0)
@@ -30,6 +32,35 @@ int cuDeviceGetAttribute(int* value, int id) {
   return 0;
 }
 
+/// The context of every stream, by its id, and what it has of the GPU. The current one is 1.
+int context = 1, context_sms = 132, context_cluster = 8;
+static long current = 1;
+
+int cuCtxPushCurrent_v2(long handle) { return current = handle, 0; }
+int cuCtxPopCurrent_v2() { return current = 1, 0; }
+int cuCtxGetId(long handle, long* id) { return *id = handle, 0; }
+int cuStreamGetGreenCtx(void* stream, long* green) { return *green = -context, 0; }
+int cuCtxFromGreenCtx(long* handle, long green) { return *handle = -green, 0; }
+
+int cuStreamGetCtx(void* stream, long* handle) {
+  enum { not_supported = 801 };
+  if (context != 1 && driver_version < 13000) return not_supported;
+  return *handle = context, 0;
+}
+
+int cuCtxGetDevResource(long handle, int* resource) {
+  return resource[24] = handle == context ? context_sms : 132, 0;
+}
+
+int cuOccupancyMaxPotentialClusterSize(int* size) {
+  return *size = current == context ? context_cluster : 8, 0;
+}
+
+/// While it is 0, loading fails.
+int loads = 1;
+
+int cuLibraryLoadData() { return loads ? 0 : 200; }
+
 SUCCEEDS(nvrtcCreateProgram)
 SUCCEEDS(nvrtcDestroyProgram)
 SUCCEEDS(nvrtcGetProgramLog)
@@ -39,7 +70,10 @@ GIVES(nvrtcGetSupportedArchs, 90)
 
 int nvrtcGetProgramLogSize(void* program, size_t* size) { return *size = 1, 0; }
 int nvrtcGetCUBINSize(void* program, size_t* size) { return *size = 1, 0; }
-int nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, 0; }
+
+int nvrtc_major = 13;
+
+int nvrtcVersion(int* major, int* minor) { return *major = nvrtc_major, *minor = 0, 0; }
 
 /// After this many, compiling fails.
 int compiles_left = 1 << 30;
@@ -71,6 +105,7 @@ int cuLaunchKernelEx(const struct Launch* launch, const char* kernel) {
   int values[8] = {0};
   for (unsigned i = 0; i < launch->count; ++i)
     values[launch->attributes[i].id] = launch->attributes[i].value[0];
+  if (values[cluster] > context_cluster) return 912;  // An invalid cluster size.
   const size_t used = strlen(launches);
   snprintf(launches + used, sizeof launches - used, "%s %d %u %d\n", kernel, values[dependent],
            launch->grid[0] * launch->grid[1] * launch->grid[2], values[cluster]);

@@ -240,6 +240,8 @@ def test_compiles(name, target, tmp_path, monkeypatch):
     for entry in tmp_path.glob("*/*.kernel"):
         key, _, cubin = entry.read_bytes().partition(b"\0")
         assert target.encode() in key and cubin.startswith(b"\x7fELF")
+        # As a bulk copy to a cluster's shared memory would, on sm_120.
+        assert b"__cuda_syscall" not in cubin, "the kernel calls into the driver"
         compiled.update(re.findall(TEMPLATE, key.decode()))
         if target == "sm_90" and WGMMA in (code := opcodes(cubin)):
             # ptxas may quietly make each wgmma wait for the one before, which no result shows.

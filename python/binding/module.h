@@ -34,10 +34,10 @@ Object call(const typename Op::Args& args, const Arguments& from) {
     if (request.action == Action::run) {
       lacking = operation::try_to_run<Op>(args, stream, request.tuning);
     } else if (request.action == Action::explain) {
-      request.plan = operation::explain<Op>(args, request.target, request.tuning);
+      request.plan = operation::explain<Op>(args, request.target, request.tuning, stream);
     } else {
-      const auto found = operation::kernels<Op>(args, request.target,
-                                                request.action != Action::compile, request.tuning);
+      const auto found = operation::kernels<Op>(
+          args, request.target, request.action != Action::compile, request.tuning, stream);
       request.kernels = request.action == Action::list ? found.names() : found.store();
     }
   });

@@ -71,6 +71,11 @@ PLAIT_EXPORT(add_compiler_folder) {
   return none();
 }
 
+PLAIT_EXPORT(set_hosts_cuda) {
+  Compiler::set_hosts_cuda(static_cast<int>(in.get<i64>("major")));
+  return none();
+}
+
 PLAIT_EXPORT(cpu_info) {
   return own(Py_BuildValue("is", cpu_threads(), cpu_has_avx2() ? "avx2" : "portable"));
 }

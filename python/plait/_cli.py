@@ -123,6 +123,7 @@ def _add_precompile(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--model", required=True, help=_MODEL_HELP)
     add("--arch", required=True, type=_architecture, help="such as sm_90")
+    add("--cuda", type=int, choices=(12, 13), help="of the hosts' driver; by default the newest")
     add("--tp", type=_count(1024), default=1, metavar="N", help="tensor-parallel ranks")
     callers = "loop", "transformers", "vllm", "sglang"
     add("--caller", choices=callers, default="loop", help="by default the serving example's loop")

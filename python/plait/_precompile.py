@@ -155,5 +155,9 @@ def run(options: argparse.Namespace) -> None:
     if (folder := library.cache_folder()) is None:
         raise RuntimeError("there is no kernel cache: set PLAIT_CACHE_DIR or HOME")
     print(f"compiling for {purpose}", file=sys.stderr)
-    added = _compile(calls, arch, Path(folder), len(names))
+    library.set_hosts_cuda(options.cuda or 0)
+    try:
+        added = _compile(calls, arch, Path(folder), len(names))
+    finally:
+        library.set_hosts_cuda(0)
     print(f"{len(names)} kernels for {arch} are in {Path(folder).absolute()}; {added} are new")

@@ -5,6 +5,14 @@
 #include "core/tensor_map.h"
 #include "device/barrier.cuh"
 
+// Where a load into the block's own shared memory goes. From sm_120, the form that sm_90 began with
+// assembles to a call into the driver.
+#if __CUDA_ARCH__ >= 1200
+#define PLAIT_OWN_SHARED "shared::cta"
+#else
+#define PLAIT_OWN_SHARED "shared::cluster"
+#endif
+
 namespace plait {
 
 /// Orders this thread's writes to shared memory before later accesses by TMA or wgmma.
@@ -31,11 +39,7 @@ PLAIT_INLINE u64 cache_policy(bool streaming) {
 /// Global to shared. The barrier must be expecting the bytes.
 PLAIT_INLINE void bulk_load(void* to, const char* from, int bytes, Barrier& barrier) {
   asm volatile(
-#if __CUDA_ARCH__ >= 1200  // There, the older form becomes a call into the driver.
-      "cp.async.bulk.shared::cta"
-#else
-      "cp.async.bulk.shared::cluster"
-#endif
+      "cp.async.bulk." PLAIT_OWN_SHARED
       ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(barrier.address())
       : "memory");
@@ -57,11 +61,11 @@ PLAIT_INLINE void bulk_store(char* to, const void* from, int bytes) {
 /// The box at (`token`, `head`, `channel`) of a tensor map. What lies outside the tensor is zero.
 PLAIT_INLINE void tma_load(u32 to, const TensorMap& map, int token, int head, int channel,
                            Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
-      "l"(&map), "r"(channel), "r"(head), "r"(token), "r"(barrier.address())
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.3d." PLAIT_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+               "l"(&map), "r"(channel), "r"(head), "r"(token), "r"(barrier.address())
+               : "memory");
 }
 
 /// Where a box of a `page_map` starts.
@@ -72,12 +76,12 @@ struct PageBoxCoords {
 /// A page outside the pool is zero.
 PLAIT_INLINE void tma_load_page(u32 to, const TensorMap& map, const PageBoxCoords& at,
                                 bool streaming, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-      "l"(&map), "r"(at.token), "r"(at.line), "r"(at.head), "r"(at.page), "r"(barrier.address()),
-      "l"(cache_policy(streaming))
-      : "memory");
+  asm volatile("cp.async.bulk.tensor.5d." PLAIT_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+               "l"(&map), "r"(at.token), "r"(at.line), "r"(at.head), "r"(at.page),
+               "r"(barrier.address()), "l"(cache_policy(streaming))
+               : "memory");
 }
 
 PLAIT_INLINE void tma_prefetch_page(const TensorMap& map, const PageBoxCoords& at) {

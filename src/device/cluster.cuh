@@ -23,11 +23,20 @@ PLAIT_INLINE u32 address_in_block(const void* pointer, int rank) {
 
 /// Stores two floats in another block, and counts their bytes at a Barrier of that block.
 PLAIT_INLINE void send_pair(u32 address, float first, float second, u32 barrier) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0  // It has no st.async.
+  asm volatile(
+      "st.shared::cluster.v2.f32 [%0], {%1, %2};"
+      "fence.acq_rel.cluster;"
+      "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%3], 8;" ::"r"(address),
+      "f"(first), "f"(second), "r"(barrier)
+      : "memory");
+#else
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
           "r"(address),
       "f"(first), "f"(second), "r"(barrier)
       : "memory");
+#endif
 }
 
 /// Arrives at another block's Barrier, which is then to expect `bytes` more.

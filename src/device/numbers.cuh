@@ -47,6 +47,13 @@ PLAIT_INLINE u32 narrow(float low, float high = 0) {
   return word;
 }
 
+/// NVRTC 12.0 has the instruction for e4m3 from sm_90 only.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0 && __CUDA_ARCH__ < 900
+inline constexpr bool assembles_e4m3 = false;
+#else
+inline constexpr bool assembles_e4m3 = true;
+#endif
+
 /// Four 8-bit elements as two words of fp16, exactly: bytes 0 and 1, then 2 and 3; or if
 /// `interleaved`, 0 and 2, then 1 and 3. `native` uses sm_89's instruction for e4m3; without it, an
 /// e4m3 NaN becomes 480.
@@ -61,7 +68,7 @@ PLAIT_INLINE void bytes_to_float16(u32 bytes, u32& first, u32& second) {
     };
     first = convert(interleaved ? 0x4240 : 0x4140);
     second = convert(interleaved ? 0x4341 : 0x4342);
-  } else if constexpr (native) {
+  } else if constexpr (native && assembles_e4m3) {
     asm("{.reg .b16 low, high; mov.b32 {low, high}, %2;"
         " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
         : "=r"(first), "=r"(second)

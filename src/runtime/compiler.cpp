@@ -1,9 +1,12 @@
 #include "runtime/compiler.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 
 #include "runtime/driver.h"
 #include "runtime/embedded.h"
@@ -17,6 +20,11 @@ namespace fs = std::filesystem;
 std::vector<fs::path>& search_folders() {
   static std::vector<fs::path> folders;
   return folders;
+}
+
+std::atomic<int>& hosts_major() {
+  static std::atomic<int> major = 0;
+  return major;
 }
 
 // Newest major version first. A bare name is left to the system's loader.
@@ -41,25 +49,28 @@ void check(cuda::Status status, const char* call) {
 
 }  // namespace
 
-Compiler::Compiler(const fs::path& path) : path_(path) {
+Compiler::Compiler(const fs::path& path, int hosts) : path_(path) {
   const SharedLibrary library(path);
   PLAIT_NVRTC_API(PLAIT_BIND_ENTRY_POINT)
   check(api.nvrtcVersion(&major_, &minor_), "nvrtcVersion");
-  if (major_ < 12) fail<RuntimeError>(path_, " is NVRTC ", version(), ", older than 12.0");
+  if (major_ < oldest_major)
+    fail<RuntimeError>(path_, " is NVRTC ", version(), ", older than 12.0");
   // A driver loads cubins from every compiler of its own major version or an earlier one.
-  if (const int driver = Driver::installed_version() / 1000; driver != 0 && driver < major_) {
-    fail<RuntimeError>(path_, " is NVRTC ", version(), ", newer than the driver's CUDA ", driver);
+  const int cuda = hosts != 0 ? hosts : Driver::installed_version() / 1000;
+  if (cuda != 0 && cuda < major_) {
+    fail<RuntimeError>(path_, " is NVRTC ", version(), ", newer than the ",
+                       hosts != 0 ? "hosts'" : "driver's", " CUDA ", cuda);
   }
   // NVRTC opens its builtins by bare name, which finds a wheel's copy only if it is loaded already.
   const fs::path builtins = path.parent_path() / concat("libnvrtc-builtins.so.", version());
   if (path.has_parent_path() && fs::exists(builtins)) SharedLibrary{builtins};
 }
 
-Compiler Compiler::find() {
+Compiler Compiler::find(int hosts) {
   std::string tried;
   for (const fs::path& path : candidates()) {
     try {
-      return Compiler(path);
+      return {path, hosts};
     } catch (const RuntimeError& error) {
       tried += concat("\n  ", error.what());
     }
@@ -71,9 +82,16 @@ Compiler Compiler::find() {
 }
 
 const Compiler& Compiler::get() {
-  static const Compiler compiler = find();
-  return compiler;
+  static std::mutex mutex;
+  static std::map<int, Compiler> found;
+  const int hosts = hosts_cuda();
+  const std::lock_guard lock(mutex);
+  if (!found.contains(hosts)) found.emplace(hosts, find(hosts));
+  return found.at(hosts);
 }
+
+void Compiler::set_hosts_cuda(int major) { hosts_major() = major; }
+int Compiler::hosts_cuda() { return hosts_major(); }
 
 void Compiler::add_search_folder(fs::path folder) { search_folders().push_back(std::move(folder)); }
 

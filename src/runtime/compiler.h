@@ -11,8 +11,15 @@ namespace plait {
 
 class Compiler {
  public:
-  /// Throws a RuntimeError that says where it looked.
+  static constexpr int oldest_major = 12;
+
+  /// The newest whose kernels the hosts' driver loads. Throws a RuntimeError that says where it
+  /// looked.
   static const Compiler& get();
+
+  /// The major version of CUDA on the hosts that kernels are for, or 0 for this machine's.
+  static void set_hosts_cuda(int major);
+  static int hosts_cuda();
 
   /// Looks in `folder` before the system's. For the folders of NVRTC's wheels.
   static void add_search_folder(std::filesystem::path folder);
@@ -26,8 +33,8 @@ class Compiler {
   [[nodiscard]] const std::string& path() const { return path_; }
 
  private:
-  explicit Compiler(const std::filesystem::path& path);
-  static Compiler find();
+  Compiler(const std::filesystem::path& path, int hosts);
+  static Compiler find(int hosts);
   void require_arch(int arch) const;
 
   struct Api {

@@ -10,6 +10,7 @@
 
 struct CUctx_st;
 struct CUfunc_st;
+struct CUgreenCtx_st;
 struct CUkern_st;
 struct CUlib_st;
 
@@ -18,11 +19,14 @@ namespace plait::cuda {
 using Status = int;
 using Context = CUctx_st*;
 using Function = CUfunc_st*;
+using GreenContext = CUgreenCtx_st*;
 using Kernel = CUkern_st*;
 using Library = CUlib_st*;
 using Address = unsigned long long;
 using Program = void*;
 
+inline constexpr Status not_supported = 801;
+inline constexpr int resource_sm = 1;
 inline constexpr int attribute_sm_count = 16;
 inline constexpr int attribute_major = 75;
 inline constexpr int attribute_minor = 76;
@@ -51,6 +55,12 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct alignas(8) Resource {
+  std::array<char, 96> header;
+  int sm_count;
+  std::array<char, 44> rest;
+};
+
 }  // namespace plait::cuda
 
 // X(symbol, parameter types...). Every entry point returns a Status.
@@ -64,6 +74,8 @@ struct LaunchConfig {
   X(cuDeviceGetAttribute, int*, int, int)                                                 \
   X(cuDevicePrimaryCtxRetain, cuda::Context*, int)                                        \
   X(cuCtxGetDevice, int*)                                                                 \
+  X(cuCtxGetId, cuda::Context, unsigned long long*)                                       \
+  X(cuStreamGetCtx, Stream, cuda::Context*)                                               \
   X(cuCtxPushCurrent_v2, cuda::Context)                                                   \
   X(cuCtxPopCurrent_v2, cuda::Context*)                                                   \
   X(cuCtxSynchronize, void)                                                               \
@@ -76,9 +88,16 @@ struct LaunchConfig {
   X(cuLibraryGetKernel, cuda::Kernel*, cuda::Library, const char*)                        \
   X(cuKernelGetFunction, cuda::Function*, cuda::Kernel)                                   \
   X(cuKernelSetAttribute, int, int, cuda::Kernel, int)                                    \
+  X(cuOccupancyMaxPotentialClusterSize, int*, cuda::Function, const cuda::LaunchConfig*)  \
   X(cuTensorMapEncodeTiled, void*, int, unsigned, void*, const std::uint64_t*,            \
     const std::uint64_t*, const unsigned*, const unsigned*, int, int, int, int)           \
   X(cuLaunchKernelEx, const cuda::LaunchConfig*, cuda::Function, void**, void**)
+
+// Null with a driver for CUDA 12.3 or earlier, which has no green contexts.
+#define PLAIT_GREEN_CONTEXT_API(X)                            \
+  X(cuCtxGetDevResource, cuda::Context, cuda::Resource*, int) \
+  X(cuStreamGetGreenCtx, Stream, cuda::GreenContext*)         \
+  X(cuCtxFromGreenCtx, cuda::Context*, cuda::GreenContext)
 
 #define PLAIT_NVRTC_API(X)                                                                 \
   X(nvrtcVersion, int*, int*)                                                              \

@@ -12,6 +12,9 @@ Driver open_driver() {
   try {
     const SharedLibrary library("libcuda.so.1");
     PLAIT_DRIVER_API(PLAIT_BIND_ENTRY_POINT)
+    if (library.has("cuStreamGetGreenCtx")) {
+      PLAIT_GREEN_CONTEXT_API(PLAIT_BIND_ENTRY_POINT)
+    }
   } catch (const RuntimeError& error) {
     fail<RuntimeError>("a GPU call needs an NVIDIA driver for CUDA 12 or later: ", error.what());
   }
@@ -84,6 +87,11 @@ CurrentGpu::CurrentGpu(const Driver& driver, const Gpu& gpu) : driver_(driver) {
   driver.check(driver.cuDevicePrimaryCtxRetain(&context, gpu.handle), "opening a GPU's context");
   driver.check(driver.cuCtxPushCurrent_v2(context), "switching GPUs");
   pushed_ = true;
+}
+
+CurrentGpu::CurrentGpu(const Driver& driver, cuda::Context context)
+    : driver_(driver), pushed_(true) {
+  driver.check(driver.cuCtxPushCurrent_v2(context), "switching contexts");
 }
 
 CurrentGpu::~CurrentGpu() {

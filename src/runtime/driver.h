@@ -18,6 +18,7 @@ struct Gpu {
 
 struct Driver {
   PLAIT_DRIVER_API(PLAIT_DECLARE_ENTRY_POINT)
+  PLAIT_GREEN_CONTEXT_API(PLAIT_DECLARE_ENTRY_POINT)
   std::vector<Gpu> gpus;
 
   /// The started driver. Throws a RuntimeError that says what is missing.
@@ -34,6 +35,8 @@ struct Driver {
 class CurrentGpu {
  public:
   CurrentGpu(const Driver& driver, const Gpu& gpu);
+  /// In that very context.
+  CurrentGpu(const Driver& driver, cuda::Context context);
   CurrentGpu(const CurrentGpu&) = delete;
   CurrentGpu& operator=(const CurrentGpu&) = delete;
   ~CurrentGpu();
@@ -41,6 +44,21 @@ class CurrentGpu {
  private:
   const Driver& driver_;
   bool pushed_ = false;
+};
+
+/// Lets this thread load a module while any stream is being captured into a graph.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) { swap(); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { swap(); }
+
+ private:
+  void swap() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+  const Driver& driver_;
+  int mode_ = cuda::capture_mode_relaxed;
 };
 
 }  // namespace plait

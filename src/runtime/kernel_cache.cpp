@@ -1,6 +1,7 @@
 #include "runtime/kernel_cache.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdio>
 #include <exception>
 #include <functional>
@@ -40,20 +41,25 @@ std::vector<DiskCache::Entry> stored_entries(const std::string& key) {
   return entries;
 }
 
-// Lets this thread load a module while any stream is being captured into a graph.
-class RelaxedCapture {
- public:
-  explicit RelaxedCapture(const Driver& driver) : driver_(driver) { swap(); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { swap(); }
+int major_of(const std::string& version) {
+  int major = 0;
+  std::from_chars(version.data(), version.data() + version.size(), major);
+  return major;
+}
 
- private:
-  void swap() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
-
-  const Driver& driver_;
-  int mode_ = cuda::capture_mode_relaxed;
-};
+// Whether one of them loads wherever a kernel would that was compiled now.
+bool serve_the_hosts(const std::vector<DiskCache::Entry>& entries) {
+  if (entries.empty()) return false;
+  int oldest = major_of(entries[0].compiler_version);
+  for (const DiskCache::Entry& entry : entries)
+    oldest = lesser(oldest, major_of(entry.compiler_version));
+  if (Compiler::hosts_cuda() != 0) return oldest <= Compiler::hosts_cuda();
+  try {
+    return oldest <= Compiler::oldest_major || oldest <= major_of(Compiler::get().version());
+  } catch (const RuntimeError&) {
+    return true;  // With no compiler, there is nothing to add.
+  }
+}
 
 cuda::Kernel load_cubin(const Driver& driver, const Gpu& gpu, const Kernel& kernel,
                         const std::string& cubin) {
@@ -81,7 +87,11 @@ cuda::Kernel load_or_compile(const Driver& driver, const Gpu& gpu, const Kernel&
     try {
       return load_cubin(driver, gpu, kernel, entry.cubin);
     } catch (const RuntimeError& error) {
-      rejected += concat(" (built by NVRTC ", entry.compiler_version, ": ", error.what(), ')');
+      rejected += concat(" (built by NVRTC ", entry.compiler_version, ": ", error.what());
+      if (const int cuda = Driver::installed_version() / 1000;
+          cuda < major_of(entry.compiler_version))
+        rejected += concat("; this driver needs plait precompile --cuda ", cuda);
+      rejected += ')';
     }
   }
   DiskCache::Entry entry;
@@ -132,7 +142,7 @@ void store_kernels(std::span<const Kernel> kernels, int arch) {
     try {
       for (const Kernel& kernel : kernels.subspan(begin, end - begin)) {
         const std::string key = cache_key(kernel, arch);
-        if (!cache.read(key).empty()) continue;
+        if (serve_the_hosts(cache.read(key))) continue;
         const Compiler& compiler = Compiler::get();
         cache.write(key, {compiler.version(), compiler.compile(kernel.program(), arch)});
       }

@@ -11,7 +11,8 @@ namespace plait {
 /// `gpu` must be current.
 cuda::Kernel load_kernel(const Driver& driver, const Gpu& gpu, const Kernel& kernel);
 
-/// Compiles, in parallel, the kernels that the disk cache lacks. Needs no GPU.
+/// Compiles, in parallel, the kernels that the disk cache lacks, or has only for a later CUDA.
+/// Needs no GPU.
 void store_kernels(std::span<const Kernel> kernels, int arch);
 
 }  // namespace plait

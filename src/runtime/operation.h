@@ -10,6 +10,7 @@
 
 #include "core/checks.h"
 #include "plait/error.h"
+#include "runtime/context.h"
 #include "runtime/kernel_cache.h"
 #include "runtime/launch.h"
 #include "runtime/tuning.h"
@@ -39,8 +40,8 @@ concept Operation = requires(const typename Op::Args& args, const typename Op::P
 
 namespace operation {
 
-inline Target resolve(const std::optional<Target>& wanted, Device device) {
-  Target target = wanted ? *wanted : Target::of(device);
+inline Target resolve(const std::optional<Target>& wanted, Device device, Stream stream) {
+  Target target = wanted ? *wanted : target_of_stream(device, stream);
   require_supported(target);
   target.batch_invariant = target.batch_invariant || is_batch_invariant();
   return target;
@@ -77,10 +78,18 @@ auto tuned_plan(const typename Op::Problem& problem, const Target& target, const
 template <Operation Op>
 i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tuning) {
   const typename Op::Problem problem = Op::check(args);
-  const Target target = resolve({}, problem.device);
-  const auto plan = tuned_plan<Op>(problem, target, tuning);
+  Target target = resolve({}, problem.device, stream);
+  auto plan = tuned_plan<Op>(problem, target, tuning);
   check_lone_algorithm<Op>(args, problem, plan);
   if constexpr (requires { problem.workspace; }) {
+    if (problem.workspace.bytes < plan.workspace_bytes) {
+      // A workspace that was sized for the whole GPU serves a green context too.
+      if (const int whole = Target::of(problem.device).sm_count; target.sm_count < whole) {
+        target.sm_count = whole;
+        auto wider = tuned_plan<Op>(problem, target, tuning);
+        if (wider.workspace_bytes < plan.workspace_bytes) plan = wider;
+      }
+    }
     if (problem.workspace.bytes < plan.workspace_bytes) {
       if (!args.workspace) return plan.workspace_bytes;
       fail<ValueError>("workspace has ", problem.workspace.bytes, " bytes; expected at least ",
@@ -108,9 +117,9 @@ void run(const typename Op::Args& args, Stream stream) {
 
 template <Operation Op>
 Plan explain(const typename Op::Args& args, const std::optional<Target>& wanted,
-             const Tuning& tuning = {}) {
+             const Tuning& tuning = {}, Stream stream = nullptr) {
   const typename Op::Problem problem = Op::check(args);
-  const Target target = resolve(wanted, problem.device);
+  const Target target = resolve(wanted, problem.device, stream);
   const auto planned = tuned_plan<Op>(problem, target, tuning);
   check_lone_algorithm<Op>(args, problem, planned);
   Plan plan = describe(planned, target);
@@ -138,9 +147,9 @@ struct KernelList {
 /// The call's own kernels first, then with `all_traffic` every other that calls like it can need.
 template <Operation Op>
 KernelList kernels(const typename Op::Args& args, const std::optional<Target>& wanted,
-                   bool all_traffic = true, const Tuning& tuning = {}) {
+                   bool all_traffic = true, const Tuning& tuning = {}, Stream stream = nullptr) {
   const typename Op::Problem problem = Op::check(args);
-  const Target target = resolve(wanted, problem.device);
+  const Target target = resolve(wanted, problem.device, stream);
   if (target.arch == 0) {
     fail<ValueError>("target is cpu, which has no kernels to compile; expected a GPU or 'sm_XX'");
   }

@@ -17,6 +17,8 @@ class SharedLibrary {
     if (handle_ == nullptr) fail<RuntimeError>(dlerror());
   }
 
+  [[nodiscard]] bool has(const char* symbol) const { return dlsym(handle_, symbol) != nullptr; }
+
   template <class Function>
   void bind(Function*& function, const char* symbol) const {
     function = reinterpret_cast<Function*>(dlsym(handle_, symbol));

@@ -15,10 +15,14 @@ constexpr std::array typical_targets{
     Target{},
     Target{80, 108, 163 * kib},   // A100
     Target{86, 84, 99 * kib},     // A40
+    Target{87, 16, 163 * kib},    // Jetson AGX Orin
     Target{89, 142, 99 * kib},    // L40S
     Target{90, 132, 227 * kib},   // H100 SXM
     Target{100, 148, 227 * kib},  // B200
+    Target{103, 148, 227 * kib},  // B300
+    Target{110, 20, 227 * kib},   // Jetson Thor
     Target{120, 170, 99 * kib},   // RTX 5090
+    Target{121, 48, 99 * kib},    // GB10
 };
 
 bool invariant_by_environment() {

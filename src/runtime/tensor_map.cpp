@@ -26,7 +26,7 @@ TensorMap encode(const Driver& driver, char* data, const MapAxis (&axes)[Rank], 
   driver.check(driver.cuTensorMapEncodeTiled(&map, cuda::tensor_map_uint16, Rank, data,
                                              sizes.data(), &strides[1], box.data(), steps.data(), 0,
                                              swizzle, promotion, 0),
-               "describing a tensor to the copy engine");
+               "describing a tensor to TMA");
   return map;
 }
 

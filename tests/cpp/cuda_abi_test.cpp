@@ -36,10 +36,13 @@ std::string signature_of(Result (* /*function*/)(Parameters...)) {
             signature_of(static_cast<decltype(&::symbol)>(nullptr)))           \
       << #symbol;
 
-TEST(CudaAbi,
-     EntryPoints){PLAIT_DRIVER_API(EXPECT_SAME_SIGNATURE) PLAIT_NVRTC_API(EXPECT_SAME_SIGNATURE)}
+TEST(CudaAbi, EntryPoints){PLAIT_DRIVER_API(EXPECT_SAME_SIGNATURE)
+                               PLAIT_GREEN_CONTEXT_API(EXPECT_SAME_SIGNATURE)
+                                   PLAIT_NVRTC_API(EXPECT_SAME_SIGNATURE)}
 
 TEST(CudaAbi, Constants) {
+  EXPECT_EQ(cuda::not_supported, CUDA_ERROR_NOT_SUPPORTED);
+  EXPECT_EQ(cuda::resource_sm, CU_DEV_RESOURCE_TYPE_SM);
   EXPECT_EQ(cuda::attribute_sm_count, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   EXPECT_EQ(cuda::attribute_major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   EXPECT_EQ(cuda::attribute_minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
@@ -57,6 +60,8 @@ TEST(CudaAbi, Constants) {
 }
 
 TEST(CudaAbi, Layouts) {
+  EXPECT_EQ(sizeof(cuda::Resource), sizeof(CUdevResource));
+  EXPECT_EQ(offsetof(cuda::Resource, sm_count), offsetof(CUdevResource, sm.smCount));
   EXPECT_EQ(sizeof(cuda::LaunchAttribute), sizeof(CUlaunchAttribute));
   EXPECT_EQ(offsetof(cuda::LaunchAttribute, value), offsetof(CUlaunchAttribute, value));
   EXPECT_EQ(sizeof(cuda::LaunchConfig), sizeof(CUlaunchConfig));

@@ -40,11 +40,11 @@ bool tile_cluster_with_log(step::Config& c, int least_warps, int blocks,
 }  // namespace
 
 bool tile_cluster(step::Config& c, const LayerConfig& layer, Footprint footprint,
-                  step::TilingHints& hints, const Tuning& tune) {
+                  step::TilingHints& hints, const Target& target, const Tuning& tune) {
   enlarge_blocks(c, footprint, hints);
   if (c.state == DType::float32) hints.release_late_up_to = Footprint::small;
   const int norm_warps = ceil_div(layer.norm.lanes, 32);
-  const int blocks = tune("blocks", 8);
+  const int blocks = tune("blocks", greater(most_cluster_blocks(target), 1));
   if (c.log > 0) return tile_cluster_with_log(c, norm_warps, blocks, hints, tune);
   const int least_warps = greater(norm_warps, footprint <= Footprint::small ? 4 : 8);
   c.lanes = tune("lanes", hints.lanes);
@@ -68,12 +68,13 @@ void tile_split(step::Config& c, Footprint footprint, step::TilingHints& hints,
 }
 
 const char* cluster_refusal(const Config& c, int shared_bytes, const Target& target) {
-  if (target.arch < 90) return "it needs a GPU with clusters, sm_90 or later";
+  if (most_cluster_blocks(target) == 0) return "it needs a GPU with clusters, sm_90 or later";
   if (!c.finishes_by_group()) return "it needs norm groups that lie within the groups of heads";
   if (c.per_channel_log && c.heads_per_group > 1 && c.head_tiles() % c.block_tiles() != 0)
     return "with a log of decays per channel, each of its blocks must lie within one head";
-  if (c.warps > 16 || shared_bytes > target.shared_bytes)
-    return "a group of heads does not fit in eight blocks";
+  if (c.warps > 16 || shared_bytes > target.shared_bytes ||
+      c.group_blocks() > most_cluster_blocks(target))
+    return "a group of heads does not fit in the blocks of one cluster";
   return nullptr;
 }
 

@@ -17,10 +17,10 @@ struct Schedule : Launch {
   }
 };
 
-/// Tiles a group for at most eight blocks, the most that every GPU with clusters takes.
+/// Tiles a group for the blocks of one of the target's clusters.
 /// Returns whether its threads need as few registers as the step's own, so that it streams as well.
 bool tile_cluster(step::Config& c, const LayerConfig& layer, step::Footprint footprint,
-                  step::TilingHints& hints, const Tuning& tune);
+                  step::TilingHints& hints, const Target& target, const Tuning& tune);
 
 void tile_split(step::Config& c, step::Footprint footprint, step::TilingHints& hints,
                 const Tuning& tune);
@@ -53,7 +53,7 @@ struct Op {
     };
     if (problem.algorithm != Algorithm::split) {
       c.clustered = true;
-      const bool few_registers = tile_cluster(c, c, footprint, hints, tune);
+      const bool few_registers = tile_cluster(c, c, footprint, hints, target, tune);
       const char* reason = cluster_refusal({{c}, {c}}, c.shared_bytes(), target);
       if (reason != nullptr && forced) refuse_algorithm("cluster", target, reason, {"split"});
       if (reason == nullptr && (forced || few_registers || footprint <= step::Footprint::small)) {

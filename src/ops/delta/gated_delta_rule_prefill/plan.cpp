@@ -124,7 +124,9 @@ Launch plan_pass(Algorithm algorithm, Config& c, int units, int heads, i64 items
   c.units =
       can_take_two_units(algorithm, c) ? tune(c.summary ? "summary_units" : "units", units) : 1;
   const bool few_registers = hopper && c.panels() <= 2;
-  c.clustered = few_registers && c.covered_units() / c.units % 2 == 0 && tune("clustered", 1) != 0;
+  const bool pairs = most_cluster_blocks(target) >= 2;
+  c.clustered =
+      pairs && few_registers && c.covered_units() / c.units % 2 == 0 && tune("clustered", 1) != 0;
   c.solvers = few_registers && c.units == 1 && !c.clustered ? tune("solvers", 2) : 1;
   c.stages = tune("stages", 4);
   while (c.stages > 1 && c.shared_bytes() > target.shared_bytes) --c.stages;
@@ -134,7 +136,7 @@ Launch plan_pass(Algorithm algorithm, Config& c, int units, int heads, i64 items
   Launch launch = launch_of(algorithm, c, heads * c.covered_units() / c.units, items);
   // Even blocks that exchange nothing go in clusters of two. Two neighbouring multiprocessors share
   // a cache of instructions, which one of these kernels fills.
-  if (hopper && launch.grid[0] % 2 == 0) launch.cluster = 2;
+  if (pairs && hopper && launch.grid[0] % 2 == 0) launch.cluster = 2;
   return launch;
 }
 

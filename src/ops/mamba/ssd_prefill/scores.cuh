@@ -11,7 +11,7 @@
 
 namespace plait::ssd {
 
-template <Config c, class Mma>
+template <auto c, class Mma>
 PLAIT_INLINE void store_M(const Stage<c>& stage, Accumulator& scores) {
   const int own_block = __shfl_sync(whole_warp, warp_id() % 4, 0);
   const auto store = [&](int unit, int block, auto weighted) {
@@ -74,7 +74,7 @@ PLAIT_INLINE void store_M(const Stage<c>& stage, Accumulator& scores) {
   }
 }
 
-template <Config c, class Mma>
+template <auto c, class Mma>
 PLAIT_INLINE void run_scores(const Params& p, RingMemory<c>& memory, const Segment& segment) {
   Stage<c> stage(memory);
   for_chunks<c>(p, segment, [&](int /*token*/, int length) {
