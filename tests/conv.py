@@ -50,10 +50,11 @@ def expected_writes(call):
         writes += snapshot_writes(call, sequence, source, windows)
 
         kept = windows[len(positions) - 1]
-        if rolls_back:
-            new = [x[at][:, None] for at in positions]
-            kept = torch.cat([past[:, 1:], *new], 1) if new else past[:, :0]
         destinations = row_of(call, "dst_state_batch_indices", sequence)
+        if rolls_back and positions:
+            kept = torch.cat([past[:, 1:], *(x[at][:, None] for at in positions)], 1)
+        elif rolls_back and (not destinations or destinations[0] == source):
+            kept = past[:, :0]
         if destinations and not is_live(call, destinations[0], len(pool)):
             continue
         if not call.get("disable_state_update"):

@@ -1,6 +1,6 @@
 from api.declare import INTEGER, TEXT, Argument, Family, Group, Nested, Operation, tensor, written
 from api.operations.common import WORKSPACE, algorithm, out
-from api.operations.sequences import PREFILL_OPTIONS, STEP_OPTIONS
+from api.operations.sequences import PREFILL_OPTIONS, STEP_OPTIONS, WINDOW_RULES
 
 CONV_FILTER = Group(
     "ConvFilter",
@@ -41,7 +41,7 @@ UPDATE = Operation(
     "causal_conv1d_update",
     "conv_update::Op",
     "conv",
-    "One step of the convolution, or up to 16 draft tokens per sequence.",
+    "One step of the convolution, or up to 16 draft tokens per sequence.\n\n" + WINDOW_RULES,
     [
         tensor(
             "x",

@@ -3,7 +3,7 @@ from api.operations import mamba
 from api.operations.common import WORKSPACE, algorithm, out
 from api.operations.conv import CONV_WINDOWS, LAYER_CONV
 from api.operations.norm import layer_norm
-from api.operations.sequences import PREFILL_OPTIONS, STATE_STORAGE, STEP_OPTIONS
+from api.operations.sequences import PREFILL_OPTIONS, STATE_STORAGE, STEP_OPTIONS, WINDOW_RULES
 
 LOWER_BOUND = Argument(
     "lower_bound",
@@ -117,7 +117,9 @@ LAYER_STEP = Operation(
 
     It is `causal_conv1d_update`, `gated_delta_rule_update` and `gated_rms_norm` in one call. `...`
     is as for `gated_delta_rule_update`.
-    """,
+
+"""
+    + WINDOW_RULES,
     [
         _STATE,
         written(

@@ -12,7 +12,7 @@ from api.declare import (
 from api.operations.common import WORKSPACE, algorithm, out
 from api.operations.conv import CONV_WINDOWS, LAYER_CONV
 from api.operations.norm import layer_norm
-from api.operations.sequences import PREFILL_OPTIONS, STATE_STORAGE, STEP_OPTIONS
+from api.operations.sequences import PREFILL_OPTIONS, STATE_STORAGE, STEP_OPTIONS, WINDOW_RULES
 
 _STATE = written("state", "`[slots, heads, head_dim, dstate]`, updated in place.")
 _Z = tensor("z", "Shaped like `x`.", None)
@@ -74,7 +74,9 @@ LAYER_STEP = Operation(
 
     It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call. `...`
     is as for `selective_state_update`.
-    """,
+
+"""
+    + WINDOW_RULES,
     [
         _STATE,
         written(

@@ -39,6 +39,12 @@ CHECKPOINTS = [
     ),
     indices("checkpoint_indices", "Shaped like `checkpoint_offsets`; the slot for each.", None),
 ]
+WINDOW_RULES = """\
+    With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+    Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+    `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+    without a count, move the window with `copy_states`. A `Pool` has none of these rules.
+    """
 
 
 def pad_slot_id(doc: str) -> Argument:
@@ -72,7 +78,7 @@ STEP_OPTIONS = Group(
         indices(
             "num_accepted_tokens",
             "`[batch]`; picks column `count - 1` of `state_batch_indices`, or with `log` keeps "
-            "that many of the last step's tokens.",
+            "that many of the last step's tokens, even if this step has none.",
             None,
         ),
         ACCEPTED_PATH,
@@ -110,7 +116,8 @@ STATE_STORAGE = Group(
         written(
             "log",
             "`[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and "
-            "`state` is written only when it is full. See `flush`.",
+            "`state` is written only when it is full. Calls that are not given it cannot know: "
+            "`flush` before one reads the slot, and `reset_states` with it before one replaces it.",
             None,
         ),
         STATE_SCALE,
@@ -131,7 +138,12 @@ PREFILL_OPTIONS = Group(
             None,
         ),
         HAS_INITIAL_STATE,
-        written("final_states", "Shaped like `initial_states`, and may be it.", None),
+        written(
+            "final_states",
+            "Shaped like `initial_states`, and may be it. If its steps have a log, empty that "
+            "first: with `flush`, or for a new request with `reset_states`.",
+            None,
+        ),
         indices(
             "state_batch_indices",
             "`[sequences]` slots of both. By default sequence i has row i.",

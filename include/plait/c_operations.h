@@ -239,6 +239,11 @@ typedef struct plait_causal_conv1d_update_args {
 plait_status plait_causal_conv1d_update_init(plait_causal_conv1d_update_args* args,
                                              size_t struct_size);
 /// One step of the convolution, or up to 16 draft tokens per sequence.
+///
+/// With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+/// Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+/// `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+/// without a count, move the window with `copy_states`. A `Pool` has none of these rules.
 plait_status plait_causal_conv1d_update(const plait_causal_conv1d_update_args* args, void* stream);
 plait_status plait_causal_conv1d_update_explain(const plait_causal_conv1d_update_args* args,
                                                 const char* target, plait_plan* plan);
@@ -265,7 +270,8 @@ typedef struct plait_causal_conv1d_prefill_args {
   const plait_tensor* initial_states;
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   const plait_tensor* has_initial_state;
-  /// Shaped like `initial_states`, and may be it. Written.
+  /// Shaped like `initial_states`, and may be it. If its steps have a log, empty that first: with
+  /// `flush`, or for a new request with `reset_states`. Written.
   const plait_tensor* final_states;
   /// `[sequences]` slots of both. By default sequence i has row i.
   const plait_tensor* state_batch_indices;
@@ -378,7 +384,7 @@ typedef struct plait_selective_state_update_args {
   /// `[batch + 1]` offsets of packed sequences.
   const plait_tensor* cu_seqlens;
   /// `[batch]`; picks column `count - 1` of `state_batch_indices`, or with `log` keeps that many of
-  /// the last step's tokens.
+  /// the last step's tokens, even if this step has none.
   const plait_tensor* num_accepted_tokens;
   /// `[batch, T]`; after a tree, which tokens were accepted.
   const plait_tensor* accepted_token_indices;
@@ -397,7 +403,8 @@ typedef struct plait_selective_state_update_args {
   /// Default: 0.
   plait_flag early_state_load;
   /// `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and `state` is
-  /// written only when it is full. See `flush`. Written.
+  /// written only when it is full. Calls that are not given it cannot know: `flush` before one
+  /// reads the slot, and `reset_states` with it before one replaces it. Written.
   const plait_tensor* log;
   /// `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state. Written.
   const plait_tensor* state_scale;
@@ -473,7 +480,7 @@ typedef struct plait_mamba2_layer_step_args {
   /// `[batch + 1]` offsets of packed sequences.
   const plait_tensor* cu_seqlens;
   /// `[batch]`; picks column `count - 1` of `state_batch_indices`, or with `log` keeps that many of
-  /// the last step's tokens.
+  /// the last step's tokens, even if this step has none.
   const plait_tensor* num_accepted_tokens;
   /// `[batch, T]`; after a tree, which tokens were accepted.
   const plait_tensor* accepted_token_indices;
@@ -492,7 +499,8 @@ typedef struct plait_mamba2_layer_step_args {
   /// Default: 0.
   plait_flag early_state_load;
   /// `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and `state` is
-  /// written only when it is full. See `flush`. Written.
+  /// written only when it is full. Calls that are not given it cannot know: `flush` before one
+  /// reads the slot, and `reset_states` with it before one replaces it. Written.
   const plait_tensor* log;
   /// `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state. Written.
   const plait_tensor* state_scale;
@@ -527,6 +535,11 @@ plait_status plait_mamba2_layer_step_init(plait_mamba2_layer_step_args* args, si
 ///
 /// It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call. `...`
 /// is as for `selective_state_update`.
+///
+/// With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+/// Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+/// `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+/// without a count, move the window with `copy_states`. A `Pool` has none of these rules.
 plait_status plait_mamba2_layer_step(const plait_mamba2_layer_step_args* args, void* stream);
 plait_status plait_mamba2_layer_step_explain(const plait_mamba2_layer_step_args* args,
                                              const char* target, plait_plan* plan);
@@ -561,7 +574,8 @@ typedef struct plait_ssd_prefill_args {
   const plait_tensor* initial_states;
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   const plait_tensor* has_initial_state;
-  /// Shaped like `initial_states`, and may be it. Written.
+  /// Shaped like `initial_states`, and may be it. If its steps have a log, empty that first: with
+  /// `flush`, or for a new request with `reset_states`. Written.
   const plait_tensor* final_states;
   /// `[sequences]` slots of both. By default sequence i has row i.
   const plait_tensor* state_batch_indices;
@@ -647,7 +661,7 @@ typedef struct plait_gated_delta_rule_update_args {
   /// `[batch + 1]` offsets of packed sequences.
   const plait_tensor* cu_seqlens;
   /// `[batch]`; picks column `count - 1` of `state_batch_indices`, or with `log` keeps that many of
-  /// the last step's tokens.
+  /// the last step's tokens, even if this step has none.
   const plait_tensor* num_accepted_tokens;
   /// `[batch, T]`; after a tree, which tokens were accepted.
   const plait_tensor* accepted_token_indices;
@@ -666,7 +680,8 @@ typedef struct plait_gated_delta_rule_update_args {
   /// Default: 0.
   plait_flag early_state_load;
   /// `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and `state` is
-  /// written only when it is full. See `flush`. Written.
+  /// written only when it is full. Calls that are not given it cannot know: `flush` before one
+  /// reads the slot, and `reset_states` with it before one replaces it. Written.
   const plait_tensor* log;
   /// `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state. Written.
   const plait_tensor* state_scale;
@@ -734,7 +749,8 @@ typedef struct plait_gated_delta_rule_prefill_args {
   const plait_tensor* initial_states;
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   const plait_tensor* has_initial_state;
-  /// Shaped like `initial_states`, and may be it. Written.
+  /// Shaped like `initial_states`, and may be it. If its steps have a log, empty that first: with
+  /// `flush`, or for a new request with `reset_states`. Written.
   const plait_tensor* final_states;
   /// `[sequences]` slots of both. By default sequence i has row i.
   const plait_tensor* state_batch_indices;
@@ -815,7 +831,7 @@ typedef struct plait_gated_delta_rule_layer_step_args {
   /// `[batch + 1]` offsets of packed sequences.
   const plait_tensor* cu_seqlens;
   /// `[batch]`; picks column `count - 1` of `state_batch_indices`, or with `log` keeps that many of
-  /// the last step's tokens.
+  /// the last step's tokens, even if this step has none.
   const plait_tensor* num_accepted_tokens;
   /// `[batch, T]`; after a tree, which tokens were accepted.
   const plait_tensor* accepted_token_indices;
@@ -834,7 +850,8 @@ typedef struct plait_gated_delta_rule_layer_step_args {
   /// Default: 0.
   plait_flag early_state_load;
   /// `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and `state` is
-  /// written only when it is full. See `flush`. Written.
+  /// written only when it is full. Calls that are not given it cannot know: `flush` before one
+  /// reads the slot, and `reset_states` with it before one replaces it. Written.
   const plait_tensor* log;
   /// `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state. Written.
   const plait_tensor* state_scale;
@@ -884,6 +901,11 @@ plait_status plait_gated_delta_rule_layer_step_init(plait_gated_delta_rule_layer
 ///
 /// It is `causal_conv1d_update`, `gated_delta_rule_update` and `gated_rms_norm` in one call. `...`
 /// is as for `gated_delta_rule_update`.
+///
+/// With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+/// Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+/// `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+/// without a count, move the window with `copy_states`. A `Pool` has none of these rules.
 plait_status plait_gated_delta_rule_layer_step(const plait_gated_delta_rule_layer_step_args* args,
                                                void* stream);
 plait_status plait_gated_delta_rule_layer_step_explain(
@@ -1062,6 +1084,10 @@ typedef struct plait_copy_states_args {
 
 plait_status plait_copy_states_init(plait_copy_states_args* args, size_t struct_size);
 /// Copies each request's source slot to its destination in up to 12 pools, in one launch.
+///
+/// A destination keeps its old log unless that is in `logs`. With `sources`, empty it with
+/// `reset_states` first. A copy with `num_accepted_tokens` spends the count, so the destination's
+/// next step takes 1.
 plait_status plait_copy_states(const plait_copy_states_args* args, void* stream);
 plait_status plait_copy_states_explain(const plait_copy_states_args* args, const char* target,
                                        plait_plan* plan);
@@ -1096,6 +1122,10 @@ typedef struct plait_flush_args {
 
 plait_status plait_flush_init(plait_flush_args* args, size_t struct_size);
 /// Folds those slots' logs into their states, which are then ordinary, and empties the logs.
+///
+/// It moves no convolution window. After drafts, give the next step the same count; or before a
+/// prefill, `copy_states` each slot of `conv_pools` onto itself with that count. For one call over
+/// many layers, stack them as more heads and groups, or as more slots.
 plait_status plait_flush(const plait_flush_args* args, void* stream);
 plait_status plait_flush_explain(const plait_flush_args* args, const char* target,
                                  plait_plan* plan);
@@ -1169,7 +1199,7 @@ typedef struct plait_layer_prefill_args {
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   const plait_tensor* has_initial_state;
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
-  /// tokens is kept; 0 means none.
+  /// tokens is kept; 0 means none, and more than it has means all.
   const plait_tensor* checkpoint_offsets;
   /// Shaped like `checkpoint_offsets`; the slot for each.
   const plait_tensor* checkpoint_indices;

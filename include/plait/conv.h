@@ -43,6 +43,11 @@ struct CausalConv1dUpdateArgs {
 };
 
 /// One step of the convolution, or up to 16 draft tokens per sequence.
+///
+/// With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+/// Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+/// `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+/// without a count, move the window with `copy_states`. A `Pool` has none of these rules.
 void causal_conv1d_update(const CausalConv1dUpdateArgs& args, Stream stream = nullptr);
 Plan explain(const CausalConv1dUpdateArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const CausalConv1dUpdateArgs& args,

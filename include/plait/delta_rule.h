@@ -134,6 +134,11 @@ struct GatedDeltaRuleLayerStepArgs {
 ///
 /// It is `causal_conv1d_update`, `gated_delta_rule_update` and `gated_rms_norm` in one call. `...`
 /// is as for `gated_delta_rule_update`.
+///
+/// With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+/// Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+/// `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+/// without a count, move the window with `copy_states`. A `Pool` has none of these rules.
 void gated_delta_rule_layer_step(const GatedDeltaRuleLayerStepArgs& args, Stream stream = nullptr);
 Plan explain(const GatedDeltaRuleLayerStepArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const GatedDeltaRuleLayerStepArgs& args,

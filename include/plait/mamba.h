@@ -102,6 +102,11 @@ struct Mamba2LayerStepArgs {
 ///
 /// It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call. `...`
 /// is as for `selective_state_update`.
+///
+/// With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+/// Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+/// `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+/// without a count, move the window with `copy_states`. A `Pool` has none of these rules.
 void mamba2_layer_step(const Mamba2LayerStepArgs& args, Stream stream = nullptr);
 Plan explain(const Mamba2LayerStepArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const Mamba2LayerStepArgs& args,

@@ -26,7 +26,7 @@ struct StepOptions {
   /// `[batch + 1]` offsets of packed sequences.
   std::optional<Tensor> cu_seqlens{};
   /// `[batch]`; picks column `count - 1` of `state_batch_indices`, or with `log` keeps that many of
-  /// the last step's tokens.
+  /// the last step's tokens, even if this step has none.
   std::optional<Tensor> num_accepted_tokens{};
   /// `[batch, T]`; after a tree, which tokens were accepted.
   std::optional<Tensor> accepted_token_indices{};
@@ -49,7 +49,8 @@ struct StepOptions {
 /// rules.
 struct StateStorage {
   /// `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and `state` is
-  /// written only when it is full. See `flush`.
+  /// written only when it is full. Calls that are not given it cannot know: `flush` before one
+  /// reads the slot, and `reset_states` with it before one replaces it.
   std::optional<Tensor> log{};
   /// `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state.
   std::optional<Tensor> state_scale{};
@@ -70,7 +71,8 @@ struct PrefillOptions {
   std::optional<Tensor> initial_states{};
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   std::optional<Tensor> has_initial_state{};
-  /// Shaped like `initial_states`, and may be it.
+  /// Shaped like `initial_states`, and may be it. If its steps have a log, empty that first: with
+  /// `flush`, or for a new request with `reset_states`.
   std::optional<Tensor> final_states{};
   /// `[sequences]` slots of both. By default sequence i has row i.
   std::optional<Tensor> state_batch_indices{};

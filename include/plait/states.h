@@ -72,6 +72,10 @@ struct CopyStatesArgs {
 };
 
 /// Copies each request's source slot to its destination in up to 12 pools, in one launch.
+///
+/// A destination keeps its old log unless that is in `logs`. With `sources`, empty it with
+/// `reset_states` first. A copy with `num_accepted_tokens` spends the count, so the destination's
+/// next step takes 1.
 void copy_states(const CopyStatesArgs& args, Stream stream = nullptr);
 Plan explain(const CopyStatesArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const CopyStatesArgs& args,
@@ -103,6 +107,10 @@ struct FlushArgs {
 };
 
 /// Folds those slots' logs into their states, which are then ordinary, and empties the logs.
+///
+/// It moves no convolution window. After drafts, give the next step the same count; or before a
+/// prefill, `copy_states` each slot of `conv_pools` onto itself with that count. For one call over
+/// many layers, stack them as more heads and groups, or as more slots.
 void flush(const FlushArgs& args, Stream stream = nullptr);
 Plan explain(const FlushArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const FlushArgs& args,

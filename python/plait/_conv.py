@@ -32,6 +32,11 @@ def causal_conv1d_update(
 ) -> Tensor:
     """One step of the convolution, or up to 16 draft tokens per sequence.
 
+    With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+    Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+    `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+    without a count, move the window with `copy_states`. A `Pool` has none of these rules.
+
     A table of slots is read at column 0.
 
     Args:
@@ -121,7 +126,8 @@ def causal_conv1d_prefill(
         initial_states: `[sequences or slots]`, then one state's axes. By default zero.
         has_initial_state: `[sequences]` flags. A sequence without one starts from zero, and its
             slot is not read.
-        final_states: Shaped like `initial_states`, and may be it.
+        final_states: Shaped like `initial_states`, and may be it. If its steps have a log, empty
+            that first: with `flush`, or for a new request with `reset_states`.
         state_batch_indices: `[sequences]` slots of both. By default sequence i has row i.
         dst_state_batch_indices: `[sequences]` slots of `final_states`, if they differ.
         pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and

@@ -81,7 +81,7 @@ def gated_delta_rule_update(
         disable_state_update: Writes no slot.
         cu_seqlens: `[batch + 1]` offsets of packed sequences.
         num_accepted_tokens: `[batch]`; picks column `count - 1` of `state_batch_indices`, or with
-            `log` keeps that many of the last step's tokens.
+            `log` keeps that many of the last step's tokens, even if this step has none.
         accepted_token_indices: `[batch, T]`; after a tree, which tokens were accepted.
         intermediate_states_buffer: `[rows, steps]`, then one state's axes; receives the state after
             each token.
@@ -93,7 +93,8 @@ def gated_delta_rule_update(
             kernel that may still be running may write those, the log, the scales or what says which
             tokens were accepted.
         log: `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and
-            `state` is written only when it is full. See `flush`.
+            `state` is written only when it is full. Calls that are not given it cannot know:
+            `flush` before one reads the slot, and `reset_states` with it before one replaces it.
         state_scale: `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state.
         intermediate_state_scales: The same for `intermediate_states_buffer`.
         rand_seed: One int64. With it, states are rounded at random, so that errors do not add up.
@@ -177,7 +178,8 @@ def gated_delta_rule_prefill(
         initial_states: `[sequences or slots]`, then one state's axes. By default zero.
         has_initial_state: `[sequences]` flags. A sequence without one starts from zero, and its
             slot is not read.
-        final_states: Shaped like `initial_states`, and may be it.
+        final_states: Shaped like `initial_states`, and may be it. If its steps have a log, empty
+            that first: with `flush`, or for a new request with `reset_states`.
         state_batch_indices: `[sequences]` slots of both. By default sequence i has row i.
         dst_state_batch_indices: `[sequences]` slots of `final_states`, if they differ.
         pad_slot_id: A sequence that reads this slot, or one outside the pool, changes no state and
@@ -275,6 +277,11 @@ def gated_delta_rule_layer_step(
     It is `causal_conv1d_update`, `gated_delta_rule_update` and `gated_rms_norm` in one call. `...`
     is as for `gated_delta_rule_update`.
 
+    With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+    Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+    `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+    without a count, move the window with `copy_states`. A `Pool` has none of these rules.
+
     Args:
         state: `[slots, heads, value_dim, key_dim]`, updated in place. Either of its last two axes
             may be the contiguous one.
@@ -315,7 +322,7 @@ def gated_delta_rule_layer_step(
         disable_state_update: Writes no slot.
         cu_seqlens: `[batch + 1]` offsets of packed sequences.
         num_accepted_tokens: `[batch]`; picks column `count - 1` of `state_batch_indices`, or with
-            `log` keeps that many of the last step's tokens.
+            `log` keeps that many of the last step's tokens, even if this step has none.
         accepted_token_indices: `[batch, T]`; after a tree, which tokens were accepted.
         intermediate_states_buffer: `[rows, steps]`, then one state's axes; receives the state after
             each token.
@@ -327,7 +334,8 @@ def gated_delta_rule_layer_step(
             kernel that may still be running may write those, the log, the scales or what says which
             tokens were accepted.
         log: `[slots]`, then `log_shape`, in the inputs' dtype. Tokens are appended to it, and
-            `state` is written only when it is full. See `flush`.
+            `state` is written only when it is full. Calls that are not given it cannot know:
+            `flush` before one reads the slot, and `reset_states` with it before one replaces it.
         state_scale: `[slots, heads, head_dim]`; multiplies the rows of an int16 or int8 state.
         intermediate_state_scales: The same for `intermediate_states_buffer`.
         rand_seed: One int64. With it, states are rounded at random, so that errors do not add up.

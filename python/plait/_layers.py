@@ -107,7 +107,7 @@ class Layer(LayerHandle):
             has_initial_state: `[sequences]` flags. A sequence without one starts from zero, and its
                 slot is not read.
             checkpoint_offsets: `[sequences]` or `[sequences, checkpoints]`. The state after that
-                many of the sequence's tokens is kept; 0 means none.
+                many of the sequence's tokens is kept; 0 means none, and more than it has means all.
             checkpoint_indices: Shaped like `checkpoint_offsets`; the slot for each.
             out: `[..., heads * head_dim]`. Allocated if absent.
             workspace: uint8, of at least the plan's `workspace_bytes`; it may hold anything.

@@ -60,6 +60,10 @@ def copy_states(
 ) -> None:
     """Copies each request's source slot to its destination in up to 12 pools, in one launch.
 
+    A destination keeps its old log unless that is in `logs`. With `sources`, empty it with
+    `reset_states` first. A copy with `num_accepted_tokens` spends the count, so the destination's
+    next step takes 1.
+
     Args:
         pools: Each `[slots, ...]`, of any dtype and strides.
         src_indices: `[requests]` or `[requests, columns]` slots.
@@ -101,6 +105,10 @@ def flush(
     enable_pdl: bool = False,
 ) -> None:
     """Folds those slots' logs into their states, which are then ordinary, and empties the logs.
+
+    It moves no convolution window. After drafts, give the next step the same count; or before a
+    prefill, `copy_states` each slot of `conv_pools` onto itself with that count. For one call over
+    many layers, stack them as more heads and groups, or as more slots.
 
     Args:
         state: `[slots, heads, head_dim, dstate]`.

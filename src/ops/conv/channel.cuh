@@ -135,9 +135,10 @@ class Channel {
     });
     if (state == nullptr) return;
 
+    const bool plain = Targets::is_plain(s, pool, state, source.slot, count_);
     state += channel * pool.state.stride[1];
     const i64 stride = pool.state.stride[2];
-    if (!s.accepted) return history.store(state, stride);
+    if (plain) return history.store(state, stride);
 #pragma unroll
     for (int i = 1; i < c.history; ++i) {
       if (count_ > 0) store_float<c.kept>(state + (i - 1) * stride, past.value[i]);

@@ -92,7 +92,7 @@ void CpuChannels::run(const Step& step) {
       store(windows + t * step.pool.windows.stride[1], step.pool.windows.stride + 2);
   }
   if (state == nullptr) return;
-  if (!s.accepted) return store(state, strides);
+  if (Targets::is_plain(s, step.pool, state, source.slot, step.count)) return store(state, strides);
   for (int i = 1; step.count > 0 && i < c_.history + step.count; ++i)
     store(lines_[i], state, strides, i - 1);
 }

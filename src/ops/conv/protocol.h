@@ -63,6 +63,12 @@ class Targets {
     return slot == no_slot ? nullptr : pool.state.at(slot);
   }
 
+  /// Whether the new state is one window. If not, it has every draft, or with no tokens is the old.
+  static PLAIT_INLINE bool is_plain(step::Protocol s, const Pool& pool, const char* state,
+                                    i64 source, int count) {
+    return !s.accepted || (s.redirected && count == 0 && state != pool.state.at(source));
+  }
+
   PLAIT_INLINE char* windows(step::Protocol s, const step::Routing& p, const Pool& pool,
                              i64 source) const {
     const i64 row = s.snapshots ? step::snapshot_row(p, indices_.snapshot_row, source) : no_slot;

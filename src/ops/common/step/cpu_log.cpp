@@ -56,9 +56,8 @@ void CpuLog::enter(int sequence, i64 slot, int head, int channel, int rows) {
   head_ = head;
   in_group_ = head % c_.heads_per_group;
   log_ = p_.log.at(slot, head / c_.heads_per_group);
-  u32 word = 0;
-  std::memcpy(&word, log_ + layout_.cursor_at(in_group_, channel), sizeof word);
-  cursor_ = Cursor::of(word, c_.log,
+  std::memcpy(&word_, log_ + layout_.cursor_at(in_group_, channel), sizeof word_);
+  cursor_ = Cursor::of(word_, c_.log,
                        c_.accepted ? accepted_drafts(c_.path, p_.accepted, p_.path, sequence) : 0);
 
   std::fill_n(decay_.value, c_.dstate, 1.0F);
@@ -129,6 +128,11 @@ void CpuLog::fold() {
 void CpuLog::store_cursors(u32 word) const {
   for (int row = 0; row < rows_; row += cursor_rows)
     std::memcpy(log_ + layout_.cursor_at(in_group_, channel_ + row), &word, sizeof word);
+}
+
+void CpuLog::store_accepted(const CpuPlace& at, i64 slot, int rows) {
+  enter(at.sequence, slot, at.head, at.channel, rows);
+  store_cursors(cursor_.chosen_in(word_));
 }
 
 void CpuLog::flush(int sequence, i64 slot, int head) {

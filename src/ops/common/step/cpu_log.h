@@ -21,6 +21,9 @@ class CpuLog {
   /// rate * (x - s . B), and otherwise its `input`.
   void step(const CpuPlace& at, i64 slot, bool needs_Sk, CpuRows& work);
 
+  /// For a step of no tokens.
+  void store_accepted(const CpuPlace& at, i64 slot, int rows);
+
   void flush(int sequence, i64 slot, int head);
 
  private:
@@ -46,6 +49,7 @@ class CpuLog {
   i64 slot_ = no_slot;
   int head_ = 0, in_group_ = 0, channel_ = 0, rows_ = 0, rhs_count_ = 1, count_ = 0;
   char* log_ = nullptr;
+  u32 word_ = 0;
   Cursor cursor_{};
   std::array<CpuColumn, max_log> values_;   // Of the live entries, of which there are `count_`.
   std::array<CpuVector, max_log> vectors_;  // Theirs, decayed to the log's end.

@@ -112,6 +112,7 @@ class CpuWorker {
     const int group = at_.head / c_.heads_per_group;
     const bool staged = std::exchange(at_.group, group) == group;
     inputs_.read_rows(at_, work_);
+    if (work_.count == 0 && c_.log > 0 && c_.accepted) log_.store_accepted(at_, slot_, work_.rows);
     if (work_.count == 0) return pass_through();
     if (!staged) inputs_.read_vectors(at_, work_);
     if (!staged && c_.log > 0) log_.keep_vectors(work_);

@@ -306,7 +306,10 @@ PLAIT_INLINE void run_deferred(const P& p) {
   };
   const auto follow_up = [&] { log.follow_cursor(); };
   const auto update = [&](const Tokens& tokens) {
-    if (tokens.count == 0) return Log<c>::wait_for_entries();
+    if (tokens.count == 0) {
+      if (c.accepted) log.store_accepted();
+      return Log<c>::wait_for_entries();
+    }
     Step(p, block, memory, log, tokens.count).run(live_slot, tile);
   };
   run_block<c>(p, block, memory.staged, set_addresses, request, update, follow_up);

@@ -89,6 +89,14 @@ class Log {
       store_bits<DType::int32>(at(layout.cursor_at(head_of(place), place.channel)), word);
   }
 
+  /// For a step of no tokens. Every thread must have followed the cursor.
+  PLAIT_INLINE void store_accepted() const {
+    for (int row = thread_id(); row < c.block_rows(); row += c.threads()) {
+      const Place place = block_.place(row);
+      if (place.rows > 0) store_cursor(place, cursor_.chosen_in(word_));
+    }
+  }
+
   /// `row` counts the block's, and is in `tile`.
   PLAIT_INLINE float value(int entry, int tile, int row) const {
     const float kept = element<c.log_values()>(memory_.values[entry], row);

@@ -78,6 +78,9 @@ struct Cursor {
     return {live, bit_width(live), static_cast<int>(word >> 26 & 1)};
   }
 
+  /// `word` with this one's live entries. Its drafts are still drafts, so a later count overrules.
+  PLAIT_INLINE u32 chosen_in(u32 word) const { return (word & ~0xffffU) | live; }
+
   PLAIT_INLINE bool has(int entry) const { return (live >> entry & 1) != 0; }
   PLAIT_INLINE bool folds_for(int tokens, int length) const { return span + tokens > length; }
   /// Where a step of that many tokens appends.
