@@ -14,7 +14,10 @@ from harness import (
     BF16,
     F16,
     F32,
+    INT8,
+    Backend,
     assert_only_writes,
+    assert_refused,
     assert_rounds_to,
     assert_same_bytes,
     copied,
@@ -22,10 +25,13 @@ from harness import (
     replayed,
     tensors,
 )
+from logs import SHAPE, new_log
 from plait.bench.reference import mamba_scan, quantized
 from plait.compat import flashinfer, mamba_ssm
+from test_small_states import SEED, stored_as
 
 step, scan = flashinfer.selective_state_update, mamba_ssm.mamba_chunk_scan_combined
+BACKENDS = [Backend("cpu"), *ssu.GPU_BACKENDS]
 SIZES = {"heads": 2, "head_dim": 16, "dstate": 16, "groups": 1}
 _TABLE = ints([[1, 2], [3, 0], [0, 0]])
 #: The leading axes, the options, and each sequence's tokens if it reads the pad slot.
@@ -69,6 +75,36 @@ def test_flashinfer_computes_a_padded_row_from_a_zero_state(device, name):
     plait.explain(step, **live)
     assert_same_bytes(call | {"out": call["x"]}, live)
     assert_rounds_to(step(**live), writes[0][2])
+
+
+@pytest.mark.parametrize("name", PADDED)
+def test_each_algorithm_reads_a_pad_as_zero_and_writes_nothing_for_it(backend, name):
+    backend.skip_unless_available()
+    call, writes = padded_call(name, state=BF16)
+    live = copied(call, backend.device)
+    backend.run(ssu.op, live | {"pad_reads_zero": True})
+    assert_only_writes(call, live, writes)
+
+
+def test_a_pad_has_no_scales_snapshots_or_destination(device):
+    call, ((*_, out), *_) = padded_call("drafts")
+    call = stored_as(call, INT8)
+    call["intermediate_states_buffer"] = torch.ones(4, 4, 2, 16, 16, dtype=INT8)
+    call |= {"intermediate_state_scales": torch.ones(4, 4, 2, 16)} | SEED
+    call |= dict.fromkeys(
+        ["intermediate_state_indices", "dst_state_batch_indices"], ints([1, 2, 3])
+    )
+    plain, live = copied(call, device), copied(call, device)
+    ssu.op(**plain)
+    step(**live)
+    assert_rounds_to(live["out"][0], out[0])
+    live["out"][0] = 0
+    assert_same_bytes(plain, live)
+
+
+def test_a_pad_cannot_read_zero_with_a_log():
+    call = ssu.make_call((3,), *SHAPE, log=new_log(3, SHAPE), pad_reads_zero=True)
+    assert_refused(ssu.op, call, ValueError, "pad_reads_zero was given with log")
 
 
 def test_flashinfers_padded_rows_in_numpy_and_compiled():

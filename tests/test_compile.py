@@ -133,6 +133,11 @@ def add_steps():
     mamba("horizontal", "early load", early, (90, 120))
     for algorithm in ("simple", "vertical", "horizontal"):
         mamba(algorithm, "drafts", mamba_drafts)
+        mamba(
+            algorithm,
+            "pads",
+            partial(early, state_batch_indices=ints([0, -1, 2]), pad_reads_zero=True),
+        )
     mamba(
         "simple", "Mamba-1", partial(ssu.make_call, head_dim=5, dstate=7, inputs=F32, mamba1=True)
     )
@@ -143,6 +148,8 @@ def add_steps():
 
 def logged_step(family, batch, tokens, state):
     call = family.make_call((1, tokens), SHAPE, slots=3, state=state)
+    if tokens > 1:
+        call["num_accepted_tokens"] = ints([1] * batch)
     for name, value in tensors(call).items():
         if value.shape[:2] == (1, tokens):
             call[name] = value.expand(batch, *value.shape[1:])

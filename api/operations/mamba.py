@@ -61,6 +61,14 @@ UPDATE = Operation(
         Nested("step", STEP_OPTIONS),
         Nested("storage", STATE_STORAGE),
         algorithm("simple", "vertical", "horizontal"),
+        Argument(
+            "pad_reads_zero",
+            FLAG,
+            "A sequence that reads `pad_slot_id` gets the output of a zero state, as in "
+            "FlashInfer, and not zeros. It still writes no state. Not with `log`.",
+            False,
+            since=2,
+        ),
     ],
     positional="state x dt A B C D",
     allocate='empty_like("x", x)',

@@ -416,6 +416,9 @@ typedef struct plait_selective_state_update_args {
   int64_t philox_rounds;
   /// "auto", "simple", "vertical" or "horizontal". Default: "auto".
   const char* algorithm;
+  /// A sequence that reads `pad_slot_id` gets the output of a zero state, as in FlashInfer, and not
+  /// zeros. It still writes no state. Not with `log`. Default: 0.
+  plait_flag pad_reads_zero;
 } plait_selective_state_update_args;
 
 plait_status plait_selective_state_update_init(plait_selective_state_update_args* args,

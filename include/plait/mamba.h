@@ -47,6 +47,9 @@ struct SelectiveStateUpdateArgs {
   StateStorage storage{};
   /// "auto", "simple", "vertical" or "horizontal".
   std::string_view algorithm = "auto";
+  /// A sequence that reads `pad_slot_id` gets the output of a zero state, as in FlashInfer, and not
+  /// zeros. It still writes no state. Not with `log`.
+  bool pad_reads_zero = false;
 };
 
 /// One Mamba decode step, or up to 16 draft tokens per sequence.

@@ -203,6 +203,7 @@ PLAIT_EXPORT(selective_state_update) {
   in.read("rand_seed", args.storage.rand_seed);
   in.read("philox_rounds", args.storage.philox_rounds);
   in.read("algorithm", args.algorithm);
+  in.read("pad_reads_zero", args.pad_reads_zero);
   return call<ssu::Op>(args, in);
 }
 

@@ -39,6 +39,7 @@ def selective_state_update(
     rand_seed: Tensor | None = None,
     philox_rounds: int = 10,
     algorithm: str = "auto",
+    pad_reads_zero: bool = False,
 ) -> Tensor:
     """One Mamba decode step, or up to 16 draft tokens per sequence.
 
@@ -93,6 +94,8 @@ def selective_state_update(
         rand_seed: One int64. With it, states are rounded at random, so that errors do not add up.
         philox_rounds: Of the generator for that.
         algorithm: "auto", "simple", "vertical" or "horizontal".
+        pad_reads_zero: A sequence that reads `pad_slot_id` gets the output of a zero state, as in
+            FlashInfer, and not zeros. It still writes no state. Not with `log`.
 
     Returns:
         `out`.
@@ -109,7 +112,7 @@ def selective_state_update(
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
         accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
         retrieve_parent_token, enable_pdl, early_state_load, log, state_scale,
-        intermediate_state_scales, rand_seed, philox_rounds, algorithm,
+        intermediate_state_scales, rand_seed, philox_rounds, algorithm, pad_reads_zero,
     )  # fmt: skip
     return out
 

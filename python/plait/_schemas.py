@@ -90,6 +90,7 @@ PARAMETERS = {
         "Tensor? rand_seed",
         "SymInt philox_rounds",
         "str algorithm",
+        "bool pad_reads_zero=False",
     ],
     "mamba2_layer_step": [
         "Tensor(state!) state",

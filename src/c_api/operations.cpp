@@ -218,6 +218,7 @@ static void set_defaults(plait_selective_state_update_args& args) {
   args.early_state_load = 0;
   args.philox_rounds = 10;
   args.algorithm = "auto";
+  args.pad_reads_zero = 0;
 }
 
 static void read(Reader& in, const plait_selective_state_update_args& from,
@@ -256,6 +257,7 @@ static void read(Reader& in, const plait_selective_state_update_args& from,
   in.read("rand_seed", from.rand_seed, to.storage.rand_seed);
   in.read("philox_rounds", from.philox_rounds, to.storage.philox_rounds);
   in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("pad_reads_zero", from.pad_reads_zero, to.pad_reads_zero);
 }
 
 PLAIT_C_OPERATION(selective_state_update, SelectiveStateUpdateArgs)

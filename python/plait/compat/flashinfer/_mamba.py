@@ -1,37 +1,13 @@
 """The Mamba step."""
 
-import sys
-from typing import Any
-
 from plait import _mamba
 from plait._native import Tensor
 from plait.compat import _dtypes, _shared
 
 
-def _zeros(like: Tensor, *shape: int) -> Tensor:
-    if hasattr(like, "new_zeros"):
-        return like.new_zeros(shape)
-    return sys.modules["numpy"].zeros(shape, like.dtype)
-
-
 def _first_rows(table: Tensor | None, batch: int) -> Tensor:
     """FlashInfer takes tables that are longer than the batch."""
     return table[:batch] if table is not None and table.ndim > 0 and len(table) > batch else table
-
-
-def _padded_rows(
-    state: Tensor, slots: Tensor, pad_slot_id: int, operands: dict[str, Any]
-) -> Tensor:
-    """The output from a zero state for each sequence that reads `pad_slot_id`, and zeros for the
-    others, whose slots fall outside this pool of one."""
-    x = operands["x"]
-    return _mamba.selective_state_update(
-        _zeros(x, 1, *state.shape[1:]),
-        **operands,
-        state_batch_indices=slots - pad_slot_id,
-        disable_state_update=True,
-        out=_zeros(x, *x.shape),
-    )
 
 
 def _without_empty_sequences(destinations: Tensor, cu_seqlens: Tensor) -> Tensor:
@@ -73,8 +49,7 @@ def selective_state_update(
     """`flashinfer.mamba.selective_state_update`.
 
     As there, `philox_rounds` means nothing without `rand_seed`, and a sequence that reads
-    `pad_slot_id` gets the output of a zero state. That takes a second, small step whenever
-    `state_batch_indices` is given; `plait.selective_state_update` outputs zeros without one.
+    `pad_slot_id` gets the output of a zero state.
     """
     _shared.require_own_backend(backend)
     if state_scale is not None and state_scale.ndim == 4 and state_scale.shape[3] == 1:
@@ -97,22 +72,27 @@ def selective_state_update(
     if destinations is not None and cu_seqlens is not None and intermediate_states_buffer is None:
         destinations = _without_empty_sequences(destinations, cu_seqlens)
     dt, A, D, dt_bias = _dtypes.mamba_weights(x, dt, A, D, dt_bias)
-    operands: dict[str, Any] = {"x": x, "dt": dt, "A": A, "B": B, "C": C, "D": D, "z": z}
-    operands |= {"dt_bias": dt_bias, "dt_softplus": bool(dt_softplus), "cu_seqlens": cu_seqlens}
-    # For a fixed number of tokens, cache_steps only repeats the buffer's shape.
-    operands["cache_steps"] = 0 if cu_seqlens is None else cache_steps
-    operands["num_accepted_tokens"] = accepted
-
-    # First, since out may be x.
-    padded = None if sources is None else _padded_rows(state, sources, pad_slot_id, operands)
-    out = _mamba.selective_state_update(
+    return _mamba.selective_state_update(
         state,
-        **operands,
+        x,
+        dt,
+        A,
+        B,
+        C,
+        D,
+        z=z,
+        dt_bias=dt_bias,
+        dt_softplus=bool(dt_softplus),
         state_batch_indices=sources,
         dst_state_batch_indices=destinations,
         pad_slot_id=pad_slot_id,
+        pad_reads_zero=True,
         out=out,
         disable_state_update=bool(disable_state_update),
+        cu_seqlens=cu_seqlens,
+        num_accepted_tokens=accepted,
+        # For a fixed number of tokens, cache_steps only repeats the buffer's shape.
+        cache_steps=0 if cu_seqlens is None else cache_steps,
         intermediate_states_buffer=intermediate_states_buffer,
         intermediate_state_indices=intermediate_state_indices,
         state_scale=state_scale,
@@ -121,6 +101,3 @@ def selective_state_update(
         philox_rounds=philox_rounds,
         algorithm=algorithm,
     )
-    if padded is not None:
-        out += padded
-    return out

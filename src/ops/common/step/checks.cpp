@@ -99,6 +99,7 @@ void check_routing(const StepOptions& options, const LeadingAxes& lead, i64 slot
        .tree = options.retrieve_parent_token.has_value(),
        .early = options.early_state_load,
        .scaled = false,
+       .zero_pads = false,
        .log = 0,
        .tokens = 0};
   p.slots = slots;

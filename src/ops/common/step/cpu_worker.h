@@ -108,7 +108,10 @@ class CpuWorker {
   }
 
   void update() {
-    work_.source = lines_of(p_.state.at(slot_), p_.state.stride + 1);
+    static constinit CpuVector zero_row{};
+    work_.source = starts_from_zero(c_, slot_)
+                       ? CpuRows::Lines{reinterpret_cast<char*>(&zero_row), 0}
+                       : lines_of(p_.state.at(slot_), p_.state.stride + 1);
     const int group = at_.head / c_.heads_per_group;
     const bool staged = std::exchange(at_.group, group) == group;
     inputs_.read_rows(at_, work_);
@@ -145,8 +148,13 @@ class CpuWorker {
       return CpuRows::Lines{reinterpret_cast<char*>(copies[i]), sizeof(CpuVector)};
     };
     const CpuState source = CpuState::in_pool(c_, p_, slot_);
-    for (int row = 0; row < work_.rows; ++row)
-      source.read(at_.head, at_.channel + row, copies[0][row].value);
+    for (int row = 0; row < work_.rows; ++row) {
+      if (starts_from_zero(c_, slot_)) {
+        copies[0][row] = {};
+      } else {
+        source.read(at_.head, at_.channel + row, copies[0][row].value);
+      }
+    }
     work_.source = lines(0);
     for (int t = 0; t < work_.count; ++t) {
       work_.tokens[t].slot = lines(1 + t);

@@ -34,11 +34,12 @@ struct Protocol {
   bool tree;        ///< retrieve_parent_token
   bool early;       ///< early_state_load
   bool scaled;      ///< state_scale
+  bool zero_pads;   ///< pad_reads_zero
   int log;          ///< Its length, or 0 without one.
   int tokens;       ///< From the plan: the most that a sequence may have.
 
-  PLAIT_FIELDS(indexed, redirected, ragged, accepted, path, snapshots, tree, early, scaled, log,
-               tokens)
+  PLAIT_FIELDS(indexed, redirected, ragged, accepted, path, snapshots, tree, early, scaled,
+               zero_pads, log, tokens)
 };
 
 struct Routing {

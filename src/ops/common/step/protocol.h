@@ -20,7 +20,15 @@ PLAIT_INLINE Indices::Raw read_source(Protocol c, const Routing& p, int sequence
   return p.source.read(sequence, static_cast<int>(column));
 }
 
+/// A source that is no slot, but a state of zeros whose results are not kept.
+inline constexpr i64 zero_state = -2;
+
+PLAIT_INLINE bool starts_from_zero(Protocol c, i64 source) {
+  return c.zero_pads && source == zero_state;
+}
+
 PLAIT_INLINE i64 source_slot(Protocol c, const Routing& p, int sequence, Indices::Raw source) {
+  if (c.zero_pads && p.source.value(source) == p.pad_slot_id) return zero_state;
   return c.indexed ? live_slot(p.source.value(source), p.slots, p.pad_slot_id) : sequence;
 }
 
@@ -82,6 +90,8 @@ struct Route {
 /// Token 0 of an empty sequence has a route too: the state passes through to its destination.
 PLAIT_INLINE Route route_of(Protocol c, const Params& p, const TokenIndices& indices, i64 source,
                             int token, int count) {
+  if (starts_from_zero(c, source))
+    return {nullptr, nullptr, parent_of(c, p, indices.parent, token), nullptr, nullptr};
   const bool every_token = c.redirected && p.destination_columns > 1;
   const bool stored = every_token ? token < count : token == greater(count, 1) - 1;
   const i64 slot = destination_slot(c, p, indices.destination, source);

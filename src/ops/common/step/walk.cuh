@@ -75,7 +75,13 @@ PLAIT_INLINE void run_in_place(const P& p) {
   TileSource<c> source(p, block);
 
   const auto set_addresses = [&] { source.set_addresses(); };
-  const auto request = [&](i64 slot) { source.request(p, slot, tile); };
+  const auto request = [&](i64 slot) {
+    if (starts_from_zero(c, slot)) {
+      tile = {};
+    } else {
+      source.request(p, slot, tile);
+    }
+  };
   const auto store = [&](const StateTile<c>& result, const Lines& to) { result.store(to, place); };
   run_block<c>(p, block, staged, set_addresses, request, [&](const Tokens& tokens) {
     tile.arrange();

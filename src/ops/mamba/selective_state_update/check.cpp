@@ -73,6 +73,8 @@ Problem Op::check(const Args& a) {
   step::check_recurrence(a.step, a.storage, a.state, lead, shape, false, checker, c, p);
   check_operands(a, lead, shape, checker, p);
   c.input = a.x.dtype;
+  require_only_one("pad_reads_zero", a.pad_reads_zero, "log", a.storage.log.has_value());
+  c.zero_pads = a.pad_reads_zero && c.indexed;
   if (a.storage.log) require_one_decay(p, shape);
   step::check_log(a.storage, shape, step::LogKind::mamba2, checker, c, p);
   problem.device = checker.device();

@@ -31,11 +31,12 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
   auto& filled = memory.filled[warp_id()];
   const step::Block<c> block;
   char* slot = nullptr;
+  bool from_zero = false;
 
   const auto first_row = [](int turn) { return (turn * c.warps + warp_id()) * c.tile_rows(); };
   const auto fill = [&](int turn) {
     const Place place = block.place(first_row(turn));
-    if (place.rows <= 0) return;
+    if (place.rows <= 0 || from_zero) return;
     const int bytes = place.rows * c.row_bytes();
     const char* from = step::lines_at<c>(slot, p.state.stride + 1, place).first;
     filled[turn % c.stages].arrive_expect_tx(bytes);
@@ -49,6 +50,7 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
   };
   const auto request = [&](i64 index) {
     slot = p.state.at(index);
+    from_zero = step::starts_from_zero(c, index);
     if (lane_id() != 0) return;
 #pragma unroll
     for (int turn = 0; turn < c.stages; ++turn) fill(turn);
@@ -61,9 +63,13 @@ PLAIT_INLINE void run_pipeline(const Params& p, Store store) {
           const Place place = block.place(first_row(turn));
           if (place.rows <= 0) break;
           char* buffer = buffers[turn % c.stages];
-          filled[turn % c.stages].wait(turn / c.stages);
           StateTile<c> tile;
-          tile.load_shared(buffer, place);
+          if (from_zero) {
+            tile = {};
+          } else {
+            filled[turn % c.stages].wait(turn / c.stages);
+            tile.load_shared(buffer, place);
+          }
           step::walk_tokens<c>(p, block, memory.staged, tokens, first_row(turn), tile,
                                [&](const StateTile<c>& result, const Lines& to) {
                                  store(result, place, buffer, to);
