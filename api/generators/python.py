@@ -5,10 +5,22 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from api.declare import REQUIRED, Argument, Constructor, Family, Function, Kind, Nested, Operation
+from api.declare import (
+    LAYER,
+    REQUIRED,
+    Argument,
+    Constructor,
+    Family,
+    Function,
+    Kind,
+    Nested,
+    Operation,
+)
 from api.generators.prose import COLUMNS, wrapped
 
 _INDENT = "    "
+#: CPython gathers more arguments than this in a list, which is slower than to join two tuples.
+_MOST_DIRECT = 30
 _RAISES = [
     "Raises:",
     "    TypeError, ValueError: For a bad argument, before any buffer is touched.",
@@ -53,6 +65,11 @@ def _docstring(function: Function, arguments: Sequence[Argument], indent: str, *
 
 def _call(start: str, values: Sequence[str], indent: str) -> str:
     """Packed, where a formatter would give each of thirty values a line."""
+    if len(values) > _MOST_DIRECT:
+        first, rest = values[:_MOST_DIRECT], values[_MOST_DIRECT:]
+        rest = rest if rest[1:] else [f"{rest[0]},"]  # A tuple of one.
+        tuples = _call("first = ", first, indent) + _call("rest = ", rest, indent)
+        return f"{tuples}{indent}{start}(*first + rest)\n"
     inner = indent + _INDENT
     lines = textwrap.wrap(
         ", ".join(values) + ",", COLUMNS, initial_indent=inner, subsequent_indent=inner
@@ -69,6 +86,7 @@ def _body(op: Operation, indent: str) -> str:
         names[0] = "self"
     required = [a.name for a in arguments if a.required and a.kind.python == "Tensor"]
     operands = [a.name for a in arguments if a.differentiable and op.computes]
+    operands += ["self"] * (op.owner is LAYER)  # For its weights.
     text = f"{indent}if out is None:\n{inner}out = {op.allocate}\n" if op.allocate else ""
     text += _call(
         "library = library_for", ["out" if op.allocate else required[0], *operands], indent

@@ -1169,7 +1169,7 @@ typedef struct plait_layer_prefill_args {
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   const plait_tensor* has_initial_state;
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
-  /// tokens is kept; 0 means none.
+  /// tokens is kept; 0 means none, and more than it has means all.
   const plait_tensor* checkpoint_offsets;
   /// Shaped like `checkpoint_offsets`; the slot for each.
   const plait_tensor* checkpoint_indices;

@@ -214,7 +214,7 @@ struct LayerPrefillArgs {
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   std::optional<Tensor> has_initial_state{};
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
-  /// tokens is kept; 0 means none.
+  /// tokens is kept; 0 means none, and more than it has means all.
   std::optional<Tensor> checkpoint_offsets{};
   /// Shaped like `checkpoint_offsets`; the slot for each.
   std::optional<Tensor> checkpoint_indices{};

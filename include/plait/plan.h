@@ -31,6 +31,7 @@ struct Target {
   static Target of(Device device);
 
   [[nodiscard]] std::string name() const;
+  bool operator==(const Target&) const = default;
 };
 
 /// How a call runs. On the CPU, `kernel` names the instruction set and the launch fields are zero.

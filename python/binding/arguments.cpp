@@ -46,7 +46,19 @@ struct TensorType {
   PyObject* type;
   const dlpack::ExchangeApi* api;
   PyObject *is_neg, *storage_offset;  // PyTorch's.
+  PyCFunction is_neg_in_c;            // Unless a subclass has its own in Python.
 };
+
+// The C function behind a method that takes no arguments, or null.
+PyCFunction function_behind(PyObject* method, PyObject* value) {
+  const Object bound(method == nullptr ? nullptr
+                                       : PyObject_CallMethod(method, "__get__", "(O)", value));
+  PyErr_Clear();
+  const bool is_direct = bound && PyCFunction_Check(bound.get()) &&
+                         PyCFunction_GetSelf(bound.get()) == value &&
+                         PyCFunction_GetFlags(bound.get()) == METH_NOARGS;
+  return is_direct ? PyCFunction_GetFunction(bound.get()) : nullptr;
+}
 
 // The GIL guards the list, which keeps what it holds alive.
 TensorType tensor_type(PyObject* value) {
@@ -65,8 +77,9 @@ TensorType tensor_type(PyObject* value) {
       capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
   PyErr_Clear();
   while (api != nullptr && api->version.major != dlpack::major_version) api = api->older;
-  return known.emplace_back(
-      TensorType{Py_NewRef(type), api, attribute("is_neg"), attribute("storage_offset")});
+  PyObject* is_neg = attribute("is_neg");
+  return known.emplace_back(TensorType{Py_NewRef(type), api, is_neg, attribute("storage_offset"),
+                                       function_behind(is_neg, value)});
 }
 
 // PyTorch exports two kinds of tensor whose values are not where DLPack says.
@@ -75,7 +88,10 @@ void require_values_in_memory(const char* name, const TensorType& type, PyObject
   const auto ask = [&](PyObject* method) {
     return own(PyObject_CallFunctionObjArgs(method, value, nullptr));
   };
-  if (type.is_neg != nullptr && ask(type.is_neg).get() == Py_True) {
+  const auto is_neg = [&] {
+    return type.is_neg_in_c != nullptr ? own(type.is_neg_in_c(value, nullptr)) : ask(type.is_neg);
+  };
+  if (type.is_neg != nullptr && is_neg().get() == Py_True) {
     fail<ValueError>(name, " is negated lazily, so its memory holds the other sign; expected ",
                      name, ".resolve_neg()");
   }

@@ -57,6 +57,14 @@ class Arguments {
     return value;
   }
 
+  /// As it came.
+  PyObject* next() {
+    if (left_.empty()) wrong_count();
+    PyObject* value = left_.front();
+    left_ = left_.subspan(1);
+    return value;
+  }
+
   void require_all_read() const {
     if (!left_.empty()) wrong_count();
   }
@@ -65,13 +73,6 @@ class Arguments {
   [[nodiscard]] Stream stream() const;
 
  private:
-  PyObject* next() {
-    if (left_.empty()) wrong_count();
-    PyObject* value = left_.front();
-    left_ = left_.subspan(1);
-    return value;
-  }
-
   void read_tensor(const char* name, PyObject* value, Tensor& tensor);
   dlpack::Tensor export_tensor(const char* name, PyObject* value);
   [[noreturn]] void wrong_count() const;

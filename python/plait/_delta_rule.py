@@ -110,14 +110,15 @@ def gated_delta_rule_update(
     if out is None:
         out = empty_like("v", v)
     library = library_for(out, state, q, k, v, alpha, log_alpha, a, A_log, dt_bias, beta, b)
-    library.gated_delta_rule_update(
+    first = (
         state, q, k, v, alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale,
         scale, use_qk_l2norm, out, state_batch_indices, dst_state_batch_indices, pad_slot_id,
         disable_state_update, cu_seqlens, num_accepted_tokens, accepted_token_indices,
         intermediate_states_buffer, intermediate_state_indices, cache_steps, retrieve_parent_token,
-        enable_pdl, early_state_load, log, state_scale, intermediate_state_scales, rand_seed,
-        philox_rounds, algorithm,
+        enable_pdl, early_state_load, log,
     )  # fmt: skip
+    rest = (state_scale, intermediate_state_scales, rand_seed, philox_rounds, algorithm)
+    library.gated_delta_rule_update(*first + rest)
     return out
 
 
@@ -349,14 +350,17 @@ def gated_delta_rule_layer_step(
         out, state, conv_state, projection, conv_weight, conv_bias, norm_weight, ba, z, alpha,
         log_alpha, a, A_log, dt_bias, beta, b,
     )  # fmt: skip
-    library.gated_delta_rule_layer_step(
+    first = (
         state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
         norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
         accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
         retrieve_parent_token, enable_pdl, early_state_load, log, state_scale,
-        intermediate_state_scales, rand_seed, philox_rounds, intermediate_conv_windows, algorithm,
-        ba, z, interleaved, alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale,
-        scale, use_qk_l2norm,
+        intermediate_state_scales, rand_seed, philox_rounds,
     )  # fmt: skip
+    rest = (
+        intermediate_conv_windows, algorithm, ba, z, interleaved, alpha, log_alpha, a, A_log,
+        dt_bias, lower_bound, beta, b, beta_scale, scale, use_qk_l2norm,
+    )  # fmt: skip
+    library.gated_delta_rule_layer_step(*first + rest)
     return out

@@ -6,6 +6,9 @@ from typing import Any
 
 from plait._native import Tensor, library
 
+#: The bits of `library.torch_observers`.
+_MODE, _AUTOGRAD = 1, 2
+
 
 def library_for(result: Tensor, *operands: Tensor | None) -> Any:
     """The library, or while PyTorch traces, the same functions as operators that it can record.
@@ -15,24 +18,21 @@ def library_for(result: Tensor, *operands: Tensor | None) -> Any:
     torch = sys.modules.get("torch")
     if torch is None:
         return library
-    chosen, state = library, torch._C
-    if (
-        torch.compiler.is_dynamo_compiling()
-        or state._len_torch_dispatch_stack()
-        or state._is_torch_function_mode_enabled()
-        or getattr(state, "_is_tracing", bool)()  # torch.jit.trace, where PyTorch still has it
-    ) and isinstance(result, torch.Tensor):
+    if torch.compiler.is_dynamo_compiling():
+        observers = _MODE
+    elif not (observers := library.torch_observers(operands)):
+        return library
+    chosen = library
+    if observers & _MODE and isinstance(result, torch.Tensor):
         if _is_recorded(torch):
             from plait.torch_ops import _operators
 
             return _operators
         chosen = _WITHOUT_MODES
-    if torch.is_grad_enabled():
-        for operand in operands:
-            if operand is not None and getattr(operand, "requires_grad", False):
-                from plait.torch_ops import _guarded
+    if observers & _AUTOGRAD:
+        from plait.torch_ops import _guarded
 
-                return _guarded
+        return _guarded
     return chosen
 
 

@@ -1,5 +1,6 @@
 """What Python adds to layers and pools: it keeps their memory alive, and allocates a pool's."""
 
+import operator
 import sys
 import weakref
 from numbers import Integral
@@ -9,6 +10,7 @@ from plait._native import Tensor, library
 from plait._outputs import new_rows, new_zeros
 
 _LISTS = ("states", "conv_states", "logs", "state_scales")
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def _pinned(value: Any) -> Any:
@@ -37,7 +39,7 @@ class LayerHandle(_Handle):
     @property
     def requires_grad(self) -> bool:
         """Whether any weight does. A backward pass through the layer's output then raises."""
-        return any(weight.requires_grad for weight in self._weights)
+        return any(map(_requires_grad, self._weights))
 
     def _empty_output(self, projection: Tensor) -> Tensor:
         return new_rows("projection", projection, self._width)
@@ -75,7 +77,8 @@ class PoolHandle(_Handle):
             # Each traced call writes this, which keeps a graph's calls on the pool in order.
             with torch.inference_mode(False):
                 self._order = torch.zeros(1, device=getattr(beside, "device", None))
-            self._order._dynamo_static_input_type = "guarded"
+            # As mark_static_address does, without its slow import. Another pool reuses the graph.
+            self._order._dynamo_static_input_type = "unguarded"
 
     @property
     def slot_bytes(self) -> int:

@@ -63,7 +63,7 @@ class Layer(LayerHandle):
         """
         if out is None:
             out = self._empty_output(projection)
-        library = library_for(out, projection, z, ba, b, a)
+        library = library_for(out, projection, z, ba, b, a, self)
         library.layer_step(
             self, pool, projection, z, ba, b, a, state_batch_indices, cu_seqlens,
             retrieve_parent_token, out, algorithm, enable_pdl, early_state_load,
@@ -107,7 +107,7 @@ class Layer(LayerHandle):
             has_initial_state: `[sequences]` flags. A sequence without one starts from zero, and its
                 slot is not read.
             checkpoint_offsets: `[sequences]` or `[sequences, checkpoints]`. The state after that
-                many of the sequence's tokens is kept; 0 means none.
+                many of the sequence's tokens is kept; 0 means none, and more than it has means all.
             checkpoint_indices: Shaped like `checkpoint_offsets`; the slot for each.
             out: `[..., heads * head_dim]`. Allocated if absent.
             workspace: uint8, of at least the plan's `workspace_bytes`; it may hold anything.
@@ -124,7 +124,7 @@ class Layer(LayerHandle):
         """
         if out is None:
             out = self._empty_output(projection)
-        library = library_for(out, projection, z, ba, b, a)
+        library = library_for(out, projection, z, ba, b, a, self)
         lacking = library.layer_prefill(
             self, pool, projection, z, ba, b, a, state_batch_indices, query_start_loc,
             has_initial_state, checkpoint_offsets, checkpoint_indices, out, workspace, algorithm,

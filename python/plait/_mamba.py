@@ -103,13 +103,15 @@ def selective_state_update(
     if out is None:
         out = empty_like("x", x)
     library = library_for(out, state, x, dt, A, B, C, D, z, dt_bias)
-    library.selective_state_update(
+    first = (
         state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
         accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
         retrieve_parent_token, enable_pdl, early_state_load, log, state_scale,
-        intermediate_state_scales, rand_seed, philox_rounds, algorithm,
+        intermediate_state_scales, rand_seed, philox_rounds,
     )  # fmt: skip
+    rest = (algorithm,)
+    library.selective_state_update(*first + rest)
     return out
 
 
@@ -224,15 +226,19 @@ def mamba2_layer_step(
     library = library_for(
         out, state, conv_state, projection, conv_weight, conv_bias, norm_weight, A, D, dt_bias, z
     )
-    library.mamba2_layer_step(
+    first = (
         state, conv_state, projection, conv_weight, conv_bias, conv_activation, conv_history,
         norm_weight, norm_eps, gate_activation, norm_before_gate, out, state_batch_indices,
         dst_state_batch_indices, pad_slot_id, disable_state_update, cu_seqlens, num_accepted_tokens,
         accepted_token_indices, intermediate_states_buffer, intermediate_state_indices, cache_steps,
         retrieve_parent_token, enable_pdl, early_state_load, log, state_scale,
-        intermediate_state_scales, rand_seed, philox_rounds, intermediate_conv_windows, algorithm,
-        A, D, dt_bias, dt_softplus, dt_limit, norm_group_size, z,
+        intermediate_state_scales, rand_seed, philox_rounds,
     )  # fmt: skip
+    rest = (
+        intermediate_conv_windows, algorithm, A, D, dt_bias, dt_softplus, dt_limit, norm_group_size,
+        z,
+    )  # fmt: skip
+    library.mamba2_layer_step(*first + rest)
     return out
 
 

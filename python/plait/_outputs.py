@@ -44,7 +44,9 @@ def new_workspace(beside: Tensor, size: int) -> Tensor:
 def new_rows(name: str, tensor: Tensor, width: int) -> Tensor:
     """Like `tensor`, with a last axis of `width`."""
     if hasattr(tensor, "new_empty"):
-        return tensor.new_empty((*tensor.shape[:-1], width))
+        shape = [*tensor.shape]  # To slice a torch.Size, or to pass a sequence, is slower.
+        shape[-1:] = [width]
+        return tensor.new_empty(*shape)
     like = empty_like(name, tensor)
     return sys.modules["numpy"].empty((*like.shape[:-1], width), like.dtype)
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from plait._handles import LayerHandle
 from plait._native import Tensor, library
 from plait._outputs import new_workspace
 from plait._schemas import PARAMETERS
@@ -22,7 +23,9 @@ _definitions = torch.library.Library("plait", "DEF")
 
 
 def _need_gradients(values: Sequence[Any]) -> list[torch.Tensor]:
-    return [value for value in values if isinstance(value, torch.Tensor) and value.requires_grad]
+    weights = values[0]._weights if isinstance(values[0], LayerHandle) else []
+    tensors = [value for value in (*values, *weights) if isinstance(value, torch.Tensor)]
+    return [tensor for tensor in tensors if tensor.requires_grad]
 
 
 def _refuse_gradients(values: Sequence[Any]) -> None:

@@ -18,6 +18,8 @@ class Tuning {
  public:
   void set(std::string name, int value) { values_.emplace_back(std::move(name), value); }
 
+  bool empty() const { return values_.empty(); }
+
   /// The override of the knob `name`, or else the planner's own choice.
   int operator()(std::string_view name, int chosen) const {
     if (values_.empty()) return chosen;

@@ -173,7 +173,7 @@ Problem Op::check(const Args& a) {
 layer::Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
   return dispatch(
       problem,
-      [&](const Logged& call) { return plan_logged(call, problem.algorithm, target, tune); },
+      [&](const Logged& call) { return cached_plan(call, problem.algorithm, target, tune); },
       [&](const auto& call, auto op) { return op.plan(call, target, tune); });
 }
 

@@ -37,6 +37,9 @@ struct Op {
 /// The same for a pool with a log.
 layer::Schedule plan_logged(const Logged& call, layer::Algorithm algorithm, const Target& target,
                             const Tuning& tune);
+/// `plan_logged`, which this thread spares itself if its last step had the same plan.
+layer::Schedule cached_plan(const Logged& call, layer::Algorithm algorithm, const Target& target,
+                            const Tuning& tune);
 std::vector<std::string> notes_of(const Logged& call, const Target& target);
 std::vector<Logged> traffic_of(const Logged& call);
 void run_logged_on_cpu(const Logged& call, const Launch& plan);
