@@ -36,6 +36,16 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def quick_inductor():
+    """Probing for vector instructions takes most of a minute, and a cache would hide changes."""
+    import torch._inductor.config
+
+    settings = {"cpp.vec_isa_ok": True, "fx_graph_cache": False, "compile_threads": 1}
+    with torch._inductor.config.patch(settings):
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -116,8 +116,23 @@ DEFERRED = """
         action([4, 0])
     small.test_a_step_stores_a_neighbour_of_each_value(Backend("cuda"), family, INT8, True)
 """
+
+POOL = """
+    from pools import Engine
+    from test_pool_forms import FORMS, converse
+
+    spec, options = FORMS[{}]
+    engine = Engine(spec, "cuda", max_tokens=4, **options)
+    converse(engine)
+    engine.step([1, 0], [4, 3], [[-1, 0, 0, 1], [-1, -1, 1, 0]])
+    engine.copy([1], [3])
+    engine.accept([1, 3], [2, 3], [[0, 2, -1], [0, 1, 3]])
+    engine.clear([0])
+    engine.settle([0, 1, 3])
+"""
 PROGRAMS = (
     {"decode": DECODE, "norm": NORM, "delta-rule-and-conv": DELTA_RULE_AND_CONV}
+    | {f"pool-{i}": POOL.format(i) for i in (0, 1, 3, 4, 5)}
     | {f"layer-{i}": LAYER.format(i) for i in (1, 2)}
     | {f"deferred-{i}": DEFERRED.format(i) for i in range(3)}
     | {f"delta-prefill-{i}": DELTA_PREFILL.format(i) for i in range(4)}

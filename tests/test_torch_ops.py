@@ -32,8 +32,10 @@ from harness import (
     run_python,
     tensors,
 )
+from listing import METHODS
 from logs import new_log
 from plait._native import library
+from plait._schemas import PARAMETERS
 from plait.bench.reference import quantized
 from steps import SNAPSHOTS
 
@@ -133,6 +135,7 @@ CALLS = {
     "reset_states": resets,
 }
 OPERATIONS = list(dict.fromkeys(case.partition(":")[0] for case in CALLS))
+pytestmark = pytest.mark.usefixtures("quick_inductor")
 every_case = pytest.mark.parametrize("case", CALLS)
 
 
@@ -141,14 +144,6 @@ def function_of(case):
     op = getattr(plait, case.partition(":")[0])
     lists = ("pools", "conv_pools", "logs")
     return lambda call: op(**{name: [v] if name in lists else v for name, v in call.items()})
-
-
-@pytest.fixture(autouse=True)
-def _quick_inductor():
-    """Probing for vector instructions takes most of a minute, and a cache would hide changes."""
-    settings = {"cpp.vec_isa_ok": True, "fx_graph_cache": False, "compile_threads": 1}
-    with torch._inductor.config.patch(settings):
-        yield
 
 
 def compiled(function, backend="aot_eager", **options):
@@ -195,6 +190,8 @@ def test_every_operation_has_calls_here():
         if hasattr(library, name) and len(inspect.signature(function).parameters) > 2
     }
     assert with_tensors == set(OPERATIONS)
+    methods = {f"{owner.__name__.lower()}_{name}" for owner in METHODS for name in METHODS[owner]}
+    assert methods == set(PARAMETERS) - with_tensors  # test_pool_torch.py has theirs.
 
 
 @every_case
