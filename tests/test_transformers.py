@@ -1,54 +1,59 @@
 """Models of each family on plait, beside transformers' PyTorch path and a float64 recurrence."""
 
 import copy
+import functools
 import io
+import itertools
+import pickle
+import pkgutil
 import runpy
 import sys
+import warnings
+import weakref
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
-from harness import BF16, F16, TARGETS
+from harness import BF16, F16, F32, TARGETS
 from plait.bench.reference import relative_error
 from plait.integrations import transformers as integration
-from plait.integrations.transformers import disable, enable
+from plait.integrations.transformers import _calls, _layout, disable, enable
+from plait.models import read_model
 from transformers_models import (
+    ENDS,
     FAMILIES,
+    FP32_ERROR,
+    LENGTHS,
+    RELEASE,
     VOCABULARY,
+    assert_same_generation,
     build,
+    cache_argument,
+    each_recurrence,
+    every_family,
     feed,
     float64_logits,
+    generated,
     left_padded,
     logits_in_pieces,
     model_of,
+    needs_rollback,
     new_cache,
+    norm_of,
+    on_plait,
     recurrent_layers,
+    save_tokenizer,
 )
 
-#: Of fp32 logits, in norm. A wrong token or state is off by 1e-2 or more.
-FP32_ERROR = 2e-5
-#: A prefill, two steps, a further chunk, and two steps.
-LENGTHS, ENDS = [46, 11, 29], [37, 38, 39, 44, 45, 46]
 ROOT = Path(__file__).parents[1]
-
-every_family = pytest.mark.parametrize("family", FAMILIES)
-both_recurrences = pytest.mark.parametrize("family", ["nemotron_h", "qwen3_5"])
 
 
 @pytest.fixture(autouse=True)
 def _no_gradients():
     with torch.no_grad():
         yield
-
-
-def on_plait(model, device):
-    """A copy. The stock model stays on the CPU, where transformers takes no other kernels."""
-    model = copy.deepcopy(model).to(device)
-    assert enable(model).taken == tuple(recurrent_layers(model))
-    return model
 
 
 def errors(stock, device, lengths=LENGTHS, ends=ENDS):
@@ -61,39 +66,60 @@ def errors(stock, device, lengths=LENGTHS, ends=ENDS):
     return [relative_error(*pair) for pair in pairs]
 
 
-def generated(model, tokens, mask, **options):
-    return model.generate(
-        tokens.to(model.device), attention_mask=mask.to(model.device), max_new_tokens=8,
-        do_sample=False, output_logits=True, return_dict_in_generate=True, **options,
-    )  # fmt: skip
-
-
-def assert_same_generation(ours, theirs):
-    assert ours.sequences.tolist() == theirs.sequences.tolist()
-    logits = torch.cat(ours.logits).cpu()
-    assert relative_error(logits, torch.cat(theirs.logits).double()) < FP32_ERROR
-
-
 @every_family
 def test_prefill_and_cached_decode_of_a_left_padded_batch(device, family):
     assert max(errors(model_of(family), device)) < FP32_ERROR
 
 
-@both_recurrences
+@each_recurrence
 @pytest.mark.parametrize("first", [1, 2])
 def test_a_prompt_shorter_than_the_convolution(device, family, first):
     assert max(errors(model_of(family), device, [5], range(first, 6))) < FP32_ERROR
 
 
+def scattered_pads():
+    """On the right, in the middle and on the left, in steps too, and over whole calls of `ENDS`."""
+    tokens, mask = left_padded([46, 46, 46, 46, 4])
+    mask[0, 34:37] = mask[1, 3:9] = mask[1, 38] = mask[1, 41] = mask[2, 39:44] = mask[3, 1:45] = 0
+    return tokens, mask
+
+
 @every_family
-def test_no_cache_and_padding_anywhere(device, family):
-    stock, (tokens, mask) = model_of(family), left_padded([20, 20, 9])
-    mask[0, 15:] = mask[1, 6:9] = 0
-    ours, theirs = (
-        feed(model, None, tokens, mask, 0, 20)[mask == 1]
-        for model in (on_plait(stock, device), stock)
-    )
-    assert relative_error(ours, theirs.double()) < FP32_ERROR
+def test_pads_anywhere_leave_each_row_as_if_alone(device, family):
+    stock, (tokens, mask) = model_of(family), scattered_pads()
+    model, exact = on_plait(stock, device), float64_logits(stock, tokens, mask)
+    assert relative_error(feed(model, None, tokens, mask, 0, 46)[mask == 1], exact) < FP32_ERROR
+    assert relative_error(logits_in_pieces(model, tokens, mask, ENDS), exact) < FP32_ERROR
+
+
+@each_recurrence
+def test_a_first_call_of_one_pad(device, family):
+    stock, (tokens, mask) = model_of(family), left_padded([4, 2])
+    ours = logits_in_pieces(on_plait(stock, device), tokens, mask, [1, 2, 3, 4])
+    assert relative_error(ours, float64_logits(stock, tokens, mask)) < FP32_ERROR
+
+
+@every_family
+def test_texts_that_only_positions_tell_apart_are_refused(device, family):
+    model, (tokens, _) = on_plait(model_of(family), device), left_padded([8])
+    tokens, cache = tokens.to(device), new_cache(model)
+    positions = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2]], device=device)
+    masked = {"attention_mask": torch.ones_like(tokens)}
+    for options in ({"use_cache": False}, masked, cache_argument(model, cache)):
+        with pytest.raises(ValueError, match=r"^position_ids start again .* cu_seq_lens_q"):
+            model(tokens, position_ids=positions, **options)
+    assert not any(any(getattr(e, "has_previous_state", {}).values()) for e in cache.layers)
+    disable(model)
+    model(tokens, position_ids=positions)
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "qwen3_5", "qwen3_next", "kimi_linear"])
+def test_texts_with_positions_and_offsets_are_each_as_if_alone(device, family):
+    stock, (tokens, mask) = model_of(family), left_padded([5, 3])
+    packed = {"position_ids": [[0, 1, 2, 3, 4, 0, 1, 2]], "cu_seq_lens_q": [0, 5, 8]}
+    packed = {name: torch.tensor(value, device=device) for name, value in packed.items()}
+    ours = on_plait(stock, device)(tokens[mask == 1][None].to(device), use_cache=False, **packed)
+    assert relative_error(ours.logits[0].cpu(), float64_logits(stock, tokens, mask)) < FP32_ERROR
 
 
 @pytest.mark.parametrize(
@@ -140,7 +166,8 @@ def test_generate(device, family, beams):
         assert (theirs.beam_indices.diff() != 0).any(), "no beam took another's state"
 
 
-@both_recurrences
+@needs_rollback
+@each_recurrence
 def test_drafts_that_are_rolled_back(device, family):
     stock, (tokens, mask) = model_of(family), left_padded([16])
     model = on_plait(stock, device)
@@ -157,7 +184,29 @@ def test_drafts_that_are_rolled_back(device, family):
     assert relative_error(torch.cat(pieces), float64_logits(stock, tokens, mask)) < FP32_ERROR
 
 
-@both_recurrences
+@needs_rollback
+@each_recurrence
+def test_a_padded_batch_is_rolled_back_over_several_calls(device, family):
+    stock, (tokens, mask) = model_of(family), left_padded([14, 14, 7])
+    mask[1, 1:4] = 0
+    model, wrong = on_plait(stock, device), tokens.roll(1, 0)
+    cache = new_cache(model)
+    cache.activate_past_recording(recurrent_states_to_keep=2)
+    first = feed(model, cache, tokens, mask, 0, 9)[:, :8]
+    cache.crop(-1)
+    for start, end in [(8, 9), (9, 12), (12, 13)]:
+        feed(model, cache, wrong, mask, start, end)
+    cache.crop(-5)
+    late = mask.clone()
+    late[0, 12] = 0
+    with pytest.raises(ValueError, match="has a pad among the last 3 tokens, which this cache may"):
+        feed(model, copy.deepcopy(cache), tokens, late, 8, 14)
+    ours = torch.cat([first, feed(model, cache, tokens, mask, 8, 14)], 1)[mask == 1]
+    assert relative_error(ours, float64_logits(stock, tokens, mask)) < FP32_ERROR
+
+
+@needs_rollback
+@each_recurrence
 def test_generate_with_drafts_from_the_prompt(device, family):
     stock, tokens = model_of(family), torch.arange(2, VOCABULARY)[None]
     prompt = tokens, torch.ones_like(tokens)
@@ -165,18 +214,18 @@ def test_generate_with_drafts_from_the_prompt(device, family):
     assert_same_generation(ours, generated(stock, *prompt))
 
 
-@both_recurrences
+@each_recurrence
 def test_a_static_cache_used_twice(device, family):
     stock = model_of(family)
     model, cache = on_plait(stock, device), transformers.StaticCache(stock.config, 20)
     for lengths in ([9, 4], [2, 7]):
         prompts = left_padded(lengths)
-        ours = generated(model, *prompts, cache=cache, disable_compile=True)
+        ours = generated(model, *prompts, disable_compile=True, **cache_argument(model, cache))
         assert_same_generation(ours, generated(stock, *prompts))
         cache.reset()
 
 
-@both_recurrences
+@each_recurrence
 @pytest.mark.parametrize("switches", [(enable, disable) * 3, (disable, enable) * 3])
 def test_either_side_continues_the_others_cache(family, switches):
     model, (tokens, mask) = model_of(family), left_padded(LENGTHS)
@@ -186,10 +235,10 @@ def test_either_side_continues_the_others_cache(family, switches):
         pieces.append(feed(model, cache, tokens, mask, start, end))
     assert relative_error(torch.cat(pieces, 1)[mask == 1], exact) < FP32_ERROR
     counts = [getattr(entry, "cumulative_length_linear", None) for entry in cache.layers]
-    assert [count for count in counts if count is not None] == [46, 46]
+    assert [count for count in counts if count is not None] == [46, 46] * (RELEASE >= (5, 26))
 
 
-@both_recurrences
+@each_recurrence
 @pytest.mark.parametrize(
     "packing",
     [{"seq_idx": [[0] * 5 + [1] * 7]}, {"cu_seq_lens_q": [0, 5, 12]}],
@@ -204,29 +253,93 @@ def test_packed_sequences_stay_apart(device, family, packing):
     alone = torch.cat([theirs(part) for part in hidden.split([5, 7], 1)], 1)
     assert relative_error(ours(hidden.to(device), **packing).cpu(), alone.double()) < FP32_ERROR
     with pytest.raises(ValueError, match=f"^{next(iter(packing))} came with a cache"):
-        ours(hidden.to(device), cache=new_cache(stock), **packing)
+        ours(hidden.to(device), new_cache(stock), **packing)
 
 
-@both_recurrences
-def test_a_layer_compiles_whole(device, family):
-    model, hidden = on_plait(model_of(family), device), torch.randn(2, 7, 32, device=device)
+@each_recurrence
+@pytest.mark.parametrize("state_format", ["float32", "byte_planes"])
+def test_a_layer_compiles_whole_and_once_for_all_caches(device, family, state_format):
+    model = on_plait(model_of(family), device, state_format=state_format)
     layer = next(iter(recurrent_layers(model).values()))
     torch.compiler.reset()
-    compiled, caches = torch.compile(layer, backend="aot_eager", fullgraph=True), {}
-    for piece in hidden.split([5, 1, 1], 1):
-        ours, eager = (f(piece, caches.setdefault(f, new_cache(model))) for f in (compiled, layer))
-        assert ours.equal(eager)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    mask = torch.tensor([[1, 0, 1, 1, 0], [0, 1, 1, 1, 1]], device=device)
+    for stance in ("default", "fail_on_recompile"):
+        caches, hidden = {}, torch.randn(2, 7, 32, device=device)
+        for piece, pads in zip(hidden.split([5, 1, 1], 1), [mask, None, None], strict=True):
+            with torch.compiler.set_stance(stance):
+                ours, eager = (
+                    f(piece, caches.setdefault(f, new_cache(model)), pads)
+                    for f in (compiled, layer)
+                )
+            assert ours.equal(eager)
+
+
+def test_a_model_compiles_whole_with_its_positions():
+    model, (tokens, mask) = on_plait(model_of("nemotron_h"), "cpu"), left_padded([6, 4])
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert feed(compiled, None, tokens, mask, 0, 6).equal(feed(model, None, tokens, mask, 0, 6))
+    with pytest.raises(RuntimeError, match="position_ids start again"):
+        compiled(tokens, position_ids=torch.arange(6)[None] % 4, use_cache=False)
+
+
+@each_recurrence
+def test_a_pool_is_made_once_and_goes_with_its_cache(family, monkeypatch):
+    model, (tokens, mask) = on_plait(model_of(family), "cpu"), left_padded([9])
+    cache, pools, pool_over = new_cache(model), [], _calls.pool_over
+
+    def watched(*arguments):
+        pools.append(weakref.ref(pool := pool_over(*arguments)))
+        return pool
+
+    monkeypatch.setattr(_calls, "pool_over", watched)
+    for start, end in itertools.pairwise([0, 4, 5, 6, 8, 9]):
+        feed(model, cache, tokens, mask, start, end)
+    assert [pool() is not None for pool in pools] == [True, True]
+    cache.reorder_cache(torch.tensor([0]))
+    assert [pool() for pool in pools] == [None, None]
+
+
+@each_recurrence
+def test_a_copied_or_saved_cache_goes_its_own_way(device, family):
+    stock, (tokens, mask) = model_of(family), left_padded([8])
+    model, exact = on_plait(stock, device), float64_logits(stock, tokens, mask)
+    cache = new_cache(model)
+    feed(model, cache, tokens, mask, 0, 7)
+    for each in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache)), cache):
+        assert relative_error(feed(model, each, tokens, mask, 7, 8)[0], exact[7:]) < FP32_ERROR
+
+
+@each_recurrence
+@pytest.mark.parametrize("change", ["written", "replaced", "eps", "dtype"])
+def test_a_model_that_changes_after_it_has_run(device, family, change):
+    stock, (tokens, mask) = model_of(family, BF16 if change == "dtype" else F32), left_padded([6])
+    model = on_plait(stock, device)
+    with torch.inference_mode():
+        logits_in_pieces(model, tokens, mask, [5, 6])
+    for each in (stock, model):
+        for layer in recurrent_layers(each.float()).values():
+            for weight in layer.parameters():
+                if change == "written":
+                    weight.data.mul_(0.7)
+                elif change == "replaced":
+                    weight.data = weight * 0.7
+            if change == "eps":
+                norm_of(layer).variance_epsilon = 0.5
+    ours = logits_in_pieces(model, tokens, mask, [5, 6])
+    assert relative_error(ours, float64_logits(stock, tokens, mask)) < FP32_ERROR
 
 
 @pytest.mark.gpu
-@both_recurrences
+@each_recurrence
 def test_generate_compiles_its_decode_into_cuda_graphs(family):
     stock, prompts = model_of(family), left_padded([9, 4])
     ours = generated(on_plait(stock, "cuda"), *prompts, cache_implementation="static")
     assert_same_generation(ours, generated(stock, *prompts))
 
 
-@both_recurrences
+@each_recurrence
 def test_autocast(device, family):
     stock, (tokens, mask) = model_of(family), left_padded(LENGTHS)
     exact = float64_logits(stock, tokens, mask)
@@ -240,19 +353,36 @@ def test_autocast(device, family):
 @every_family
 def test_every_gpu_takes_these_layers(family):
     module, _ = recurrent_layers(model_of(family, dtype=BF16)).values()
-    notes = {target: integration._layer_for(module).check(target) for target in TARGETS}
-    # Without a norm the scan reads z from the projection, whose rows are 584 bytes apart here.
-    assert ("aligned to 8 bytes" in str(notes)) == (family == "falcon_h1_no_norm")
+    for target in TARGETS:
+        notes = integration._layer_for(module).check(target)
+        # Mamba-2's z lies in the projection, whose rows have no round size here.
+        assert ("aligned" in str(notes)) == hasattr(module, "in_proj")
+
+
+@every_family
+def test_a_config_tells_the_kernels_that_a_loaded_model_needs(family, tmp_path):
+    if family in ("lara_mini", "qwen4_exp") or RELEASE < (5, 26):
+        pytest.skip("plait.models does not describe it")
+    saved = model_of(family)
+    saved.save_pretrained(tmp_path)
+    module, _ = recurrent_layers(type(saved).from_pretrained(tmp_path, dtype=BF16)).values()
+    routed = integration._layer_for(module)
+    options, weights = routed.describe()
+    layer = _layout.make_layer(options, _layout.as_layer_takes(options, weights), BF16)
+    memory = _layout.empty_memory(options, weights, BF16, 2)
+    pool = _layout.pool_over(layer, options, weights, BF16, memory, "float32")
+    twin, twins_pool = _layout.layer_and_pool(read_model(tmp_path))
+    assert twin.kernels(twins_pool, "sm_90") == layer.kernels(pool, "sm_90")
 
 
 def runs_on_plait(model):
-    """The names of the layers that do without their own forward, which fails without this."""
+    """The names of the layers that do without the stock convolution."""
     names = []
     for name, layer in recurrent_layers(model).items():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sys.modules[type(layer).__module__], "causal_conv1d_forward", None)
+            patch.setattr(sys.modules[type(layer).__module__], "causal_conv1d_fn", None)
             try:
-                layer(torch.randn(1, 2, 32, dtype=layer.A_log.dtype))
+                layer(torch.randn(1, 2, 32))
                 names.append(name)
             except TypeError:
                 pass
@@ -269,6 +399,49 @@ def test_enable_says_what_it_took_and_disable_undoes_it(family):
     assert model.state_dict().keys() == other.state_dict().keys()
     assert (disable(model), disable(model), runs_on_plait(model)) == (names, (), ())
     assert model(tokens).logits.equal(before)
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+@every_family
+def test_a_layer_with_a_hook_that_plait_would_skip_is_left(family):
+    model = model_of(family)
+    (first, hooked), (second, _) = recurrent_layers(model).items()
+    names = [name for name in ("norm", "o_norm", "conv1d", "forget_gate") if hasattr(hooked, name)]
+    for name, kind in itertools.product(names, ["forward_hook", "forward_pre_hook"]):
+        with (
+            getattr(getattr(hooked, name), f"register_{kind}")(lambda *_: None),
+            pytest.warns(UserWarning, match=f"left {first}: its {name} has a hook"),
+        ):
+            assert enable(model).taken == (second,)
+
+
+@every_family
+def test_a_hook_on_any_part_is_called_as_in_stock_though_it_comes_later(family):
+    stock, hidden = model_of(family), torch.randn(1, 3, 32)
+    theirs, ours = (
+        next(iter(recurrent_layers(m).values())) for m in (stock, on_plait(stock, "cpu"))
+    )
+    for name, _ in theirs.named_modules():
+        results = []
+        for layer in (theirs, ours):
+            with (
+                layer.get_submodule(name).register_forward_hook(lambda _, __, out: out * 0.5),
+                warnings.catch_warnings(),
+            ):
+                warnings.simplefilter("ignore")
+                results.append(layer(hidden))
+        assert relative_error(results[1], results[0].double()) < FP32_ERROR, name
+
+
+def test_a_hook_on_all_modules_gets_the_norm_with_a_warning():
+    model, (tokens, _), seen = on_plait(model_of("qwen3_5"), "cpu"), left_padded([6]), set()
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.add(m)),
+        pytest.warns(UserWarning, match="leaves a layer to transformers while every module has"),
+    ):
+        model(tokens)
+    assert {layer.norm for layer in recurrent_layers(model).values()} < seen
+    assert len(runs_on_plait(model)) == 2
 
 
 def test_the_report_reads_well():
@@ -277,12 +450,23 @@ def test_the_report_reads_well():
     )
 
 
+def test_a_model_that_the_first_release_saved():
+    """That pickled each layer's forward as a method of an object that held `module` alone."""
+    stock, (tokens, mask) = model_of("granite"), left_padded([6])
+    model = copy.deepcopy(stock)
+    for layer in recurrent_layers(model).values():
+        routed = object.__new__(pkgutil.resolve_name(f"{integration.__name__}._mamba.Mamba2"))
+        routed.module, layer.forward = layer, routed.forward
+    ours = logits_in_pieces(pickle.loads(pickle.dumps(model)), tokens, mask, [5, 6])
+    assert relative_error(ours, float64_logits(stock, tokens, mask)) < FP32_ERROR
+
+
 def test_a_copy_runs_on_its_own_weights():
     model, saved = on_plait(model_of("mamba2"), "cpu"), io.BytesIO()
-    torch.save(model, saved)
-    copies = copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
     tokens, _ = left_padded([6])
     before = model(tokens).logits
+    torch.save(model, saved)
+    copies = copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
     for layer in recurrent_layers(model).values():
         layer.A_log += 1
     assert not model(tokens).logits.equal(before)
@@ -296,6 +480,7 @@ def test_a_copy_runs_on_its_own_weights():
         (lambda layer: setattr(layer, "forward", layer.forward.__call__), "replaced its forward"),
         (lambda layer: setattr(layer, "activation", "gelu"), "conv_activation is .gelu."),
         (lambda layer: setattr(layer, "norm", torch.nn.LayerNorm(64)), "its norm is a LayerNorm"),
+        (lambda layer: setattr(layer.norm, "forward", torch.mul), "the forward of its norm"),
         (lambda layer: layer.to("meta"), "its weights are on meta"),
         (lambda layer: layer.double(), "float64"),
         (
@@ -333,13 +518,57 @@ def test_a_name_is_not_a_model(switch):
         switch("Qwen/Qwen3.5-0.8B")
 
 
-@pytest.mark.parametrize("version", ["4.57.1", "5.2.0", "5.17.0", "5.270.0", "6.0.0.dev0"])
-def test_an_unknown_release(monkeypatch, version):
-    model = model_of("mamba2")
-    monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
-    with pytest.raises(RuntimeError, match=f"^transformers is {version}; expected .*pip install"):
+@pytest.fixture
+def untested(monkeypatch):
+    """Call it once the model is built, since that can replace the module `transformers`."""
+    return lambda: monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.270.0")
+
+
+@every_family
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_an_untested_release_whose_layers_agree(device, family, dtype, untested):
+    stock = model_of(family, dtype)
+    untested()
+    state = torch.get_rng_state()
+    on_plait(stock, device)
+    assert torch.get_rng_state().equal(state)
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "reason"),
+    [
+        ("causal_conv1d_fn", lambda f, *a, **k: f(*a, **k).roll(1, -1), "differs from the stock"),
+        ("causal_conv1d_fn", lambda f, *a, **k: f(*a, **k) * torch.nan, "differs .* by nan"),
+        ("causal_conv1d_fn", lambda f, *a, **k: f(), "comparing .* raised TypeError"),
+        # The layer alone is right, but its cache has the other order.
+        ("torch_chunk_gated_delta_rule", lambda f, *a, **k: transposed(f, *a, **k), "differs"),
+    ],
+)
+def test_an_untested_release_that_computes_otherwise(
+    function, change, reason, untested, monkeypatch
+):
+    model = build("qwen3_5", linear_value_head_dim=16)
+    module = sys.modules[type(model).__module__]
+    monkeypatch.setattr(module, function, functools.partial(change, getattr(module, function)))
+    untested()
+    with pytest.raises(RuntimeError, match=f"^transformers is 5.270.0; .*{reason}.*pip install"):
         enable(model)
-    assert runs_on_plait(model) == ()
+    assert disable(model) == ()
+
+
+def transposed(scan, *arguments, initial_state, **options):
+    before = None if initial_state is None else initial_state.mT
+    out, state = scan(*arguments, initial_state=before, **options)
+    return out, None if state is None else state.mT
+
+
+def test_an_untested_release_that_has_renamed_a_part(untested):
+    model = model_of("mamba2")
+    del model.backbone.layers[1].mixer.time_step_limit
+    untested()
+    with pytest.raises(RuntimeError, match=r"reading \S*layers.1.mixer raised AttributeError"):
+        enable(model)
+    assert disable(model) == ()
 
 
 def test_training_is_refused():
@@ -357,7 +586,7 @@ def test_a_cache_that_does_not_fit_is_left_as_it_was():
     before = cache.layers[0].recurrent_states[0].clone()
     with pytest.raises(ValueError, match="cache holds 2 sequences; expected 1"):
         feed(model, cache, tokens[:1], mask[:1], 5, 6)
-    cache.activate_past_recording(recurrent_states_to_keep=256)
+    cache.layers[0].record_past, cache.layers[0].recurrent_states_to_keep = True, 256
     with pytest.raises(ValueError, match="256 draft tokens; expected at most 255"):
         feed(model, cache, tokens, mask, 5, 6)
     assert cache.layers[0].recurrent_states[0].equal(before)
@@ -370,17 +599,6 @@ def test_a_cache_that_does_not_fit_is_left_as_it_was():
 def run_example(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["generate.py", *map(str, arguments)])
     runpy.run_path(str(ROOT / "examples/generate.py"), run_name="__main__")
-
-
-def save_tokenizer(folder):
-    """Each token is a word, its own number. Like many, it has none for padding."""
-    words = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({f"w{i}": i for i in range(VOCABULARY)})
-    )
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0").save_pretrained(
-        folder
-    )
 
 
 @pytest.mark.parametrize("family", ["granite", "qwen3_next"])

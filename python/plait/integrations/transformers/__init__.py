@@ -1,36 +1,45 @@
 """Routes the recurrent layers of a loaded transformers model through plait."""
 
 import dataclasses
-import importlib
 import re
 import warnings
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from plait.integrations.transformers._delta_rule import Qwen3_5, Qwen3Next
-from plait.integrations.transformers._layer import Layer
-from plait.integrations.transformers._mamba import FalconH1, Mamba2
+from plait.integrations.transformers import _delta_rule, _mamba, _releases
+from plait.integrations.transformers._layer import Layer, forward_name, has_own_forward
+from plait.integrations.transformers._layout import ORDINARY, STATE_FORMATS
+from plait.integrations.transformers._texts import TextsHook
 
 __all__ = ["Report", "disable", "enable"]
 
-#: The releases whose layers and caches these forwards were tested against.
-_RELEASES = ("5.26", "5.27")
-
 #: By full name: a subclass, or a checkpoint's own class of the same name, may compute otherwise.
-_LAYERS: dict[str, Callable[[torch.nn.Module], Layer]] = {
-    "mamba2.modeling_mamba2.Mamba2Mixer": Mamba2,
-    "nemotron_h.modeling_nemotron_h.NemotronHMamba2Mixer": Mamba2,
-    "granitemoehybrid.modeling_granitemoehybrid.GraniteMoeHybridMambaLayer": Mamba2,
-    "bamba.modeling_bamba.BambaMixer": Mamba2,
-    "zamba2.modeling_zamba2.Zamba2MambaMixer": Mamba2,
-    "falcon_h1.modeling_falcon_h1.FalconH1Mixer": FalconH1,
-    "qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet": Qwen3Next,
-    "qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet": Qwen3_5,
-    "qwen3_5_moe.modeling_qwen3_5_moe.Qwen3_5MoeGatedDeltaNet": Qwen3_5,
+_LAYERS: dict[str, type[Layer]] = {
+    f"transformers.models.{family}.modeling_{family}.{name}": layer
+    for family, name, layer in [
+        ("mamba2", "Mamba2Mixer", _mamba.Mamba2),
+        ("nemotron_h", "NemotronHMamba2Mixer", _mamba.Mamba2),
+        ("granitemoehybrid", "GraniteMoeHybridMambaLayer", _mamba.Mamba2),
+        ("bamba", "BambaMixer", _mamba.Mamba2),
+        ("zamba2", "Zamba2MambaMixer", _mamba.Mamba2),
+        ("falcon_h1", "FalconH1Mixer", _mamba.FalconH1),
+        ("qwen3_next", "Qwen3NextGatedDeltaNet", _delta_rule.Qwen3Next),
+        ("qwen3_5", "Qwen3_5GatedDeltaNet", _delta_rule.Qwen3_5),
+        ("qwen3_5_moe", "Qwen3_5MoeGatedDeltaNet", _delta_rule.Qwen3_5),
+        ("qwen4", "Qwen4TextGatedDeltaNet", _delta_rule.Qwen3_5),
+        ("qwen4_exp", "Qwen4ExpTextGatedDeltaNet", _delta_rule.Qwen3_5),
+        ("qwen4_moe", "Qwen4MoeTextGatedDeltaNet", _delta_rule.Qwen3_5),
+        ("lara_mini", "LaraMiniGatedDeltaNet", _delta_rule.Qwen3_5),
+        ("olmo_hybrid", "OlmoHybridGatedDeltaNet", _delta_rule.OlmoHybrid),
+        ("kimi_linear", "KimiLinearDeltaAttention", _delta_rule.KimiLinear),
+        ("glm5_next", "Glm5NextTextLinearAttention", _delta_rule.Glm5Next),
+        ("bailing_hybrid", "BailingHybridDeltaAttention", _delta_rule.Bailing),
+    ]
 }
 _FAMILIES = (
-    "Mamba-2, Nemotron-H, Granite 4 hybrid, Bamba, Zamba2, Falcon-H1, Qwen3-Next and Qwen3.5"
+    "Mamba-2, Nemotron-H, Granite 4 hybrid, Bamba, Zamba2, Falcon-H1, Qwen3-Next, Qwen3.5, Qwen4, "
+    "Lara Mini, Olmo Hybrid, Kimi Linear, GLM5-Next and Bailing"
 )
 
 
@@ -50,41 +59,57 @@ class Report:
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
-def enable(model: torch.nn.Module) -> Report:
+def enable(model: torch.nn.Module, *, state_format: str = "float32") -> Report:
     """Makes plait run the convolution, recurrence and gated norm of `model`'s recurrent layers.
 
-    No other model changes, and neither do this one's weights or the shapes in its cache. A layer
-    that plait cannot serve is left as it is, with a warning.
+    No other model changes, and neither do this one's weights. A layer that plait cannot serve is
+    left as it is, with a warning.
+
+    Args:
+        model: A loaded transformers model.
+        state_format: How its caches hold the recurrent states. With "float32" they are
+            transformers' own. "byte_planes", "int16", "float16", "bfloat16" and "int8" are smaller
+            and approximate, and only plait can continue them. `plait accuracy` measures them.
 
     Raises:
         TypeError: If `model` is not a PyTorch module.
         ValueError: If no layer can be taken. The model is then unchanged.
-        RuntimeError: If plait does not know this release of transformers.
+        RuntimeError: If plait was not tested with this release of transformers, and one layer's
+            results differ from the stock layer's. The model is then unchanged.
     """
     _require_module(model)
-    _require_known_release()
+    if state_format not in STATE_FORMATS:
+        raise ValueError(f"state_format is {state_format!r}; expected {', '.join(STATE_FORMATS)}")
     taken: dict[str, Layer] = {}
     left: dict[str, str] = {}
     notes: list[str] = []
-    for name, module in model.named_modules():
-        # Every selective recurrence in transformers keeps its decay under this name.
-        if "A_log" not in module._parameters:
-            continue
+    for name, module in _recurrent_layers(model).items():
         try:
-            layer = _layer_for(module)
+            layer = _layer_for(module, state_format, bool(getattr(model, "use_kernels", False)))
             notes += layer.check()
             taken[name] = layer
         except (TypeError, ValueError) as refusal:
             left[name] = str(refusal)
+        except (AttributeError, KeyError) as error:
+            if _releases.is_tested():
+                raise
+            raise _releases.refusal(f"reading {name} raised {error!r}") from error
     if not taken:
         found = f"model is a {type(model).__name__} with no recurrent layer that plait can take"
         raise ValueError("\n".join([f"{found}; it knows those of {_FAMILIES}", *_reasons(left)]))
+    owners = {name: _owner(model, name) for name in taken}
+    if not _releases.is_tested():
+        for name in {type(taken[name].module): name for name in reversed(taken)}.values():
+            _releases.require_agreement(name, taken[name], getattr(owners[name], "config", None))
 
     report = Report(tuple(taken), left, tuple(dict.fromkeys(notes)))
     if report.left or report.notes:
         warnings.warn(str(report), stacklevel=2)
+    disable(model)
     for layer in taken.values():
-        setattr(layer.module, _forward_name(layer.module), layer.forward)
+        setattr(layer.module, forward_name(layer.module), layer.forward)
+    for owner in set(owners.values()) - {None}:
+        owner.register_forward_pre_hook(TextsHook(owner), with_kwargs=True)
     return report
 
 
@@ -93,10 +118,14 @@ def disable(model: torch.nn.Module) -> tuple[str, ...]:
     _require_module(model)
     routed = {name: module for name, module in model.named_modules() if _is_routed(module)}
     for module in routed.values():
-        if _forward_name(module) == "forward":
+        if forward_name(module) == "forward":
             del module.forward
         else:
-            setattr(module, _forward_name(module), type(module).forward.__get__(module))
+            setattr(module, forward_name(module), type(module).forward.__get__(module))
+    for module in model.modules():
+        for key, hook in [*module._forward_pre_hooks.items()]:
+            if isinstance(hook, TextsHook):
+                del module._forward_pre_hooks[key], module._forward_pre_hooks_with_kwargs[key]
     return tuple(routed)
 
 
@@ -105,36 +134,40 @@ def _require_module(model: object) -> None:
         raise TypeError(f"model is {type(model).__name__}; expected a loaded transformers model")
 
 
-def _require_known_release() -> None:
-    version = importlib.import_module("transformers").__version__
-    if ".".join(version.split(".")[:2]) not in _RELEASES:
-        raise RuntimeError(
-            f"transformers is {version}; expected {' or '.join(_RELEASES)}, since its layers and "
-            f"caches change between releases: pip install 'transformers=={_RELEASES[-1]}.*'"
-        )
+def _recurrent_layers(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Every selective recurrence in transformers has an A_log, and KDA's is in its forget gate."""
+    return {
+        name.removesuffix(".forget_gate"): model.get_submodule(name.removesuffix(".forget_gate"))
+        for name, module in model.named_modules()
+        if "A_log" in module._parameters
+    }
 
 
-def _forward_name(module: torch.nn.Module) -> str:
-    """With a device map, accelerate's wrapper is the forward, and calls the layer's own."""
-    return "_old_forward" if hasattr(module, "_hf_hook") else "forward"
+def _owner(model: torch.nn.Module, name: str) -> Any:
+    """The innermost transformers model that holds that layer, which makes the layers' masks."""
+    while name:
+        name = name.rpartition(".")[0]
+        if hasattr(module := model.get_submodule(name), "base_model_prefix"):
+            return module
+    return None
 
 
 def _is_routed(module: torch.nn.Module) -> bool:
-    forward = vars(module).get(_forward_name(module))
+    forward = vars(module).get(forward_name(module))
     return isinstance(getattr(forward, "__self__", None), Layer)
 
 
-def _layer_for(module: torch.nn.Module) -> Layer:
+def _layer_for(
+    module: torch.nn.Module, state_format: str = ORDINARY, hub_kernels: bool = False
+) -> Layer:
     kind = f"{type(module).__module__}.{type(module).__qualname__}"
-    make_layer = _LAYERS.get(kind.removeprefix("transformers.models."))
-    if make_layer is None:
+    if kind not in _LAYERS:
         remote = kind.startswith("transformers_modules.")
         advice = "; load the model without trust_remote_code" if remote else ""
         raise ValueError(f"plait does not know {kind}{advice}")
-    forward = getattr(module, _forward_name(module))
-    if getattr(forward, "__func__", None) is not type(module).forward and not _is_routed(module):
+    if not has_own_forward(module) and not _is_routed(module):
         raise ValueError("something else has replaced its forward")
-    return make_layer(module)
+    return _LAYERS[kind](module, state_format, hub_kernels)
 
 
 def _listed(names: tuple[str, ...]) -> str:

@@ -1,107 +1,99 @@
-"""Gated DeltaNet layers."""
+"""Gated DeltaNet and KDA layers."""
 
-import abc
 from typing import Any
 
 import torch
 
-import plait
-from plait.integrations.transformers._layer import Layer, Tensors
+from plait.integrations.transformers._calls import Arguments
+from plait.integrations.transformers._layer import Layer, activation_of
+from plait.integrations.transformers._layout import Options, Weights
 
 
-class GatedDeltaNet(Layer):
-    @abc.abstractmethod
-    def _in_projs(self) -> tuple[Any, ...]: ...
-
-    @abc.abstractmethod
-    def _step_inputs(self, *projections: torch.Tensor) -> dict[str, Any]: ...
-
-    def project(self, hidden_states: torch.Tensor, padding: torch.Tensor | None) -> Tensors:
-        if padding is not None:
-            hidden_states = hidden_states.masked_fill(padding, 0)
-        return tuple(in_proj(hidden_states) for in_proj in self._in_projs())
-
-    def empty_states(self, rows: int) -> torch.Tensor:
+class DeltaRule(Layer):
+    def _described(
+        self, kind: str, value_dim: int, key_dim: int, gates: Any, **others: Any
+    ) -> tuple[Options, Weights]:
+        """`gates` is the module that has A_log and dt_bias."""
         m = self.module
-        shape = (rows, m.num_v_heads, m.head_v_dim, m.head_k_dim)
-        return torch.empty(shape, dtype=torch.float32, device=m.A_log.device)
-
-    def swap_order(self, states: torch.Tensor) -> torch.Tensor:
-        return states.mT
-
-    def step(self, state: torch.Tensor, conv_state: torch.Tensor, projections: Tensors) -> Any:
-        weight, bias, activation = self.filter()
-        norm = self.module.norm
-        return plait.gated_delta_rule_layer_step(
-            state, conv_state, conv_weight=weight, conv_bias=bias,
-            conv_activation=activation, conv_history=conv_state.shape[2],
-            norm_weight=norm.weight, norm_eps=norm.variance_epsilon,
-            gate_activation=norm.activation,
-            **self._step_inputs(*(part.squeeze(1) for part in projections)), **self._constants(),
-        ).unsqueeze(1)  # fmt: skip
-
-    def scan(self, mixed: torch.Tensor, z: torch.Tensor, gates: Tensors, **options: Any) -> Any:
-        m = self.module
-        q, k = mixed[:, : 2 * m.key_dim].unflatten(1, (2, m.num_k_heads, m.head_k_dim)).unbind(1)
-        v = mixed[:, 2 * m.key_dim :].unflatten(1, (m.num_v_heads, m.head_v_dim))
-        b, a = gates
-        return plait.gated_delta_rule_prefill(q, k, v, a=a, b=b, **self._constants(), **options)
-
-    def normalise(self, y: torch.Tensor, z: torch.Tensor) -> Any:
-        norm, size = self.module.norm, self.module.head_v_dim
-        # A row of z may hold several heads; taking it as it lies saves a copy.
-        y, weight = y.view(z.shape), norm.weight.repeat(z.shape[2] // size)
-        return plait.gated_rms_norm(
-            y, weight, z, group_size=size, eps=norm.variance_epsilon, activation=norm.activation,
-            norm_before_gate=True, out=y,
+        conv, norm = m.conv1d, m._modules[self.bypassed[0]]
+        options = Options(
+            kind, value_dim, key_dim, activation_of(m), norm.variance_epsilon,
+            gate_activation=activation_of(norm), **others,
         )  # fmt: skip
-
-    def _constants(self) -> dict[str, Any]:
-        return {"A_log": self.module.A_log, "dt_bias": self.module.dt_bias, "use_qk_l2norm": True}
+        return options, Weights(conv.weight, conv.bias, gates.A_log, gates.dt_bias, norm.weight)
 
 
-class Qwen3Next(GatedDeltaNet):
+def _joined_qkv(m: Any, x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([m.q_proj(x), m.k_proj(x), m.v_proj(x)], -1)
+
+
+class Qwen3Next(DeltaRule):
     """Projects [q, k, v, z] and [b, a], each for one key head after another."""
 
-    def projection_widths(self) -> tuple[int, ...]:
+    def project(self, hidden_states: torch.Tensor) -> Arguments:
+        m, x = self.module, hidden_states
+        return {"projection": m.in_proj_qkvz(x), "ba": m.in_proj_ba(x)}
+
+    def describe(self) -> tuple[Options, Weights]:
         m = self.module
-        return m.conv_dim + m.value_dim, 2 * m.num_v_heads
+        return self._described("delta_rule", m.head_v_dim, m.head_k_dim, m, interleaved=True)
 
-    def split(self, projections: Tensors) -> Tensors:
+
+class Qwen3_5(DeltaRule):
+    def project(self, hidden_states: torch.Tensor) -> Arguments:
+        m, x = self.module, hidden_states
+        qkv, z = m.in_proj_qkv(x), m.in_proj_z(x)
+        return {"projection": qkv, "z": z, "b": m.in_proj_b(x), "a": m.in_proj_a(x)}
+
+    def describe(self) -> tuple[Options, Weights]:
         m = self.module
-        qkvz, ba = (part.unflatten(2, (m.num_k_heads, -1)) for part in projections)
-        values = m.value_dim // m.num_k_heads
-        q, k, v, z = qkvz.split([m.head_k_dim, m.head_k_dim, values, values], 3)
-        x = qkvz.new_empty(*qkvz.shape[:2], m.conv_dim)
-        places = x.split([m.key_dim, m.key_dim, m.value_dim], 2)
-        for place, part in zip(places, (q, k, v), strict=True):
-            place.view(part.shape).copy_(part)
-        b, a = (gate.flatten(2) for gate in ba.chunk(2, 3))
-        return x, z, b, a
-
-    def _in_projs(self) -> tuple[Any, ...]:
-        return self.module.in_proj_qkvz, self.module.in_proj_ba
-
-    def _step_inputs(self, *projections: torch.Tensor) -> dict[str, Any]:
-        qkvz, ba = projections
-        return {"projection": qkvz, "ba": ba, "interleaved": True}
+        return self._described("delta_rule", m.head_v_dim, m.head_k_dim, m)
 
 
-class Qwen3_5(GatedDeltaNet):
-    """Projects [q, k, v], z, b and a."""
+class OlmoHybrid(DeltaRule):
+    bypassed, out_proj = ("o_norm", "conv1d"), "o_proj"
 
-    def projection_widths(self) -> tuple[int, ...]:
+    def project(self, hidden_states: torch.Tensor) -> Arguments:
+        m, x = self.module, hidden_states
+        qkv = _joined_qkv(m, x)
+        return {"projection": qkv, "z": m.g_proj(x), "b": m.b_proj(x), "a": m.a_proj(x)}
+
+    def describe(self) -> tuple[Options, Weights]:
         m = self.module
-        return m.conv_dim, m.value_dim, m.num_v_heads, m.num_v_heads
+        scale = 2.0 if m.allow_neg_eigval else 1.0
+        return self._described("delta_rule", m.head_v_dim, m.head_k_dim, m, beta_scale=scale)
 
-    def split(self, projections: Tensors) -> Tensors:
-        x, z, b, a = projections
-        return x, z.unflatten(2, (self.module.num_v_heads, -1)), b, a
 
-    def _in_projs(self) -> tuple[Any, ...]:
-        m = self.module
-        return m.in_proj_qkv, m.in_proj_z, m.in_proj_b, m.in_proj_a
+class KimiLinear(DeltaRule):
+    bypassed, out_proj = ("o_norm", "conv1d", "forget_gate"), "o_proj"
 
-    def _step_inputs(self, *projections: torch.Tensor) -> dict[str, Any]:
-        qkv, z, b, a = projections
-        return {"projection": qkv, "z": z, "b": b, "a": a}
+    def project(self, hidden_states: torch.Tensor) -> Arguments:
+        m, x = self.module, hidden_states
+        z, a = m.g_b_proj(m.g_a_proj(x)), m.forget_gate.f_b_proj(m.forget_gate.f_a_proj(x))
+        return {"projection": _joined_qkv(m, x), "z": z, "b": m.b_proj(x), "a": a}
+
+    def describe(self) -> tuple[Options, Weights]:
+        size, gate = self.module.head_dim, self.module.forget_gate
+        return self._described("kda", size, size, gate, lower_bound=self._lower_bound(gate))
+
+    def dtype(self) -> Any:
+        """The convolution's weight may be kept in fp32."""
+        return self.module.o_norm.weight.dtype
+
+    def _lower_bound(self, gate: Any) -> Any:
+        return None
+
+
+class Glm5Next(KimiLinear):
+    def _lower_bound(self, gate: Any) -> Any:
+        return gate.safe_gate_lower_bound
+
+
+class Bailing(KimiLinear):
+    def project(self, hidden_states: torch.Tensor) -> Arguments:
+        m, x = self.module, hidden_states
+        a = m.forget_gate.f_proj(x)
+        return {"projection": _joined_qkv(m, x), "z": m.g_proj(x), "b": m.b_proj(x), "a": a}
+
+    def _lower_bound(self, gate: Any) -> Any:
+        return gate.lower_bound if gate.safe_gate else None
