@@ -25,6 +25,7 @@ _BENCHMARKS = {
     "attention": {"cache", "batch", "tokens", "length"},
     "norm": {"tokens"},
 }
+_SMALL_FORMATS = ("byte_planes", "int16", "float16", "bfloat16", "int8")
 _MODEL_HELP = f"a config.json, its folder, a hub id, or {', '.join(NAMES)}"
 
 
@@ -75,6 +76,15 @@ def _bench(options: argparse.Namespace) -> None:
             raise ValueError(f"--{foreign} does not apply to --op {options.op}")
     _require("bench", "torch", *["matplotlib"] * bool(options.plot))
     from plait.bench.command import run
+
+    run(options)
+
+
+def _accuracy(options: argparse.Namespace) -> None:
+    _require("accuracy", "torch")
+    if importlib.util.find_spec("transformers") is None:
+        raise RuntimeError("accuracy needs transformers: pip install transformers")
+    from plait._accuracy import run
 
     run(options)
 
@@ -133,15 +143,41 @@ def _add_precompile(command: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="print the kernels' names, and compile nothing")
 
 
+def _add_accuracy(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=_accuracy)
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a transformers model's folder or hub id")
+    add("--text", required=True, type=Path, metavar="FILE", help="UTF-8 text for it to predict")
+    add(
+        "--format",
+        nargs="+",
+        choices=_SMALL_FORMATS,
+        default=["byte_planes"],
+        help="of the states; by default byte_planes",
+    )
+    add(
+        "--tokens",
+        type=_count(1 << 20),
+        default=4096,
+        metavar="N",
+        help="the most to predict, from the text's start; by default 4096",
+    )
+    add("--bytes", action="store_true", help="a token is a byte, and there is no tokenizer")
+    add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="plait", description=plait.__doc__)
     parser.add_argument("--version", action="version", version=f"plait {plait.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{info,precompile,bench}")
+    commands = parser.add_subparsers(required=True, metavar="{info,precompile,accuracy,bench}")
     info = commands.add_parser("info", help="show the devices, the compiler and the kernel cache")
     info.set_defaults(run=_info)
 
     _add_precompile(
         commands.add_parser("precompile", help="compile a model's kernels, on any host")
+    )
+    _add_accuracy(
+        commands.add_parser("accuracy", help="measure a state format on a model and a text")
     )
 
     bench = commands.add_parser("bench", help="check and time an operation")
