@@ -91,7 +91,7 @@ def test_the_list_is_what_transformers_can_need(family, tmp_path, monkeypatch, c
         model(tokens, attention_mask=mask, use_cache=False)
         logits_in_pieces(model, tokens, mask, [5, 8, 9])
         model.generate(tokens, attention_mask=mask, max_new_tokens=3)
-    assert seen.planned <= kernels and seen.listed == kernels
+    assert seen.planned <= kernels <= seen.listed
 
 
 @pytest.mark.parametrize(

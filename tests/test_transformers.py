@@ -371,7 +371,7 @@ def test_a_config_tells_the_kernels_that_a_loaded_model_needs(family, tmp_path):
     layer = _layout.make_layer(options, _layout.as_layer_takes(options, weights), BF16)
     memory = _layout.empty_memory(options, weights, BF16, 2)
     pool = _layout.pool_over(layer, options, weights, BF16, memory, "float32")
-    twin, twins_pool = _layout.layer_and_pool(read_model(tmp_path))
+    twin, twins_pool, _ = _layout.stand_ins(read_model(tmp_path))
     assert twin.kernels(twins_pool, "sm_90") == layer.kernels(pool, "sm_90")
 
 

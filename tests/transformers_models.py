@@ -203,8 +203,8 @@ def _mamba(m, hidden):
         return y.flatten(1) * z * z.sigmoid()
     grouped = hasattr(m.norm, "group_size") or hasattr(m.norm, "n_groups")
     return reference.gated_rms_norm(
-        y.flatten(1), m.norm.weight, z, width // m.n_groups if grouped else width, m.norm.variance_epsilon,
-        norm_before_gate=getattr(m.norm, "norm_before_gate", False),
+        y.flatten(1), m.norm.weight, z, width // m.n_groups if grouped else width,
+        m.norm.variance_epsilon, norm_before_gate=getattr(m.norm, "norm_before_gate", False),
     )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ import torch
 
 import plait
 from plait.compat._shared import STEP_TOKENS
+from plait.integrations.transformers._layout import stand_ins
 from plait.models import Model
 from plait.models.shapes import CACHE_DTYPES, DTYPES, AttentionShape, DeltaRuleShape, Mamba2Shape
 
@@ -187,17 +188,11 @@ def _loop(model: Model, drafts: int, cache: str | None) -> Iterator[Call]:
 
 
 def _transformers(model: Model) -> Iterator[Call]:
-    layer = _layer_of(model, A_log_dtype=model.dtype)
-    conv_state, state, width = layer.conv_state, layer.state, model.conv_width
-    yield layer.step((_ROWS,), conv_history=width)
-    # Without a cache, with an empty one, and resumed.
-    yield layer.convolution()
-    yield layer.scan()
-    for resumed in (False, True):
-        past = {"initial_states": conv_state} if resumed else {}
-        yield layer.convolution(history=width, final_states=conv_state, **past)
-        yield layer.scan(initial_states=state if resumed else None, final_states=state)
-    yield from layer.norm()
+    layer, pool, inputs = stand_ins(model)
+    for each in (None, pool):
+        yield functools.partial(layer.prefill, each, query_start_loc=_indices(3), **inputs)
+    for slots in (None, _indices(2)):
+        yield functools.partial(layer.step, pool, state_batch_indices=slots, **inputs)
 
 
 def _vllm(model: Model, drafts: int) -> Iterator[Call]:

@@ -187,9 +187,14 @@ def pool_over(
     return _QuickPool([layer], state_format=state_format, **lists)
 
 
-def layer_and_pool(model: Model, state_format: str = ORDINARY) -> tuple[plait.Layer, plait.Pool]:
-    """Like those that `enable` makes for `model` as `from_pretrained` loads it, on CPU memory that
-    is never read. The model needs the layer's kernels with that pool, and with none."""
+def stand_ins(
+    model: Model, state_format: str = ORDINARY
+) -> tuple[plait.Layer, plait.Pool, dict[str, torch.Tensor]]:
+    """A layer, a pool and two rows of inputs like those that `model` gets as `from_pretrained`
+    loads it, on CPU memory that is never read.
+
+    The integration prefills with that pool and with none, and steps with slots and without.
+    """
     dtype, shape = getattr(torch, DTYPES[model.dtype]), model.recurrence
 
     def weight(*sizes: int, fp32_in: tuple[str, ...] = ()) -> torch.Tensor:
@@ -218,4 +223,5 @@ def layer_and_pool(model: Model, state_format: str = ORDINARY) -> tuple[plait.La
     layer = make_layer(options, as_layer_takes(options, weights), dtype)
     size = 0 if state_format == ORDINARY else slot_bytes(options, weights, dtype, state_format)
     memory = empty_memory(options, weights, dtype, 2, size)
-    return layer, pool_over(layer, options, weights, dtype, memory, state_format)
+    pool = pool_over(layer, options, weights, dtype, memory, state_format)
+    return layer, pool, empty_inputs(options, weights, dtype, 2)

@@ -34,7 +34,7 @@ def refusal(reason: str) -> RuntimeError:
 
 
 def require_agreement(name: str, layer: Layer, config: Any) -> None:
-    """Compares prefills and steps, and each side's use of the other's cache, with the stock layer."""
+    """Compares prefills, steps and each side's use of the other's cache with the stock layer."""
     try:
         difference = _difference(type(layer)(layer.module, hub_kernels=layer.hub_kernels), config)
     except Exception as error:  # An unknown release can fail in any way.
