@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.nn.functional import kl_div
 
 from harness import BF16
 from plait import _accuracy, _cli
@@ -59,10 +60,10 @@ def test_the_figures_are_those_of_decoding_token_by_token(device, family, monkey
         """After a first call of one pad, even the first token is a step."""
         padded = (torch.nn.functional.pad(each, (1, 0)) for each in (tokens, mask))
         decoded = logits_in_pieces(model, *padded, ends)[:-1].double().log_softmax(-1)
-        return torch.nn.functional.kl_div(decoded, exact, reduction="batchmean", log_target=True)
+        return float(kl_div(decoded, exact, reduction="batchmean", log_target=True))
 
     planes = on_plait(stock, device, state_format="byte_planes")
-    measured = figures["byte_planes"].divergence.mean()
+    measured = figures["byte_planes"].divergence.mean().item()
     assert measured == pytest.approx(divergence(planes, range(1, 43)), rel=0.05)
     assert measured > 100 * divergence(planes, [42])
     assert measured > 100 * figures["int16"].divergence.mean()

@@ -44,6 +44,7 @@ from transformers_models import (
     norm_of,
     on_plait,
     recurrent_layers,
+    require_attention_that_skips_pads,
     save_tokenizer,
 )
 
@@ -56,8 +57,14 @@ def _no_gradients():
         yield
 
 
+def require_stock_decode(stock):
+    if RELEASE < (5, 26) and getattr(stock.config, "mamba_rms_norm", False):
+        pytest.skip("this release's Falcon-H1 cannot decode a batch")
+
+
 def errors(stock, device, lengths=LENGTHS, ends=ENDS):
     """Of plait's logits and of transformers', against float64, and then against each other."""
+    require_stock_decode(stock)
     tokens, mask = left_padded(lengths)
     exact = float64_logits(stock, tokens, mask)
     ours = logits_in_pieces(on_plait(stock, device), tokens, mask, ends)
@@ -86,6 +93,7 @@ def scattered_pads():
 
 @every_family
 def test_pads_anywhere_leave_each_row_as_if_alone(device, family):
+    require_attention_that_skips_pads(family)
     stock, (tokens, mask) = model_of(family), scattered_pads()
     model, exact = on_plait(stock, device), float64_logits(stock, tokens, mask)
     assert relative_error(feed(model, None, tokens, mask, 0, 46)[mask == 1], exact) < FP32_ERROR
@@ -101,6 +109,8 @@ def test_a_first_call_of_one_pad(device, family):
 
 @every_family
 def test_texts_that_only_positions_tell_apart_are_refused(device, family):
+    if family == "mamba2" and RELEASE < (5, 26):
+        pytest.skip("this release's Mamba-2 drops position_ids")
     model, (tokens, _) = on_plait(model_of(family), device), left_padded([8])
     tokens, cache = tokens.to(device), new_cache(model)
     positions = torch.tensor([[0, 1, 2, 3, 4, 0, 1, 2]], device=device)
@@ -158,6 +168,7 @@ def test_stock_lets_the_projections_bias_in_from_padding_and_plait_does_not(devi
 @pytest.mark.parametrize("beams", [1, 3])
 def test_generate(device, family, beams):
     stock, prompts = model_of(family), left_padded([9, 4])
+    require_stock_decode(stock)
     ours, theirs = (
         generated(m, *prompts, num_beams=beams) for m in (on_plait(stock, device), stock)
     )

@@ -28,6 +28,7 @@ from transformers_models import (
     new_cache,
     on_plait,
     recurrent_layers,
+    require_attention_that_skips_pads,
 )
 
 #: Of fp32 logits, in norm: four times the spacing of the values that a step reads.
@@ -42,6 +43,7 @@ def _no_gradients():
 
 @every_family
 def test_every_family_with_pads_and_more_steps_than_a_log_holds(device, family):
+    require_attention_that_skips_pads(family)
     stock, (tokens, mask) = model_of(family), left_padded([28, 9])
     mask[0, 5:7] = mask[0, 12] = 0
     model = on_plait(stock, device, state_format="int16")

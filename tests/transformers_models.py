@@ -262,6 +262,11 @@ def float64_logits(model, tokens, mask):
     return torch.cat([model(row, use_cache=False).logits[0].double() for row in rows])
 
 
+def require_attention_that_skips_pads(family):
+    if family == "glm5_next" and RELEASE < (5, 26):
+        pytest.skip("this release's GLM5-Next attends to pads that are not on the left")
+
+
 def left_padded(lengths):
     """Tokens and their mask."""
     mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()

@@ -99,7 +99,8 @@ def enable(model: torch.nn.Module, *, state_format: str = "float32") -> Report:
         raise ValueError("\n".join([f"{found}; it knows those of {_FAMILIES}", *_reasons(left)]))
     owners = {name: _owner(model, name) for name in taken}
     if not _releases.is_tested():
-        for name in {type(taken[name].module): name for name in reversed(taken)}.values():
+        # The last of each class: some stock layers ask the cache about that one, not themselves.
+        for name in {type(layer.module): name for name, layer in taken.items()}.values():
             _releases.require_agreement(name, taken[name], getattr(owners[name], "config", None))
 
     report = Report(tuple(taken), left, tuple(dict.fromkeys(notes)))

@@ -11,7 +11,7 @@ import plait
 from plait.integrations.transformers import _cache, _layout
 from plait.integrations.transformers._calls import Arguments, Caller
 from plait.integrations.transformers._layout import ORDINARY, Memory, Options, Weights
-from plait.integrations.transformers._texts import SLOTS, Packing, packed_offsets
+from plait.integrations.transformers._texts import SLOTS, Packing, packed_offsets, slots_of
 
 
 def forward_name(module: torch.nn.Module) -> str:
@@ -78,14 +78,14 @@ class Layer(abc.ABC):
         offsets, slots = packed_offsets(kwargs, cache is not None), kwargs.get(SLOTS)
         inputs = self.project(hidden_states)
 
+        real = None if attention_mask is None else attention_mask.expand(batch, length) != 0
         resumed = entry is not None and entry.has_previous_state[0]
-        if resumed and length == 1 and attention_mask is None and not entry.record_past:
-            if slots is not None:
-                inputs["state_batch_indices"] = slots
+        if resumed and length == 1 and not entry.record_past:
+            if slots is not None or real is not None:
+                inputs["state_batch_indices"] = slots if real is None else slots_of(real)
             y = self.run("step", _cache.memory_of(entry), inputs)
         else:
-            real = None if slots is None else slots[:, None] >= 0
-            real = real if attention_mask is None else attention_mask.expand(batch, length) != 0
+            real = slots[:, None] >= 0 if real is None and slots is not None else real
             y = self.prefill(inputs, entry, Packing(hidden_states, real, offsets))
         if entry is not None:
             _cache.advance(entry, length)

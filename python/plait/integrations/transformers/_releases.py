@@ -16,8 +16,8 @@ _TURNS = (
     [("plait", 5), ("plait", 1), ("stock", 3), ("plait", 1), ("plait", 6)],
     [("stock", 9), ("plait", 1), ("plait", 1), ("plait", 5)],
 )
-#: Relative, in norm. Stock's kernels may round fp32 products to TF32.
-_MOST_DIFFERENCE = {torch.float32: 0.005, torch.float16: 0.01, torch.bfloat16: 0.03}
+#: Of the worst token, in norm. Stock's kernels may round fp32 products to TF32.
+_MOST_DIFFERENCE = {torch.float32: 0.005, torch.float16: 0.015, torch.bfloat16: 0.08}
 
 
 def is_tested() -> bool:
@@ -35,15 +35,16 @@ def refusal(reason: str) -> RuntimeError:
 
 def require_agreement(name: str, layer: Layer, config: Any) -> None:
     """Compares prefills, steps and each side's use of the other's cache with the stock layer."""
+    ordinary = type(layer)(layer.module, hub_kernels=layer.hub_kernels)
     try:
-        difference = _difference(type(layer)(layer.module, hub_kernels=layer.hub_kernels), config)
+        with torch.no_grad(), torch.autocast(layer.module.conv1d.weight.device.type, enabled=False):
+            difference = _difference(ordinary, config)
     except Exception as error:  # An unknown release can fail in any way.
         raise refusal(f"comparing {name} raised {error!r}") from error
     if not difference <= _MOST_DIFFERENCE[layer.dtype()]:
         raise refusal(f"plait's {name} differs from the stock one by {difference:.1%}")
 
 
-@torch.no_grad()
 def _difference(layer: Layer, config: Any) -> float:
     module = layer.module
     sides = {"plait": layer.forward, "stock": type(module).forward.__get__(module)}

@@ -34,12 +34,15 @@ class TextsHook:
             mask = mask.get("linear_attention")
         real = mask[:, -length:] != 0 if getattr(mask, "ndim", 0) == 2 else None
         if length == 1 and real is not None:
-            rows = torch.arange(len(real), device=real.device)
-            return args, kwargs | {SLOTS: torch.where(real[:, 0], rows, -1)}
+            return args, kwargs | {SLOTS: slots_of(real)}
         marked = given.get("cu_seq_lens_q") is not None or given.get("seq_idx") is not None
         if length > 1 and given.get("position_ids") is not None and not marked:
             _refuse_restarts(given["position_ids"], real)
         return None
+
+
+def slots_of(real: torch.Tensor) -> torch.Tensor:
+    return torch.where(real[:, 0], torch.arange(len(real), device=real.device), -1)
 
 
 def _refuse_restarts(positions: torch.Tensor, real: torch.Tensor | None) -> None:
