@@ -33,6 +33,7 @@ class PeakBytes(TorchDispatchMode):
         "delta-decode --model qwen3.5-122b-tp8 --batch 9 --tokens 3 --state bf16",
         "layer --model granite-4-small-tp8 --batch 20 --tokens 2 --state bf16",
         "deferred --model qwen3.5-122b-tp8 --batch 30 --state bf16",
+        "pool --model qwen3.5-122b-tp8 --batch 12 --state byte_planes --length 2",
         "prefill --model granite-4-small-tp8 --length 2000",
         "prefill --model granite-4-small-tp8 --batch 30 --length 9",
         "delta-prefill --model qwen3.5-122b-tp8 --length 1000",

@@ -11,7 +11,7 @@ from pathlib import Path
 import plait
 from plait._native import library
 from plait.models._built_in import NAMES
-from plait.models.shapes import CACHE_DTYPES, DTYPES
+from plait.models.shapes import CACHE_DTYPES, DTYPES, STATE_FORMATS
 
 #: Each module of `plait.bench` that has a workload, and the options that only some of them take.
 _BENCHMARKS = {
@@ -19,6 +19,7 @@ _BENCHMARKS = {
     "prefill": {"state", "batch", "length"},
     "delta-decode": {"state", "batch", "tokens"},
     "deferred": {"state", "batch", "tokens", "length"},
+    "pool": {"state", "batch", "tokens", "length"},
     "delta-prefill": {"state", "batch", "length"},
     "layer": {"state", "batch", "tokens"},
     "conv": {"batch", "length"},
@@ -74,6 +75,11 @@ def _bench(options: argparse.Namespace) -> None:
     for foreign in sorted(set().union(*_BENCHMARKS.values()) - _BENCHMARKS[options.op]):
         if getattr(options, foreign):
             raise ValueError(f"--{foreign} does not apply to --op {options.op}")
+    for state in options.state or ():
+        if state not in DTYPES and options.op != "pool":
+            raise ValueError(
+                f"--state is {state}; for --op {options.op}, expected one of {', '.join(DTYPES)}"
+            )
     _require("bench", "torch", *["matplotlib"] * bool(options.plot))
     from plait.bench.command import run
 
@@ -193,7 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
     add("--model", nargs="+", help=_MODEL_HELP)
     add("--tp", type=_count(1024), metavar="N", help="takes one of N ranks' share of a config")
-    add("--state", nargs="+", choices=DTYPES, help="state dtypes")
+    add("--state", nargs="+", choices=STATE_FORMATS, help="state dtypes, or a pool's formats")
     add("--cache", nargs="+", choices=CACHE_DTYPES, help="KV cache dtypes")
     add("--batch", nargs="+", type=_count(4096), metavar="N", help="batch sizes")
     add("--tokens", nargs="+", type=_count(1 << 16), metavar="T", help="new tokens of a sequence")

@@ -34,7 +34,7 @@ def _add_shapes(source: str, options: argparse.Namespace) -> str:
     elif (options.tp or 1) == 1:
         return source
     model = (built_in_model if source in NAMES else read_model)(source, options.tp or 1)
-    if options.op in ("layer", "conv", "deferred") and model.conv_width != 4:
+    if options.op in ("layer", "conv", "deferred", "pool") and model.conv_width != 4:
         raise ValueError(
             f"--model {source} has a convolution of width {model.conv_width}; for --op "
             f"{options.op}, expected 4"

@@ -27,7 +27,7 @@ _FORMATS = {
     "fp16": (2, 2**-7),
     "int16": (2, 2**-7),
     "bf16": (2, 2**-7),
-    "planes": (1, 2**-6),
+    "byte_planes": (1, 2**-6),
     "int8": (1, 2**-6),
 }
 
@@ -53,9 +53,15 @@ class Row(StepRow):
     def bytes_needed(self, on_gpu: bool) -> int:
         elements = math.prod(self.one_state)
         channels = (MAMBA2 | DELTA_RULE)[self.model].conv_channels
-        slot = 2 * self.slot_bytes + 6 * channels * (self.length + 2 * self.tokens + _WIDTH)
-        checked = min(self.batch, _MOST_CHECKED) * 48 * elements
-        return (self.batch + 1) * (self.layers * slot + 4 * elements) + checked
+        stored = self.slot_bytes * (2 if self.state == "byte_planes" else 1)
+        slot = stored + 4 * channels * (self.length + 2 * self.tokens + _WIDTH)
+        # In turn: a plain pool to fill it from, the floor's memory, and the float64 check.
+        passing = (
+            4 * (self.batch + 1) * elements,
+            self.layers * self.batch * self.slot_bytes,
+            36 * min(self.batch, _MOST_CHECKED) * elements,
+        )
+        return (self.batch + 1) * self.layers * slot + max(passing)
 
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
@@ -217,7 +223,9 @@ class Workload:
 def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     models = "qwen3.5-35b", "nemotron-3-nano", "kimi-linear"
     usual = [(model, tokens) for tokens in (1, 4) for model in models]
-    options = argparse.Namespace(**vars(options) | {"state": options.state or ["planes", "fp32"]})
+    options = argparse.Namespace(
+        **vars(options) | {"state": options.state or ["byte_planes", "fp32"]}
+    )
     found = [
         Row(*step, length)
         for step in step_rows(options, on_gpu, MAMBA2 | DELTA_RULE, usual)

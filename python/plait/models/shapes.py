@@ -77,4 +77,4 @@ MOST_NORMED = 16384
 
 CACHE_DTYPES = {"bf16": "bfloat16", "fp8": "float8_e4m3fn", "int8": "int8"}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-STATE_FORMATS = DTYPES | {"int16": "int16", "int8": "int8", "planes": "byte_planes"}
+STATE_FORMATS = DTYPES | {"int16": "int16", "int8": "int8", "byte_planes": "byte_planes"}
