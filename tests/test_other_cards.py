@@ -10,6 +10,7 @@ import torch
 import attention
 import layers
 import plait
+import pools
 import test_delta_rule_prefill as delta_prefill
 from harness import BF16, copied, ints, run_python
 from plait._cli import main
@@ -47,6 +48,9 @@ def test_every_operation_has_a_plan_for_the_rarer_cards(target, kib, capsys):
 def launches_in_each_context(stub):
     calls = {name: (op, make_call()) for name, (op, make_call, _) in CALLS.items()}
     calls["wide layer"] = layers.Mamba2.op, layer_call()
+    model = pools.Model(pools.Spec("mamba2", heads=8, head_dim=64, dstate=128, groups=1))
+    step = {"pool": plait.Pool([model.layer], 1), "state_batch_indices": ints([0])}
+    calls["pool"] = model.layer.step, step | model.inputs(model.tokens(1))
     found = []
     for context, (sms, cluster, version) in enumerate([*CONTEXTS, (16, 8, 13000)], 1):
         stub.set(context=context, context_sms=sms, context_cluster=cluster, driver_version=version)
@@ -71,6 +75,7 @@ def test_plans_fit_the_context_of_the_stream(tmp_path):
         assert launches["attention"][0].blocks == sms
         assert max(each.cluster for each in itertools.chain(*launches.values())) == cluster
     assert [len(launches["wide layer"]) for launches in found] == [1, 1, 1, 2, 2, 2, 2]
+    assert found[0]["pool"][0].cluster > 1 and found[-1]["pool"][0].cluster == 0
 
 
 def workspaces_in_a_green_context(stub):
