@@ -70,8 +70,8 @@ def make_call(
     )
 
 
-def make_scenario(name, shape=SHAPE, state=F32, transposed=False):
-    call = make_call(SCENARIOS[name][:1], shape)
+def make_scenario(name, shape=SHAPE, state=F32, transposed=False, gates="raw"):
+    call = make_call(SCENARIOS[name][:1], shape, gates=gates)
     del call["query_start_loc"]
     return with_states(
         call,
@@ -107,19 +107,20 @@ def within_rounding(inputs, amplified=1):
     return compare
 
 
-def tensor_cores_serve(call):
+def tensor_cores_serve(call, algorithm):
     per_channel = any(call[name].dim() == 3 for name in ("alpha", "log_alpha", "a") if name in call)
     dense = all(
         call[name].stride(-1) == 1 or not len(call[name]) for name in ("q", "k", "v", "out")
     )
     whole = all(call[name].shape[-1] % 8 == 0 for name in "kv")
-    return call["v"].dtype != F32 and whole and dense and not per_channel
+    return call["v"].dtype != F32 and whole and dense and not (per_channel and algorithm == "wgmma")
 
 
 def check(backend, call, amplified=1):
     """Runs the call. It must write exactly what the model says, or be refused as documented."""
     live = copied(call, backend.device)
-    if "mma" in backend.algorithm and not (backend.available and tensor_cores_serve(call)):
+    serves = backend.available and tensor_cores_serve(call, backend.algorithm)
+    if "mma" in backend.algorithm and not serves:
         message = f"algorithm '{backend.algorithm}' cannot serve .* and 'sequential' can"
         return assert_refused(op, live | {"algorithm": backend.algorithm}, ValueError, message)
     assert backend.run(op, live) is live["out"]
@@ -198,8 +199,7 @@ def test_odd_sizes_run_token_by_token_and_say_so(device, gates, transposed):
     call = make_call((70, 20), (1, 2, 61, 100), gates=gates, state=BF16, transposed=transposed)
     check(Backend(device), call)
     plan = plait.explain(op, **call, target="sm_90")
-    reason = "KDA" if gates == "kda" else "multiples of 8"
-    assert plan.algorithm == "sequential" and reason in plan.notes[0]
+    assert plan.algorithm == "sequential" and "multiples of 8" in plan.notes[0]
 
 
 @pytest.mark.parametrize(("inputs", "state"), [(F16, F16), (F32, F32), (F32, BF16)], ids=str)
@@ -259,9 +259,7 @@ def test_real_models(device, model):
     call = make_call((2100,), (1, 2, *dims), gates="kda" if model in KDA else "raw")
     check(Backend(device), call)
     plan = plait.explain(op, **call, target="sm_90")
-    assert (plan.algorithm, "KDA" in "".join(plan.notes)) == (
-        ("sequential", True) if model in KDA else ("wgmma", False)
-    )
+    assert (plan.algorithm, plan.notes) == ("mma" if model in KDA else "wgmma", ())
 
 
 def test_pieces_and_decode_agree_with_one_prefill(backend):

@@ -48,6 +48,13 @@ DELTA_PREFILL = """
     check(GPU_BACKENDS[{0}], make_call([3, 330], (1, 1, 128, 128)))
 """
 
+KDA_PREFILL = """
+    from test_kda_prefill import CUT, WHOLE, check, make_call
+
+    check(WHOLE, make_call([170, 3], (1, 1, 72, 120), gates="kda"))
+    check(CUT, make_call([3, 330], (1, 1, 128, 128), gates="kda"))
+"""
+
 ATTENTION = """
     import test_append_kv as append
     from attention import GPU_BACKENDS, SPLIT, check, every_argument, make_call
@@ -131,7 +138,12 @@ POOL = """
     engine.settle([0, 1, 3])
 """
 PROGRAMS = (
-    {"decode": DECODE, "norm": NORM, "delta-rule-and-conv": DELTA_RULE_AND_CONV}
+    {
+        "decode": DECODE,
+        "norm": NORM,
+        "kda-prefill": KDA_PREFILL,
+        "delta-rule-and-conv": DELTA_RULE_AND_CONV,
+    }
     | {f"pool-{i}": POOL.format(i) for i in (0, 1, 3, 4, 5)}
     | {f"layer-{i}": LAYER.format(i) for i in (1, 2)}
     | {f"deferred-{i}": DEFERRED.format(i) for i in range(3)}

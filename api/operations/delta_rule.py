@@ -89,7 +89,7 @@ PREFILL = Operation(
     "delta",
     """The recurrence of `gated_delta_rule_update` over packed sequences.
 
-    Below, `...` is `tokens`. KDA runs on the "sequential" algorithm only.
+    Below, `...` is `tokens`. KDA has no "wgmma" algorithm.
     """,
     [
         tensor("q", "`[tokens, key_heads, key_dim]`."),

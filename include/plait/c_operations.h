@@ -783,7 +783,7 @@ plait_status plait_gated_delta_rule_prefill_init(plait_gated_delta_rule_prefill_
                                                  size_t struct_size);
 /// The recurrence of `gated_delta_rule_update` over packed sequences.
 ///
-/// Below, `...` is `tokens`. KDA runs on the "sequential" algorithm only.
+/// Below, `...` is `tokens`. KDA has no "wgmma" algorithm.
 plait_status plait_gated_delta_rule_prefill(const plait_gated_delta_rule_prefill_args* args,
                                             void* stream);
 plait_status plait_gated_delta_rule_prefill_explain(const plait_gated_delta_rule_prefill_args* args,

@@ -97,7 +97,7 @@ struct GatedDeltaRulePrefillArgs {
 
 /// The recurrence of `gated_delta_rule_update` over packed sequences.
 ///
-/// Below, `...` is `tokens`. KDA runs on the "sequential" algorithm only.
+/// Below, `...` is `tokens`. KDA has no "wgmma" algorithm.
 void gated_delta_rule_prefill(const GatedDeltaRulePrefillArgs& args, Stream stream = nullptr);
 Plan explain(const GatedDeltaRulePrefillArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const GatedDeltaRulePrefillArgs& args,

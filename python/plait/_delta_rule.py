@@ -156,7 +156,7 @@ def gated_delta_rule_prefill(
 ) -> Tensor:
     """The recurrence of `gated_delta_rule_update` over packed sequences.
 
-    Below, `...` is `tokens`. KDA runs on the "sequential" algorithm only.
+    Below, `...` is `tokens`. KDA has no "wgmma" algorithm.
 
     A state is `[heads, value_dim, key_dim]`, contiguous along either of the last two.
 

@@ -12,7 +12,7 @@ import torch
 import plait
 from plait.bench.reference import delta_rule_scan
 from plait.bench.scan import ScanRow, ScanWorkload
-from plait.bench.workload import Call, NotRun, models, peer_function, prompts
+from plait.bench.workload import Call, NotRun, models, peer_function, prompts, returning
 from plait.models.shapes import DELTA_RULE, KDA, RAGGED
 
 OPERATION = "gated_delta_rule_prefill"
@@ -33,20 +33,19 @@ class Row(ScanRow):
     def bytes_needed(self, on_gpu: bool) -> int:
         key_heads, heads, key_dim, value_dim = DELTA_RULE[self.model]
         decays = key_dim if self.model in KDA else 1
-        inputs = 2 * (2 * key_heads * key_dim + heads * value_dim) + 4 * heads * (decays + 1)
+        inputs = 2 * (2 * key_heads * key_dim + heads * value_dim) + heads * (2 * decays + 6)
         # The check copies two heads' inputs and outputs, and then widens one prompt's.
-        inputs += 0 if on_gpu else 8 * (key_dim + decays) + 12 * value_dim
+        inputs += 0 if on_gpu else 8 * key_dim + 4 * decays + 12 * value_dim
         checked = 48 * (1 + self.l2_norm) * key_dim + 32 * decays
-        # KDA's decays are drawn, and then scaled.
-        drawn = sum(self.lengths) * 4 * heads * decays
-        return self.bytes_for(on_gpu, (heads, value_dim, key_dim), inputs, checked) + drawn
+        return self.bytes_for(on_gpu, (heads, value_dim, key_dim), inputs, checked)
 
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
 
 
 class Workload(ScanWorkload):
-    """Ready gates in fp32, as the peers take them. Heads range from no decay to a fast one."""
+    """Gates are as the peers take them: ready and in fp32, or for KDA raw and bounded. Heads, or
+    KDA's channels, range from no decay to a fast one."""
 
     #: Six roundings to bf16 on the way through tensor cores. The peers round q and k once more.
     tolerance, peer_tolerance = 6e-3, 8e-3
@@ -59,15 +58,21 @@ class Workload(ScanWorkload):
             row.model in KDA,
             sum(row.lengths),
         )
-        rates = torch.logspace(-4, 0, heads, device=device)[:, None]
+        rates = torch.logspace(-4, 0, heads, device=device)
+        self.weights: dict[str, torch.Tensor] = {}
+        self.bound: dict[str, Any] = {}
+        if self.per_channel:
+            bias = torch.rand(heads, key_dim, device=device) * 10 - 9
+            self.weights = {"A_log": torch.zeros(heads, device=device), "dt_bias": bias}
+            self.bound = {"lower_bound": -5.0}
 
         def one_layer() -> dict[str, torch.Tensor]:
             q, k = torch.nn.functional.normalize(self.random(2, tokens, key_heads, key_dim), dim=-1)
-            decays = torch.rand(tokens, heads, key_dim if self.per_channel else 1, device=device)
-            gates = {
-                "log_alpha": (-rates * decays).squeeze(-1),
-                "beta": torch.rand(tokens, heads, device=device),
-            }
+            if self.per_channel:
+                gates = {"a": self.random(tokens, heads, key_dim), "b": self.random(tokens, heads)}
+            else:
+                decays, beta = torch.rand(2, tokens, heads, device=device)
+                gates = {"log_alpha": -rates * decays, "beta": beta}
             return {"q": q, "k": k, "v": self.random(tokens, heads, value_dim)} | gates
 
         self.inputs = [one_layer() for _ in range(self.layers)]
@@ -80,33 +85,32 @@ class Workload(ScanWorkload):
             "out": self.out,
             "use_qk_l2norm": self.l2_norm,
         }
-        layers: list[dict[str, Any]] = [options | inputs for inputs in self.inputs]
+        layers: list[dict[str, Any]] = [
+            options | self.weights | self.bound | inputs for inputs in self.inputs
+        ]
         return lambda i: (plait.gated_delta_rule_prefill(**layers[i]), self.final)
 
     def contenders(self) -> Iterator[tuple[str, Call]]:
         return itertools.islice(super().contenders(), 1 if self.per_channel else None)
 
     def peers(self) -> dict[str, Callable[[], list[Call]]]:
-        return (
-            {"flashinfer": self._flashinfer, "fla": self._fla} if self.device.type == "cuda" else {}
-        )
+        own = {"flashkda": self._flashkda} if self.per_channel else {"flashinfer": self._flashinfer}
+        return own | {"fla": self._fla} if self.device.type == "cuda" else {}
 
     @functools.cached_property
     def reference(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         sample = {name: t[:, [0, -1]].cpu() for name, t in self.inputs[0].items()}
         sample["v"] = sample["v"][..., ::8]
         zero = torch.zeros(*sample["v"].shape[1:], sample["k"].shape[-1])
+        options = self.bound | {name: t[[0, -1]].cpu() for name, t in self.weights.items()}
+        options["use_qk_l2norm"] = self.l2_norm
         return [
-            delta_rule_scan(
-                zero, use_qk_l2norm=self.l2_norm, **{name: t[rows] for name, t in sample.items()}
-            )
+            delta_rule_scan(zero, **options, **{name: t[rows] for name, t in sample.items()})
             for rows in itertools.starmap(slice, itertools.pairwise(self.bounds))
         ]
 
     def _flashinfer(self) -> list[Call]:
         scan = peer_function("flashinfer.gdn_prefill", "chunk_gated_delta_rule")
-        if self.per_channel:
-            raise NotRun("this kernel has no KDA")
         layers = [(t["q"], t["k"], t["v"], t["log_alpha"].exp(), t["beta"]) for t in self.inputs]
         options = {
             "output_final_state": True,
@@ -124,6 +128,25 @@ class Workload(ScanWorkload):
 
         return [with_split(use_cp) for use_cp in ("auto", False)]
 
+    def _flashkda(self) -> list[Call]:
+        """The build in vLLM's wheel."""
+        peer_function("vllm._flashkda_C", "__name__")  # Importing it registers its operators.
+        if not self.l2_norm:
+            raise NotRun("it always takes the norm")
+        ops, (tokens, heads, key_dim) = torch.ops._flashkda_C, self.inputs[0]["a"].shape
+        size = ops.get_workspace_size(tokens, heads, len(self.row.lengths))
+        workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
+        states = {"initial_state": torch.zeros_like(self.final), "final_state": self.final}
+
+        def call(i: int) -> None:
+            ops.fwd(
+                *(t[None] for t in self.inputs[i].values()), key_dim**-0.5, self.out[None],
+                workspace, *self.weights.values(), *self.bound.values(), cu_seqlens=self.offsets,
+                **states,
+            )  # fmt: skip
+
+        return [returning((self.out, self.final), call)]
+
     def _fla(self) -> list[Call]:
         if self.per_channel:
             scan = peer_function("fla.ops.kda", "chunk_kda")
@@ -136,6 +159,10 @@ class Workload(ScanWorkload):
             "output_final_state": True,
             "use_qk_l2norm_in_kernel": self.l2_norm,
         }
+        if self.per_channel:
+            flags = "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "safe_gate"
+            options |= {name: t.flatten() for name, t in self.weights.items()}
+            options |= self.bound | dict.fromkeys(flags, True)
         options["cu_seqlens"] = None if even else self.offsets.long()
 
         def call(i: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -18,7 +18,8 @@ std::array<i64, 3> vector_shape(const Config& c, const Params& p, const Layout& 
 
 bool serves(Algorithm algorithm, const Config& c, const Layout& layout, const Target& target) {
   if (target.arch == 0 || algorithm == Algorithm::sequential) return target.arch != 0;
-  return (algorithm == Algorithm::mma || target.arch == 90) && c.input != DType::float32 &&
+  const bool has_wgmma = target.arch == 90 && layout.without_wgmma == nullptr;
+  return (algorithm == Algorithm::mma || has_wgmma) && c.input != DType::float32 &&
          layout.untileable == nullptr && !layout.strided;
 }
 
@@ -27,6 +28,7 @@ std::string refusal(Algorithm algorithm, const Config& c, const Layout& layout,
                     const Target& target) {
   if (target.arch == 0) return "it needs a GPU";
   if (algorithm == Algorithm::wgmma && target.arch != 90) return "it needs sm_90";
+  if (algorithm == Algorithm::wgmma && layout.without_wgmma != nullptr) return layout.without_wgmma;
   if (c.input == DType::float32) return "tensor cores need 16-bit inputs";
   if (layout.untileable != nullptr) return layout.untileable;
   return concat("tensor cores need stride 1 on the last axis of ", layout.tensor_names);

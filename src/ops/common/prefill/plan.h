@@ -23,10 +23,12 @@ struct Layout {
   int heads, groups;
   const char* tensor_names;  ///< The names of x, B, C, z and out, for messages.
   const char* untileable;    ///< The operation's own reason why tensor cores cannot serve, or null.
-  bool strided;              ///< One of those has a last axis that is not contiguous.
-  int alignment;             ///< Of their rows.
-  bool mappable;             ///< They all fit tensor maps.
-  bool paired;               ///< States' rows are contiguous, and aligned to two elements.
+  const char* without_wgmma;  ///< Likewise, why wgmma cannot.
+  bool dense_decays;          ///< As in the delta rule's Config.
+  bool strided;               ///< One of those has a last axis that is not contiguous.
+  int alignment;              ///< Of their rows.
+  bool mappable;              ///< They all fit tensor maps.
+  bool paired;                ///< States' rows are contiguous, and aligned to two elements.
   Workspace workspace;
   Algorithm algorithm;
   int segments;  ///< In a listing of kernels, how many to cut the tokens into. Otherwise 0.

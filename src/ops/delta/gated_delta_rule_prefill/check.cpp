@@ -41,9 +41,11 @@ Problem Op::check(const Args& a) {
   problem.tensor_names = "q, k, v and out";
   if (c.head_dim % 8 != 0 || c.dstate % 8 != 0)
     problem.untileable = "tensor cores need key_dim and value_dim to be multiples of 8";
-  if (c.gates.per_channel)
-    problem.untileable =
-        "tensor cores need one decay to a head, and KDA has one to each key channel";
+  if (c.gates.per_channel) {
+    problem.without_wgmma = "KDA's chunks of 16 tokens are too short for it";
+    problem.dense_decays = p.gates.decay.stride[3] == size_of(c.gates.decay) &&
+                           row_alignment(p.gates.decay) >= 4 * size_of(c.gates.decay);
+  }
   describe_layout(c, p, problem);
   return problem;
 }

@@ -66,18 +66,12 @@ PLAIT_INLINE void run_chunked(const Params& p) {
   memory.ring.init();
   if constexpr (c.clustered) memory.exchange.init();
   Mma::fence_proxy_async();
-  if (p.waits_first) wait_for_previous_kernel();
-  if (c.summary || p.first_segments_only || p.dependent) release_next_kernel();
-  const Segment segment = prefill::segment_of(
-      p, p.first_segments_only ? prefill::find_first_segment_slot(p, grid_item())
-                               : prefill::item_of(p));
+  const Segment segment = open_segment<c>(p);
   __syncthreads();
   if constexpr (c.clustered) wait_for_cluster();
 
   const int warp = uniform_warp_id();
-  const bool live = segment.sequence.live &&
-                    (c.summary ? segment.ordinal > 0 && segment.ordinal + 1 < segment.count
-                               : p.first_segments_only == (segment.ordinal == 0));
+  const bool live = is_live<c>(p, segment);
   if (warp < 4) {
     set_registers_for<c, Mma, Role::producer>();
     if (live && warp < 2) prefill::Producer<c, Gates>(p, memory.ring).run(segment);
@@ -92,8 +86,7 @@ PLAIT_INLINE void run_chunked(const Params& p) {
       Solver<c, Mma>(p, memory.ring, memory.solved, memory.exchange, memory.triangles[index], index)
           .run(segment);
     if (!c.summary && index == 0 && !p.first_segments_only) prefill::zero_dead_rows<c>(p);
-    // State passing waits for this launch alone, which must therefore outlast the summaries.
-    if (p.first_segments_only && grid_across() == 0 && grid_item() == 0) wait_for_previous_kernel();
+    outlast_summaries(p);
   } else {
     set_registers_for<c, Mma, Role::scanner>();
     if (live)

@@ -3,7 +3,7 @@
 
 #include "device/reduce.cuh"
 #include "ops/common/prefill/ring.cuh"
-#include "ops/delta/gated_delta_rule_prefill/params.h"
+#include "ops/delta/gated_delta_rule_prefill/segment_state.cuh"
 #include "ops/delta/gates.cuh"
 
 namespace plait::delta_prefill {
@@ -39,7 +39,6 @@ template <auto c>
 using RingMemory = prefill::RingMemory<c, Gates>;
 template <auto c>
 using Stage = prefill::Stage<c, Gates>;
-using prefill::Segment;
 
 /// Where the T and M of a block's chunks go, in turn.
 template <Config c>

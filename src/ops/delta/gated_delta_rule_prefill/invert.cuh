@@ -33,6 +33,49 @@ struct HalfRow {
   }
 };
 
+/// A warp's 16 x 16 of N on the diagonal, in shared memory.
+class DiagonalBlock {
+ public:
+  /// What is not under the diagonal is ignored.
+  PLAIT_INLINE void store(const Block& N) {
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      const float* pair = N.value[i + i / 2];
+      quarters_[i][lane_id()] = {{pair[0], pair[1]}};
+    }
+  }
+
+  /// (I - N)^-1
+  PLAIT_INLINE HalfRow invert() const {
+    __syncwarp();
+    const u32 row = reread_thread_id() % 16;
+    float x[16];
+#pragma unroll
+    for (int j = 0; j < 16; ++j) x[j] = static_cast<float>(j == row);
+#pragma unroll
+    for (int i = 15; i > 0; --i) {
+#pragma unroll
+      for (int first = (i - 1) / 4 * 4; first >= 0; first -= 4) {
+        const Chunk N = load_shared_chunk(
+            shared_address(&quarters_[i / 8 + first / 8][i % 8 * 4 + first % 8 / 2]));
+#pragma unroll
+        for (int j = lesser(first + 3, i - 1); j >= first; --j)
+          x[j] = fmaf(x[i], widen<DType::float32>(N.word[j - first], 0), x[j]);
+      }
+    }
+    HalfRow inverse;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) inverse.value[j] = selected(lane_id() < 16, x[j], x[8 + j]);
+    return inverse;
+  }
+
+ private:
+  struct alignas(8) Pair {
+    float value[2];
+  };
+  alignas(16) Pair quarters_[3][warp_size];  // Those that are not above the diagonal.
+};
+
 /// It lives in shared memory.
 template <int parts>
 class Triangle {
@@ -51,34 +94,12 @@ class Triangle {
       if (column < 3 && column < row)
         below_[index(row, column)].words[i / 4][i % 4][lane_id()] = packed.pair[i % 4].part[i / 4];
     }
-#pragma unroll
-    for (int i = 0; i < 3; ++i) {
-      const float* pair = N.value[i + i / 2];
-      if (column == row) diagonal_[row].quarters[i][lane_id()] = {{pair[0], pair[1]}};
-    }
+    if (column == row) diagonal_[row].N.store(N);
   }
 
   /// Replaces the warp's block on the diagonal by its inverse, and returns that too.
   PLAIT_INLINE HalfRow invert_diagonal(int own) {
-    __syncwarp();
-    const u32 row = reread_thread_id() % 16;
-    float x[16];
-#pragma unroll
-    for (int j = 0; j < 16; ++j) x[j] = static_cast<float>(j == row);
-#pragma unroll
-    for (int i = 15; i > 0; --i) {
-#pragma unroll
-      for (int first = (i - 1) / 4 * 4; first >= 0; first -= 4) {
-        const Chunk N = load_shared_chunk(
-            shared_address(&diagonal_[own].quarters[i / 8 + first / 8][i % 8 * 4 + first % 8 / 2]));
-#pragma unroll
-        for (int j = lesser(first + 3, i - 1); j >= first; --j)
-          x[j] = fmaf(x[i], widen<DType::float32>(N.word[j - first], 0), x[j]);
-      }
-    }
-    HalfRow inverse;
-#pragma unroll
-    for (int j = 0; j < 8; ++j) inverse.value[j] = selected(lane_id() < 16, x[j], x[8 + j]);
+    const HalfRow inverse = diagonal_[own].N.invert();
     Chunk rounded[parts];
     inverse.narrow<DType::float16>(rounded);
     __syncwarp();
@@ -134,10 +155,7 @@ class Triangle {
   };
 
   union Diagonal {
-    struct alignas(8) Pair {
-      float value[2];
-    };
-    Pair quarters[3][warp_size];  ///< Of N: those that are not above the diagonal.
+    DiagonalBlock N;
     Stored inverse;
   };
 

@@ -13,6 +13,7 @@ constexpr std::array<KernelTemplate, 4> templates{{
     {"ops/delta/gated_delta_rule_prefill/mma.cuh", scope, "mma"},
     {"ops/delta/gated_delta_rule_prefill/wgmma.cuh", scope, "wgmma"},
 }};
+constexpr KernelTemplate kda{"ops/delta/gated_delta_rule_prefill/kda.cuh", scope, "kda"};
 constexpr KernelTemplate state_passing{"ops/delta/gated_delta_rule_prefill/state_passing.cuh",
                                        scope, "state_passing"};
 
@@ -20,13 +21,15 @@ constexpr KernelTemplate state_passing{"ops/delta/gated_delta_rule_prefill/state
 constexpr int least_segments = 3;
 
 Launch launch_of(Algorithm algorithm, const Config& c, i64 across, i64 items) {
-  return prefill::launch_of(algorithm, templates[static_cast<int>(algorithm)], c, across, items);
+  const KernelTemplate& source = c.preparers > 0 ? kda : templates[static_cast<int>(algorithm)];
+  return prefill::launch_of(algorithm, source, c, across, items);
 }
 
 prefill::Layout layout_on(const Target& target, const Problem& problem) {
   prefill::Layout layout = static_cast<const prefill::Layout&>(problem);
   Config smallest = problem.config;
   smallest.units = smallest.solvers = smallest.stages = 1;
+  if (smallest.gates.per_channel) smallest.stages += smallest.preparers = 1;
   if (layout.untileable == nullptr && smallest.shared_bytes() > target.shared_bytes) {
     layout.untileable = "a chunk of keys this long does not fit in this GPU's shared memory";
   }
@@ -34,18 +37,26 @@ prefill::Layout layout_on(const Target& target, const Problem& problem) {
 }
 
 bool can_take_two_units(Algorithm algorithm, const Config& c) {
-  return algorithm == Algorithm::wgmma && c.panels() <= 2 && c.covered_units() % 2 == 0;
+  return (algorithm == Algorithm::wgmma || c.gates.per_channel) && c.panels() <= 2 &&
+         c.covered_units() % 2 == 0;
 }
 
-// Microseconds for a chunk, with one unit to a block and with two.
-constexpr std::array scan_time{1.65, 3.1}, summary_time{1.25, 1.8};
+// Microseconds for 64 tokens, with one unit to a block or with two.
+double scan_time(const Config& c, int units) {
+  return (c.gates.per_channel ? std::array{2.3, 3.4} : std::array{1.65, 3.1})[units - 1];
+}
+double summary_time(const Config& c, int units) {
+  return (c.gates.per_channel ? std::array{1.8, 2.5} : std::array{1.25, 1.8})[units - 1];
+}
 
 // The first segment and the summaries, which run side by side and should end together.
 struct FirstLaunches {
   int scan_units, summary_units;
   bool fits;
 
-  double first_share() const { return summary_time[summary_units - 1] / scan_time[scan_units - 1]; }
+  double first_share(const Config& c) const {
+    return summary_time(c, summary_units) / scan_time(c, scan_units);
+  }
 };
 
 FirstLaunches first_launches_of(Algorithm algorithm, const Problem& problem, const Target& target,
@@ -76,12 +87,13 @@ double estimate(Algorithm algorithm, const Problem& problem, const Target& targe
   const int items = greater(segments - 1, 1);
   const int units = units_of(algorithm, problem, target, items);
   const i64 blocks = i64{items} * problem.heads * problem.config.covered_units() / units;
-  const double scan =
-      static_cast<double>(ceil_div<i64>(blocks, target.sm_count)) * scan_time[units - 1];
+  const double scan = static_cast<double>(ceil_div<i64>(blocks, target.sm_count)) *
+                      scan_time(problem.config, units);
   const double chunks = static_cast<double>(problem.params.packing.tokens) / tile_size;
   if (segments == 1) return chunks * scan;
   const FirstLaunches first = first_launches_of(algorithm, problem, target, segments);
-  return chunks / (first.first_share() + items) * (summary_time[first.summary_units - 1] + scan) +
+  return chunks / (first.first_share(problem.config) + items) *
+             (summary_time(problem.config, first.summary_units) + scan) +
          13.5 + 1.5 * segments;
 }
 
@@ -89,8 +101,8 @@ double estimate(Algorithm algorithm, const Problem& problem, const Target& targe
 double even_time(const Problem& problem, const Target& target) {
   const Packing& packing = problem.params.packing;
   const double chunks = static_cast<double>(packing.tokens) / tile_size + 2.5 * packing.sequences;
-  return chunks * scan_time[1] / 2 * problem.heads * problem.config.covered_units() /
-         target.sm_count;
+  return chunks * scan_time(problem.config, 2) / 2 * problem.heads *
+         problem.config.covered_units() / target.sm_count;
 }
 
 // How many segments to cut the tokens into.
@@ -116,6 +128,15 @@ int segments_of(Algorithm algorithm, const Problem& problem, const Target& targe
   return best >= least_segments ? best : 1;
 }
 
+// A preparer holds a stage for as long as it works, so the ring has one more than there are.
+void share_out_kda(Config& c, const Target& target, const Tuning& tune) {
+  const int most = c.panels() <= 3 ? 8 : 4;  // For the scanners' registers.
+  for (c.preparers = tune("preparers", most); c.preparers > 0; --c.preparers) {
+    c.stages = c.preparers + 1;
+    if (c.preparers == 1 || c.shared_bytes() <= target.shared_bytes) break;
+  }
+}
+
 // The scanners keep up with two solvers: those of a cluster's two blocks, or two in a block of one
 // unit.
 Launch plan_pass(Algorithm algorithm, Config& c, int units, int heads, i64 items,
@@ -123,6 +144,10 @@ Launch plan_pass(Algorithm algorithm, Config& c, int units, int heads, i64 items
   const bool hopper = algorithm == Algorithm::wgmma;
   c.units =
       can_take_two_units(algorithm, c) ? tune(c.summary ? "summary_units" : "units", units) : 1;
+  if (c.gates.per_channel) {
+    share_out_kda(c, target, tune);
+    return launch_of(algorithm, c, heads * c.covered_units() / c.units, items);
+  }
   const bool few_registers = hopper && c.panels() <= 2;
   const bool pairs = most_cluster_blocks(target) >= 2;
   c.clustered =
@@ -147,7 +172,7 @@ void plan_first_launches(Algorithm algorithm, const Problem& problem, Config c,
   const int first_segments = lesser(problem.params.packing.sequences, segment_slots - 1);
   const FirstLaunches first = first_launches_of(algorithm, problem, target, segment_slots);
   plan.split.first_weight =
-      tune("first_weight", static_cast<int>(first.first_share() * prefill::segment_weight));
+      tune("first_weight", static_cast<int>(first.first_share(c) * prefill::segment_weight));
   plan.before[1] = {
       plan_pass(algorithm, c, first.scan_units, problem.heads, first_segments, target, tune), 0,
       true};
@@ -183,6 +208,7 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   const Packing& packing = problem.params.packing;
   Config c = problem.config;
   plan_copies(c, problem, algorithm, tune);
+  c.dense_decays = problem.dense_decays;
   const int segments = segments_of(algorithm, problem, target);
   const i64 span =
       segments > 1 ? round_up<i64>(ceil_div<i64>(packing.tokens, segments), tile_size) : 0;
@@ -217,7 +243,13 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
 }
 
 std::vector<std::string> Op::notes(const Problem& problem, const Target& target) {
-  return notes_of(problem.config, problem.params, layout_on(target, problem), target);
+  const Config& c = problem.config;
+  std::vector<std::string> notes = notes_of(c, problem.params, layout_on(target, problem), target);
+  if (target.arch != 0 && c.gates.per_channel && !problem.dense_decays) {
+    notes.emplace_back(
+        "the decays are not dense runs of four aligned elements, so they move one by one");
+  }
+  return notes;
 }
 
 std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*/) {
@@ -226,6 +258,10 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*
   for (std::size_t i = problems.size(); i-- > 0;) {
     problems.push_back(problems[i]);
     problems.back().segments = least_segments;
+  }
+  for (std::size_t i = problem.config.gates.per_channel ? problems.size() : 0; i-- > 0;) {
+    problems.push_back(problems[i]);
+    problems.back().dense_decays = !problem.dense_decays;
   }
   return problems;
 }

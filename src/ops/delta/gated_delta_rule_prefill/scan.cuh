@@ -2,9 +2,8 @@
 // output.
 #pragma once
 
-#include "device/parts.cuh"
-#include "ops/common/prefill/state.cuh"
 #include "ops/delta/gated_delta_rule_prefill/exchange.cuh"
+#include "ops/delta/gated_delta_rule_prefill/segment_state.cuh"
 
 namespace plait::delta_prefill {
 
@@ -13,10 +12,15 @@ class Scanner {
  public:
   PLAIT_INLINE Scanner(const Params& p, RingMemory<c>& memory, const Solved<c>& solved,
                        ClusterExchange<c>& exchange, int unit)
-      : p_(p), stage_(memory), solved_(solved), exchange_(exchange), in_block_(unit), unit_(unit) {}
+      : p_(p),
+        stage_(memory),
+        solved_(solved),
+        exchange_(exchange),
+        in_block_(unit),
+        state_(p, unit) {}
 
   PLAIT_INLINE void run(const Segment& segment) {
-    start(segment);
+    state_.start(segment);
     if (rounds_ahead) state_.template pin<Mma>();  // Or a 16-bit initial state is spilled.
     round_ahead();
     prefill::for_chunks<c>(
@@ -29,15 +33,8 @@ class Scanner {
           stage_.next();
           ++chunk_;
         },
-        [&](char* slot, const prefill::Pool& pool) {
-          if constexpr (c.kept != DType::none) state_.store(slot, pool, unit_);
-        });
-    if (!c.summary && !p_.first_segments_only) return;
-    const int segment_slot = segment.first_segment_slot + segment.ordinal;
-    if (c.summary && unit_.channel >= c.head_units() * tile_size)
-      return store_transition(segment_slot);
-    for_summary(segment_slot,
-                [](float(&pair)[2], char* to) { store_pair<DType::float32, true>(to, pair); });
+        [&](char* slot, const prefill::Pool& pool) { state_.keep(slot, pool); });
+    state_.finish(segment);
   }
 
  private:
@@ -48,66 +45,6 @@ class Scanner {
   static constexpr bool late_SQt = rounds_ahead && c.units > 1 && !c.summary;
   static constexpr bool spare_registers = rounds_ahead && !late_SQt;
   static constexpr bool early_SQt = !late_SQt && !c.summary;
-
-  // A segment's summary, and in the end the state after it, are in its slot of the workspace.
-  PLAIT_INLINE char* summary(int segment_slot) const {
-    const int unit = unit_.head * (c.head_units() + c.panels()) + unit_.channel / tile_size;
-    return p_.summaries.at(segment_slot, unit);
-  }
-
-  // As the right operand of state_passing.cuh: blocks of 16 x 16, each in two parts, as its lanes
-  // hold them.
-  PLAIT_INLINE void store_transition(int segment_slot) const {
-    Chunk* blocks = reinterpret_cast<Chunk*>(summary(segment_slot) +
-                                             i64{Fragment::first_row()} * c.summary_row_bytes()) +
-                    lane_id();
-#pragma unroll
-    for (int block = 0; block < 4 * c.panels(); ++block) {
-      Chunk parts[2];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = state_.panels[block / 4].value[block % 4 * 4 + i];
-        const auto split = Parts<DType::bfloat16, 2>::of(pair[0], pair[1]);
-        parts[0].word[i] = transposed_block(split.part[0]);
-        parts[1].word[i] = transposed_block(split.part[1]);
-      }
-      blocks[2L * block * warp_size] = parts[0];
-      blocks[(2L * block + 1) * warp_size] = parts[1];
-    }
-  }
-
-  template <class Visit>
-  PLAIT_INLINE void for_summary(int segment_slot, Visit visit) {
-    char* first = summary(segment_slot) + i64{Fragment::row(0)} * c.summary_row_bytes() +
-                  4L * Fragment::column(0);
-    state_.for_pairs([&](float(&pair)[2], int panel, int i) {
-      visit(pair,
-            first + i % 2 * 8L * c.summary_row_bytes() + 4L * (panel * tile_size + i / 2 * 8));
-    });
-  }
-
-  PLAIT_INLINE void start(const Segment& segment) {
-    if constexpr (c.summary) {
-      const int first =
-          unit_.channel - c.head_units() * tile_size + Fragment::row(0) - Fragment::column(0);
-      state_.for_pairs([&](float(&pair)[2], int panel, int i) {
-        const int ahead = first + i % 2 * 8 - (panel * tile_size + i / 2 * 8);
-        pair[0] = ahead == 0 ? 1 : 0;
-        pair[1] = ahead == 1 ? 1 : 0;
-      });
-    } else {
-      if constexpr (c.initial != DType::none) {
-        if (segment.ordinal <= 0 && segment.sequence.initial != nullptr)
-          state_.load(segment.sequence.initial, p_.initial, unit_);
-      }
-      if (p_.first_segments_only) return;
-      wait_for_previous_kernel();  // Every write of this launch comes after a scanner's.
-      if (segment.ordinal > 0)
-        for_summary(
-            segment.first_segment_slot + segment.ordinal - 1,
-            [](float(&pair)[2], char* from) { load_pair<DType::float32, true>(from, pair); });
-    }
-  }
 
   PLAIT_INLINE const Gates& gates() const { return stage_->gates[0]; }
 
@@ -268,8 +205,7 @@ class Scanner {
   ClusterExchange<c>& exchange_;
   u32 chunk_ = 0;
   int in_block_;
-  prefill::Unit<c> unit_;
-  prefill::StateAccumulator<c> state_;
+  SegmentState<c> state_;
   Packed rounded_[c.panels()];
 };
 
