@@ -60,7 +60,7 @@ def public_names():
 def flags():
     (commands,) = (a for a in _cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
     return {
-        f"{command} {action.option_strings[-1]}": {
+        f"{command} {(action.option_strings or [action.dest])[-1]}": {
             "values": action.nargs,
             "default": action.default,
             "required": action.required,

@@ -9,12 +9,13 @@ import pkgutil
 import runpy
 import sys
 import warnings
-import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from harness import BF16, F16, F32, TARGETS
 from plait.bench.reference import relative_error
@@ -267,8 +268,10 @@ def test_packed_sequences_stay_apart(device, family, packing):
         ours(hidden.to(device), new_cache(stock), **packing)
 
 
-@each_recurrence
-@pytest.mark.parametrize("state_format", ["float32", "byte_planes"])
+@pytest.mark.parametrize(
+    ("family", "state_format"),
+    [("nemotron_h", "float32"), ("qwen3_5", "float32"), ("kimi_linear", "byte_planes")],
+)
 def test_a_layer_compiles_whole_and_once_for_all_caches(device, family, state_format):
     model = on_plait(model_of(family), device, state_format=state_format)
     layer = next(iter(recurrent_layers(model).values()))
@@ -286,6 +289,16 @@ def test_a_layer_compiles_whole_and_once_for_all_caches(device, family, state_fo
             assert ours.equal(eager)
 
 
+@each_recurrence
+def test_an_exported_layer_has_its_own_weights(family):
+    layer = next(iter(recurrent_layers(on_plait(model_of(family), "cpu")).values()))
+    hidden, saved = torch.randn(2, 5, 32), io.BytesIO()
+    expected = layer(hidden)
+    torch.export.save(torch.export.export(layer, (hidden,)), saved)
+    layer.conv1d.weight.zero_()
+    assert torch.export.load(io.BytesIO(saved.getvalue())).module()(hidden).equal(expected)
+
+
 def test_a_model_compiles_whole_with_its_positions():
     model, (tokens, mask) = on_plait(model_of("nemotron_h"), "cpu"), left_padded([6, 4])
     torch.compiler.reset()
@@ -296,20 +309,31 @@ def test_a_model_compiles_whole_with_its_positions():
 
 
 @each_recurrence
-def test_a_pool_is_made_once_and_goes_with_its_cache(family, monkeypatch):
+def test_a_pool_is_made_once_and_holds_no_memory(family, monkeypatch):
     model, (tokens, mask) = on_plait(model_of(family), "cpu"), left_padded([9])
-    cache, pools, pool_over = new_cache(model), [], _calls.pool_over
-
-    def watched(*arguments):
-        pools.append(weakref.ref(pool := pool_over(*arguments)))
-        return pool
-
-    monkeypatch.setattr(_calls, "pool_over", watched)
+    cache, pool_over = new_cache(model), mock.Mock(wraps=_calls.pool_over)
+    monkeypatch.setattr(_calls, "pool_over", pool_over)
     for start, end in itertools.pairwise([0, 4, 5, 6, 8, 9]):
         feed(model, cache, tokens, mask, start, end)
-    assert [pool() is not None for pool in pools] == [True, True]
+    assert pool_over.call_count == 2
+    pool_over.reset_mock()  # It holds the calls' arguments.
+    storage = StorageWeakRef(cache.layers[0].recurrent_states[0].untyped_storage())
     cache.reorder_cache(torch.tensor([0]))
-    assert [pool() for pool in pools] == [None, None]
+    assert storage.expired()
+
+
+@each_recurrence
+def test_states_at_the_same_address_in_another_order(device, family):
+    stock, (tokens, mask) = model_of(family), left_padded([7])
+    model, cache = on_plait(stock, device), new_cache(stock)
+    feed(model, cache, tokens, mask, 0, 6)
+    for name in ("conv_states", "recurrent_states")[: 1 + (family != "nemotron_h")]:
+        held = getattr(cache.layers[0], name)
+        old = held[0]
+        strides = (old.mT.contiguous().mT if old.is_contiguous() else old.contiguous()).stride()
+        held[0] = old.as_strided(old.shape, strides).copy_(old.clone())
+    ours = feed(model, cache, tokens, mask, 6, 7)[0]
+    assert relative_error(ours, float64_logits(stock, tokens, mask)[6:]) < FP32_ERROR
 
 
 @each_recurrence

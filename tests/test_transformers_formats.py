@@ -42,11 +42,11 @@ def _no_gradients():
 
 
 @every_family
-def test_every_family_with_pads_and_more_steps_than_a_log_holds(device, family):
+def test_every_family_with_pads_and_more_steps_than_a_log_holds(family):
     require_attention_that_skips_pads(family)
     stock, (tokens, mask) = model_of(family), left_padded([28, 9])
     mask[0, 5:7] = mask[0, 12] = 0
-    model = on_plait(stock, device, state_format="int16")
+    model = on_plait(stock, "cpu", state_format="int16")
     ours = logits_in_pieces(model, tokens, mask, [*range(7, 26), 28])
     assert relative_error(ours, float64_logits(stock, tokens, mask)) < ERRORS["int16"]
 

@@ -1,14 +1,13 @@
 """Calls plait's layer for a module's present weights, on a pool over a cache's present tensors.
 
 Layers and pools hold addresses, whereas a model can be moved and a cache replaces its tensors.
+Making them takes longer than a step, so they are kept, by where their tensors lie.
 """
 
-import weakref
 from typing import Any
 
 import torch
 
-import plait
 from plait._dispatch import _is_recorded, library_for
 from plait._native import library
 from plait.integrations.transformers._layout import (
@@ -32,13 +31,28 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }  # fmt: skip
 
 
+#: Beam search replaces a cache's tensors at every step, but the allocator reuses a few addresses.
+_MOST_POOLS = 16
+_MOST_REPLAYED = 1024
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _keep(kept: dict[Any, Any], most: int, key: object, value: Any) -> Any:
+    if len(kept) >= most:
+        kept.clear()
+    kept[key] = value
+    return value
+
+
 class Caller:
-    """Keeps one module's layer, and a pool for each cache, for as long as they hold."""
+    """Keeps one module's layer, and its pools. Those do not keep a cache's memory alive."""
 
     def __init__(self) -> None:
         self._made_for: object = None
-        #: By the id of the cache's tensor of states, with whose end an entry goes.
-        self._pools: dict[int, tuple[object, plait.Pool, object]] = {}
+        self._pools: dict[object, Any] = {}
 
     def __reduce__(self) -> Any:
         """A copy of a model makes its own."""
@@ -55,35 +69,32 @@ class Caller:
     ) -> Any:
         """`method` is "step" or "prefill"."""
         projection = arguments["projection"]
+        out = projection.new_empty(*projection.shape[:-1], weights.decay.numel() * options.head_dim)
         if torch.compiler.is_compiling() or (
             library_for(projection) is not library and _is_recorded(torch)
         ):
-            return _record(method, options, weights, memory, state_format, arguments)
+            # A graph gets tensors, not addresses, so it serves every cache and can be exported.
+            torch.ops.plait_transformers.layer(
+                method, state_format, out, *((None, None) if memory is None else memory),
+                *as_layer_takes(options, weights), *map(arguments.get, _ARGUMENTS), *options,
+            )  # fmt: skip
+            return out
         dtype = projection.dtype
         layer, pool = self._layer_for(options, weights, dtype), None
         if memory is not None:
-            states, conv_states = memory
-            lies = states.data_ptr(), conv_states.data_ptr(), conv_states.shape, state_format
-            kept = self._pools.get(id(states))
-            if kept is None or kept[0] != lies:
-                pool = pool_over(layer, options, weights, dtype, memory, state_format)
-                kept = self._pools[id(states)] = lies, pool, self._forget_with(states)
-            pool = kept[1]
-        return getattr(layer, method)(pool, **arguments)
+            key = _place(memory.states), _place(memory.conv_states), state_format
+            if (pool := self._pools.get(key)) is None:
+                pool = pool_over(layer, options, weights, dtype, memory, state_format, borrow=True)
+                _keep(self._pools, _MOST_POOLS, key, pool)
+        return getattr(layer, method)(pool, out=out, **arguments)
 
-    def _forget_with(self, states: torch.Tensor) -> object:
-        pools, key = self._pools, id(states)
-        return weakref.ref(states, lambda _: pools.pop(key, None))
-
-    def _layer_for(self, options: Options, weights: Weights, dtype: torch.dtype) -> plait.Layer:
+    def _layer_for(self, options: Options, weights: Weights, dtype: torch.dtype) -> Any:
         # The layer holds its weights' memory, so no other tensor can come to have their addresses.
         wanted = options, dtype, [w is not None and w.data_ptr() for w in weights]
         if wanted != self._made_for:
             with torch.inference_mode(False), torch.no_grad():
-                self._A_log, self._weights = (
-                    weights.decay.detach(),
-                    as_layer_takes(options, weights),
-                )
+                self._A_log = weights.decay.detach()
+                self._weights = as_layer_takes(options, weights)
             self._layer = make_layer(options, self._weights, dtype)
             self._made_for = wanted
             self._pools.clear()
@@ -92,36 +103,24 @@ class Caller:
         return self._layer
 
 
-def _record(
-    method: str,
-    options: Options,
-    weights: Weights,
-    memory: Memory | None,
-    state_format: str,
-    arguments: Arguments,
-) -> torch.Tensor:
-    """A graph gets tensors and no addresses, so that it serves every cache and can be exported."""
-    projection = arguments["projection"]
-    out = projection.new_empty(*projection.shape[:-1], weights.decay.numel() * options.head_dim)
-    torch.ops.plait_transformers.layer(
-        method, state_format, out, *((None, None) if memory is None else memory),
-        *as_layer_takes(options, weights), *[arguments.get(name) for name in _ARGUMENTS], *options,
-    )  # fmt: skip
-    return out
+#: Borrowing layers and pools only, since a CUDA graph's memory must not be held after a call.
+_replayed: dict[object, tuple[Any, Any]] = {}
+_MEMORY = slice(len(Memory._fields))
+_WEIGHTS = slice(_MEMORY.stop, _MEMORY.stop + len(Weights._fields))
+_INPUTS = slice(_WEIGHTS.stop, _WEIGHTS.stop + len(_ARGUMENTS))
 
 
-def _replay(
-    method: str, state_format: str, out: torch.Tensor, states: Any, conv_states: Any, *rest: Any
-) -> None:
-    """It keeps nothing, since a CUDA graph's memory must not outlive the call."""
-    first, last = len(Weights._fields), len(Weights._fields) + len(_ARGUMENTS)
-    weights, options = Weights(*rest[:first]), Options(*rest[last:])
-    given = zip(_ARGUMENTS, rest[first:last], strict=True)
-    layer, pool = make_layer(options, weights, out.dtype), None
-    if states is not None:
-        memory = Memory(states, conv_states)
-        pool = pool_over(layer, options, weights, out.dtype, memory, state_format)
-    getattr(layer, method)(pool, out=out, **{name: t for name, t in given if t is not None})
+def _replay(method: str, state_format: str, out: torch.Tensor, *rest: Any) -> None:
+    places = [None if tensor is None else _place(tensor) for tensor in rest[: _WEIGHTS.stop]]
+    key = state_format, out.dtype, rest[_INPUTS.stop :], *places
+    if (made := _replayed.get(key)) is None:
+        described = Options(*rest[_INPUTS.stop :]), Weights(*rest[_WEIGHTS]), out.dtype
+        layer, pool = make_layer(*described, borrow=True), None
+        if rest[0] is not None:
+            pool = pool_over(layer, *described, Memory(*rest[_MEMORY]), state_format, borrow=True)
+        made = _keep(_replayed, _MOST_REPLAYED, key, (layer, pool))
+    given = {name: t for name, t in zip(_ARGUMENTS, rest[_INPUTS], strict=True) if t is not None}
+    getattr(made[0], method)(made[1], out=out, **given)
 
 
 _PARAMETERS = [

@@ -15,7 +15,7 @@ class DeltaRule(Layer):
     ) -> tuple[Options, Weights]:
         """`gates` is the module that has A_log and dt_bias."""
         m = self.module
-        conv, norm = m.conv1d, m._modules[self.bypassed[0]]
+        conv, norm = m._modules["conv1d"], m._modules[self.bypassed[0]]
         options = Options(
             kind, value_dim, key_dim, activation_of(m), norm.variance_epsilon,
             gate_activation=activation_of(norm), **others,

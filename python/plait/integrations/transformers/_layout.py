@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,25 @@ def as_layer_takes(options: Options, weights: Weights) -> Weights:
     return Weights(*weights[:2], -weights.decay.float().exp(), *weights[3:])
 
 
-def make_layer(o: Options, w: Weights, dtype: torch.dtype) -> plait.Layer:
+class _Borrowing:
+    """Makes a layer or a pool that holds addresses, but keeps no memory alive and cannot be traced.
+
+    It is right for whichever tensors have those addresses, shapes, strides and dtypes.
+    """
+
+    requires_grad = False
+
+    def _open(self, constructor: str, **arguments: Any) -> None:
+        self._handle = getattr(library, constructor)(*arguments.values())
+        weakref.finalize(self, library.release_handle, self._handle)
+
+
+@functools.cache
+def _class(owning: type, borrow: bool) -> Any:
+    return type(owning.__name__, (_Borrowing, owning), {}) if borrow else owning
+
+
+def make_layer(o: Options, w: Weights, dtype: torch.dtype, borrow: bool = False) -> Any:
     """`dtype` is the projections', which under autocast is not the weights'."""
     common: dict[str, Any] = {
         "conv_bias": w.conv_bias,
@@ -68,14 +87,16 @@ def make_layer(o: Options, w: Weights, dtype: torch.dtype) -> plait.Layer:
         "dtype": str(dtype).removeprefix("torch."),
     }
     if o.kind == "mamba2":
-        return plait.Mamba2Layer(
+        return _class(plait.Mamba2Layer, borrow)(
             w.conv_weight, w.decay, head_dim=o.head_dim, dstate=o.dstate, D=w.D,
             dt_limit=(o.dt_min, o.dt_max), norm_group_size=o.norm_group_size, **common,
         )  # fmt: skip
     common |= {"key_dim": o.dstate, "value_dim": o.head_dim, "beta_scale": o.beta_scale}
     if o.kind == "kda":
-        return plait.KdaLayer(w.conv_weight, w.decay.flatten(), lower_bound=o.lower_bound, **common)
-    return plait.GatedDeltaNetLayer(w.conv_weight, w.decay, interleaved=o.interleaved, **common)
+        kind, common["lower_bound"] = _class(plait.KdaLayer, borrow), o.lower_bound
+    else:
+        kind, common["interleaved"] = _class(plait.GatedDeltaNetLayer, borrow), o.interleaved
+    return kind(w.conv_weight, w.decay.flatten(), **common)
 
 
 def empty_inputs(o: Options, w: Weights, dtype: torch.dtype, *lead: int) -> dict[str, torch.Tensor]:
@@ -152,21 +173,6 @@ def empty_memory(o: Options, w: Weights, dtype: torch.dtype, rows: int, size: in
     )
 
 
-class _QuickPool(plait.Pool):
-    """Is made in a fifth of the time, but cannot be traced and has no lists to read.
-
-    Beam search and compiled code need a new pool at every step.
-    """
-
-    def _open(self, constructor: str, **arguments: Any) -> None:
-        self._handle = getattr(library, constructor)(*arguments.values())
-        self._kept = arguments
-
-    def __del__(self, release: Any = library.release_handle) -> None:
-        if hasattr(self, "_handle"):
-            release(self._handle)
-
-
 def pool_over(
     layer: plait.Layer,
     o: Options,
@@ -174,17 +180,17 @@ def pool_over(
     dtype: torch.dtype,
     memory: Memory,
     state_format: str,
-) -> plait.Pool:
-    """It holds the memory, but not the two tensors themselves, so their end can be watched for."""
-    states = memory.states.detach()
+    borrow: bool = False,
+) -> Any:
+    make, (states, conv_states) = _class(plait.Pool, borrow), memory
     if state_format == ORDINARY:
-        return _QuickPool(
+        return make(
             [layer], states=[states if o.kind == "mamba2" else states.mT], log_length=0,
-            conv_states=[memory.conv_states.detach()], conv_history=memory.conv_states.shape[2],
+            conv_states=[conv_states], conv_history=conv_states.shape[2],
         )  # fmt: skip
     parts = _parts(o, w.decay.numel(), w.conv_weight.shape, dtype, state_format)
-    lists: dict[str, Any] = {part.name: [part.of(states)] for part in parts}
-    return _QuickPool([layer], state_format=state_format, **lists)
+    lists = {part.name: [part.of(states)] for part in parts}
+    return make([layer], state_format=state_format, **lists)
 
 
 def stand_ins(

@@ -15,7 +15,8 @@ class Mamba2(Layer):
 
     def describe(self) -> tuple[Options, Weights]:
         m = self.module
-        conv, (norm_weight, *norm), (low, high) = m.conv1d, self._norm(), m.time_step_limit
+        conv, (low, high) = m._modules["conv1d"], m.time_step_limit
+        norm_weight, *norm = self._norm()
         options = Options(
             "mamba2", m.head_dim, m.ssm_state_size, activation_of(m), *norm, dt_min=low, dt_max=high
         )
@@ -23,7 +24,7 @@ class Mamba2(Layer):
 
     def _norm(self) -> tuple[Any, float, bool, int | None]:
         """Its weight and eps, whether it comes before the gate, and the size of its groups."""
-        norm = self.module.norm
+        norm = self.module._modules["norm"]
         # In older releases some families' norms have no groups.
         size = getattr(norm, "group_size", self.module.intermediate_size)
         return norm.weight, norm.variance_epsilon, False, size
