@@ -47,6 +47,9 @@ struct SelectiveStateUpdateArgs {
   StateStorage storage{};
   /// "auto", "simple", "vertical" or "horizontal".
   std::string_view algorithm = "auto";
+  /// A sequence that reads `pad_slot_id` gets the output of a zero state, as in FlashInfer, and not
+  /// zeros. It still writes no state. Not with `log`.
+  bool pad_reads_zero = false;
 };
 
 /// One Mamba decode step, or up to 16 draft tokens per sequence.
@@ -102,6 +105,11 @@ struct Mamba2LayerStepArgs {
 ///
 /// It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call. `...`
 /// is as for `selective_state_update`.
+///
+/// With drafts, `conv_state` does not record where its window is: `num_accepted_tokens` says so.
+/// Give a count to every step or to none, and 1 after a prefill or `copy_states`. Repeat it after
+/// `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
+/// without a count, move the window with `copy_states`. A `Pool` has none of these rules.
 void mamba2_layer_step(const Mamba2LayerStepArgs& args, Stream stream = nullptr);
 Plan explain(const Mamba2LayerStepArgs& args, const std::optional<Target>& target = {});
 std::vector<std::string> precompile(const Mamba2LayerStepArgs& args,
