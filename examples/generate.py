@@ -18,10 +18,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("prompts", nargs="+", help="continued together, as one batch")
     parser.add_argument("--tokens", type=int, default=64, help="the most to add to each prompt")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--state-format", default="float32", help="such as byte_planes")
     parser.add_argument("--stock", action="store_true", help="leave plait out, to compare")
     options = parser.parse_args()
     if options.tokens < 1:
         parser.error(f"--tokens is {options.tokens}; expected at least 1")
+    if options.stock and options.state_format != "float32":
+        parser.error("--state-format is plait's, and --stock leaves plait out")
     if not all(options.prompts):
         parser.error("a prompt is empty; expected some text")
     return options
@@ -33,7 +36,7 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model).to(options.device)
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, padding_side="left")
         if not options.stock:
-            print(enable(model), file=sys.stderr)
+            print(enable(model, state_format=options.state_format), file=sys.stderr)
     except (OSError, RuntimeError, ValueError) as error:
         sys.exit(f"cannot run {options.model}: {error}")
 

@@ -653,6 +653,13 @@ def test_the_example_on_a_saved_model(device, family, tmp_path, monkeypatch, cap
     assert "plait runs 2 of 2" in output.err
 
 
+def test_the_example_passes_its_format_on(tmp_path, monkeypatch):
+    model_of("mamba2").save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    with pytest.raises(SystemExit, match=r"^cannot run .*state_format is 'int4'"):
+        run_example(monkeypatch, tmp_path, "w5", "--state-format", "int4")
+
+
 def test_the_example_names_a_folder_that_holds_no_model(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=r"^cannot run .*config\.json"):
         run_example(monkeypatch, tmp_path, "w5")

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from plait.integrations.transformers._texts import TextsHook
 __all__ = ["Report", "disable", "enable"]
 
 #: By full name: a subclass, or a checkpoint's own class of the same name, may compute otherwise.
-_LAYERS: dict[str, type[Layer]] = {
+_LAYERS: dict[str, Callable[[torch.nn.Module, str, bool], Layer]] = {
     f"transformers.models.{family}.modeling_{family}.{name}": layer
     for family, name, layer in [
         ("mamba2", "Mamba2Mixer", _mamba.Mamba2),

@@ -81,8 +81,8 @@ class Layer(abc.ABC):
         real = None if attention_mask is None else attention_mask.expand(batch, length) != 0
         resumed = entry is not None and entry.has_previous_state[0]
         if resumed and length == 1 and not entry.record_past:
-            if slots is not None or real is not None:
-                inputs["state_batch_indices"] = slots if real is None else slots_of(real)
+            if (slots := slots if real is None else slots_of(real)) is not None:
+                inputs["state_batch_indices"] = slots
             y = self.run("step", _cache.memory_of(entry), inputs)
         else:
             real = slots[:, None] >= 0 if real is None and slots is not None else real

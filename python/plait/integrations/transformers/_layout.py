@@ -53,7 +53,7 @@ class Weights(NamedTuple):
 def as_layer_takes(options: Options, weights: Weights) -> Weights:
     if options.kind != "mamba2":
         return weights
-    return Weights(*weights[:2], -weights.decay.float().exp(), *weights[3:])
+    return weights._replace(decay=-weights.decay.float().exp())
 
 
 class _Borrowing:
@@ -195,7 +195,7 @@ def pool_over(
 
 def stand_ins(
     model: Model, state_format: str = ORDINARY
-) -> tuple[plait.Layer, plait.Pool, dict[str, torch.Tensor]]:
+) -> tuple[plait.Layer, plait.Pool, dict[str, Any]]:
     """A layer, a pool and two rows of inputs like those that `model` gets as `from_pretrained`
     loads it, on CPU memory that is never read.
 

@@ -16,10 +16,11 @@ class Mamba2(Layer):
     def describe(self) -> tuple[Options, Weights]:
         m = self.module
         conv, (low, high) = m._modules["conv1d"], m.time_step_limit
-        norm_weight, *norm = self._norm()
+        norm_weight, eps, before_gate, group_size = self._norm()
         options = Options(
-            "mamba2", m.head_dim, m.ssm_state_size, activation_of(m), *norm, dt_min=low, dt_max=high
-        )
+            "mamba2", m.head_dim, m.ssm_state_size, activation_of(m), eps, before_gate, group_size,
+            dt_min=low, dt_max=high,
+        )  # fmt: skip
         return options, Weights(conv.weight, conv.bias, m.A_log, m.dt_bias, norm_weight, m.D)
 
     def _norm(self) -> tuple[Any, float, bool, int | None]:

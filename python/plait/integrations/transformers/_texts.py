@@ -32,7 +32,7 @@ class TextsHook:
         length, mask = tokens.shape[1], given.get("attention_mask")
         if isinstance(mask, dict):
             mask = mask.get("linear_attention")
-        real = mask[:, -length:] != 0 if getattr(mask, "ndim", 0) == 2 else None
+        real = mask[:, -length:] != 0 if isinstance(mask, torch.Tensor) and mask.ndim == 2 else None
         if length == 1 and real is not None:
             return args, kwargs | {SLOTS: slots_of(real)}
         marked = given.get("cu_seq_lens_q") is not None or given.get("seq_idx") is not None
