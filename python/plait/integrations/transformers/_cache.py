@@ -58,6 +58,13 @@ def advance(entry: Entry, tokens: int) -> None:
         entry.cumulative_length_linear.add_(tokens)
 
 
+def _zeros_like(states: torch.Tensor, rows: int) -> torch.Tensor:
+    """In the same order of axes, since the delta rule's kernels are faster on one of them."""
+    if states.stride(-1) == 1:
+        return states.new_zeros(rows, *states.shape[1:])
+    return states.new_zeros(rows, *states.mT.shape[1:]).mT
+
+
 class Recording:
     """A prefill for a cache that may be rolled back, which needs the slots after its last tokens.
 
@@ -74,7 +81,7 @@ class Recording:
         self.batch, self.width = len(states), entry.conv_kernel_size[0]
         rows = self.count * self.batch
         self.memory = Memory(
-            states.new_zeros(rows, *states.shape[1:]),
+            _zeros_like(states, rows),
             conv_states.new_zeros(rows, conv_states.shape[1], self.width),
         )
         if entry.has_previous_state[0]:
