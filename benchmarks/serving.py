@@ -59,15 +59,14 @@ class Pass:
 
     def __post_init__(self) -> None:
         self.setup, self.decode = self.stack.setup, self.batch.offsets is None
-        self.layers = [b for b in self.stack.blocks if isinstance(b, example.Recurrent)]
+        self.layers, pool = self.stack.recurrent, self.stack.pool
+        for layer, *memory in zip(self.layers, pool.states, pool.conv_states, strict=True):
+            layer.state, layer.conv_state = memory  # For the peers.
         self.method = "decode" if self.decode else "prefill"
         #: After this many, every log has been folded into its state once.
-        self.steps = self.layers[0].log.shape[2] - 1 if self.decode else 1
+        self.steps = self.setup.log_length if self.decode else 1
         width = len(self.layers[0].in_proj)
         self.projections = self.setup.normal(self.steps, *self.batch.tokens.shape, width)
-
-    def mix(self, layer: Any, projection: Tensor, batch: Any = None) -> Any:
-        return getattr(layer, self.method)(projection, batch or self.batch)
 
     def stagger(self) -> None:
         """Spreads the requests over the fold cycle, as if they had come one by one."""
@@ -76,7 +75,7 @@ class Pass:
             slots = self.batch.slots.where(phases > turn, example.PAD_SLOT)
             # Its slots have only just been written.
             waiting = changed(layer, dependent_launch=False)
-            self.mix(waiting, self.projections[turn], changed(self.batch, slots=slots))
+            waiting.mix(self.projections[turn], changed(self.batch, slots=slots))
 
     def on(self, chain: Sequence[Candidate], layer: Any) -> Any:
         """The layer, with these three stages in the place of plait's calls."""
@@ -89,18 +88,22 @@ class Pass:
                 y = stage(y, rows)
             return y.view(*projection.shape[:-1], -1)
 
-        return changed(layer, **{self.method: mix})
+        return changed(layer, mix=mix)
 
     def results(self, convert: Callable[[Any], Any]) -> list[Tensor]:
         """A layer's outputs over more than a fold cycle, and then its pools, which are copies."""
         first = self.layers[0]
-        pools = {name: getattr(first, name).clone() for name in ("state", "conv_state")}
-        layer = convert(changed(first, **pools, log=torch.zeros_like(first.log)))
+        state, window = first.state.clone(), first.conv_state.clone()
+        pool = plait.Pool(
+            [first.layer], states=[state], conv_states=[window],
+            logs=[torch.zeros_like(first.pool.logs[0])], log_length=self.setup.log_length,
+        )  # fmt: skip
+        layer = convert(changed(first, pool=pool, state=state, conv_state=window))
         inputs = [*self.projections, *self.projections[: 2 * self.decode]]
         # Each step ends before the next starts, which would otherwise load the state too early.
-        outputs = [self.mix(layer, projection).cpu() for projection in inputs]
-        plait.flush(layer.state, layer.log, self.batch.slots)
-        return outputs + [pool[self.batch.slots] for pool in pools.values()]
+        outputs = [layer.mix(projection, self.batch).cpu() for projection in inputs]
+        pool.settle(self.batch.slots)
+        return [*outputs, state[self.batch.slots], window[self.batch.slots]]
 
     def check(self, convert: Callable[[Any], Any]) -> float:
         return checked_error(zip(self.results(convert), self.results(copy.copy), strict=True))
@@ -110,7 +113,7 @@ class Pass:
         layers = [convert(layer) for layer in self.layers[: None if self.decode else 4]]
         turns = [*itertools.product(self.projections, layers)]
         return microseconds(
-            lambda i: self.mix(turns[i][1], turns[i][0]), len(turns), self.setup.device
+            lambda i: turns[i][1].mix(turns[i][0], self.batch), len(turns), self.setup.device
         )
 
     def model_time(
@@ -229,11 +232,12 @@ def passes(source: str, options: argparse.Namespace) -> Iterator[tuple[str, Pass
     )  # fmt: skip
     stack = example.Stack(setup)
     torch.manual_seed(0)
-    for block, pool in itertools.product(
-        stack.blocks, ("state", "conv_state", "k_cache", "v_cache")
-    ):
-        if hasattr(block, pool):
-            getattr(block, pool).normal_()
+    memory = [*stack.pool.states, *stack.pool.conv_states]
+    for block in stack.blocks:
+        if isinstance(block, example.Attention):
+            memory += [block.k_cache, block.v_cache]
+    for tensor in memory:
+        tensor.normal_()
 
     ints = functools.partial(torch.tensor, dtype=torch.int32, device=setup.device)
     slots, pages = (ints(torch.randperm(n).tolist()) for n in (rows, setup.pages))

@@ -1,8 +1,8 @@
 """The serving example's layers on other libraries' kernels, for serving.py.
 
 A layer is three stages: a convolution, a recurrence and a norm. Each has several candidates. A
-candidate takes the example's layer and the batch, and does there what an engine does once for all
-layers. A prefill is one fresh prompt.
+candidate takes the example's layer, with its `state` and `conv_state` from the pool, and the batch.
+It does there what an engine does once for all layers. A prefill is one fresh prompt.
 """
 
 import functools
@@ -30,15 +30,32 @@ def is_mamba2(layer: Any) -> bool:
     return hasattr(layer, "D")
 
 
+def _split(layer: Any, projection: Tensor) -> tuple[Tensor, ...]:
+    """z, the convolution's input and dt; or that input, z, b and a."""
+    if is_mamba2(layer):
+        return tuple(projection.split([layer.width, layer.channels, layer.shape.heads], -1))
+    return tuple(projection.split([layer.channels, layer.width, *layer.gate_widths], -1))
+
+
+def _x_B_C(layer: Any, convolved: Tensor) -> tuple[Tensor, ...]:
+    B_C = convolved[:, layer.width :].unflatten(1, (2, layer.shape.groups, -1))
+    return convolved[:, : layer.width].unflatten(1, layer.shape[:2]), *B_C.unbind(1)
+
+
+def _q_k_v(layer: Any, convolved: Tensor) -> tuple[Tensor, ...]:
+    q_k = convolved[:, : -layer.width].unflatten(1, (2, layer.shape.key_heads, -1))
+    return *q_k.unbind(1), convolved[:, -layer.width :].unflatten(1, (-1, layer.shape.value_dim))
+
+
 def conv_input(layer: Any, projection: Tensor) -> Tensor:
-    x: Tensor = layer.split(projection)[1 if is_mamba2(layer) else 0]
+    x: Tensor = _split(layer, projection)[1 if is_mamba2(layer) else 0]
     return x
 
 
 def _norm_options(layer: Any, projection: Tensor) -> dict[str, Any]:
     groups = layer.shape.groups if is_mamba2(layer) else layer.shape.value_heads
     return {
-        "z": layer.split(projection)[0 if is_mamba2(layer) else 1],
+        "z": _split(layer, projection)[0 if is_mamba2(layer) else 1],
         "eps": _EPS,
         "group_size": layer.width // groups,
         "norm_before_gate": layer.model.norm_before_gate,
@@ -99,7 +116,7 @@ def _causal_conv1d(layer: Any, batch: Any) -> Stage:
 
 def _prepared(prepare: Callable[..., Any], layer: Any, projection: Tensor, **options: Any) -> Any:
     """q, k, v, alpha and beta, dense and normalised, from one of vLLM's kernels."""
-    *_, b, a = layer.split(projection)
+    *_, b, a = _split(layer, projection)
     gates = {"a": a, "b": b, "A_log": layer.A_log, "dt_bias": layer.dt_bias}
     return prepare(**gates, num_k_heads=layer.shape.key_heads, output_g_exp=True, **options)
 
@@ -126,7 +143,7 @@ def _mamba_step(step: Callable[..., Any], layer: Any, batch: Any, **options: Any
     options |= {"dt_bias": per_channel(layer.dt_bias), "state_batch_indices": batch.slots}
 
     def stage(convolved: Tensor, projection: Tensor) -> Tensor:
-        (x, B, C), dt = layer.x_B_C(convolved), per_channel(layer.split(projection)[2])
+        (x, B, C), dt = _x_B_C(layer, convolved), per_channel(_split(layer, projection)[2])
         out: Tensor = x.new_empty(x.shape)
         step(layer.state, x, dt, A, B, C, D, dt_softplus=True, out=out, **options)
         return out
@@ -141,8 +158,8 @@ def _mamba_step_of(module: str, **options: Any) -> Candidate:
 
 
 def _scan_inputs(layer: Any, convolved: Tensor, projection: Tensor) -> tuple[Tensor, ...]:
-    x, B, C = layer.x_B_C(convolved)
-    return x, layer.split(projection)[2], layer.A, B, C
+    x, B, C = _x_B_C(layer, convolved)
+    return x, _split(layer, projection)[2], layer.A, B, C
 
 
 def _scan_options(layer: Any) -> dict[str, Any]:
@@ -188,7 +205,7 @@ def _vllm_delta_step(layer: Any, batch: Any) -> Stage:
     constants = layer.A_log, layer.dt_bias, layer.shape.key_dim**-0.5, layer.state
 
     def stage(convolved: Tensor, projection: Tensor) -> Tensor:
-        *_, b, a = layer.split(projection)
+        *_, b, a = _split(layer, projection)
         out = convolved.new_empty(len(a), 1, *layer.state.shape[1:3])
         step(convolved, a, b, *constants, out, batch.slots, True)
         return out
@@ -202,7 +219,7 @@ def _flashinfer_delta_step(layer: Any, batch: Any, copied: bool) -> Stage:
     pool = {"initial_state": layer.state, "initial_state_indices": batch.slots}
 
     def stage(convolved: Tensor, projection: Tensor) -> Any:
-        inputs = (t[:, None] for t in (*layer.q_k_v(convolved), *layer.split(projection)[2:]))
+        inputs = (t[:, None] for t in (*_q_k_v(layer, convolved), *_split(layer, projection)[2:]))
         q, k, v, b, a = (t.contiguous() if copied else t for t in inputs)
         out = v.new_empty(v.shape)
         return step(q, k, v, None, layer.A_log, a, dt_bias, b, output=out, **pool)[0]
@@ -241,8 +258,8 @@ def _fla_scan(layer: Any, batch: Any) -> Stage:
     def stage(convolved: Any, projection: Tensor) -> Any:
         if not isinstance(convolved, Tensor):
             raise NotRun("it takes the convolution's own output")
-        *_, b, a = layer.split(projection)
-        out, final = scan(*(t[None] for t in (*layer.q_k_v(convolved), a, b)), **options)
+        *_, b, a = _split(layer, projection)
+        out, final = scan(*(t[None] for t in (*_q_k_v(layer, convolved), a, b)), **options)
         state.copy_(final.mT)
         return out[0]
 
@@ -304,10 +321,14 @@ def separate_steps(mamba2: bool) -> list[Candidate]:
         )
 
     def delta_step(layer: Any, batch: Any) -> Stage:
-        return lambda convolved, projection: plait.gated_delta_rule_update(
-            layer.state, *layer.q_k_v(convolved), **layer.gates(projection),
-            state_batch_indices=batch.slots,
-        )  # fmt: skip
+        def stage(convolved: Tensor, projection: Tensor) -> Any:
+            *_, b, a = _split(layer, projection)
+            return plait.gated_delta_rule_update(
+                layer.state, *_q_k_v(layer, convolved), a=a, b=b, A_log=layer.A_log,
+                dt_bias=layer.dt_bias, use_qk_l2norm=True, state_batch_indices=batch.slots,
+            )  # fmt: skip
+
+        return stage
 
     def norm(layer: Any, batch: Any) -> Stage:
         weight = _whole_norm_weight(layer)

@@ -1,7 +1,7 @@
-"""A hybrid stack with random weights, for serving.py. Every call of plait is in this file."""
+"""A hybrid stack with random weights, for serving.py. It makes plait's layers and their pool."""
 
-import abc
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +34,6 @@ class Batch:
     lengths: Tensor  #: with these tokens
     offsets: Tensor | None = None
     resumed: Tensor | None = None  #: whether the slot holds the request's earlier tokens
-    accepted: Tensor | None = None  #: with drafts, how many of the last step's tokens were kept
 
 
 @dataclasses.dataclass
@@ -48,6 +47,8 @@ class Setup:
     drafts: int = 0
     cache: str | None = None  #: a key of CACHE_DTYPES; by default the weights' dtype
     mlp_width: int = 256
+    state_format: str | None = None  #: as a pool names it; by default the model's dtype for states
+    log_length: int = 16
 
     def __post_init__(self) -> None:
         self.dtype = torch_dtype(self.model.dtype)
@@ -63,171 +64,81 @@ class Setup:
         return self.normal(*shape, std=shape[-1] ** -0.5)
 
 
-class Recurrent(abc.ABC):
-    """What Mamba-2 and Gated DeltaNet layers share: weights, pools, and how they use the pools."""
+class Recurrent:
+    """One of plait's layers between two projections."""
 
-    #: Safe: the batch is in place before a pass starts, and no other layer has these pools.
+    layer: plait.Layer
+    pool: plait.Pool  #: The stack makes one for all its layers.
+    #: Safe: the batch and the slots are in place before a pass starts.
     dependent_launch = True
 
-    def __init__(
-        self, setup: Setup, one_state: tuple[int, int, int], groups: int, gates: int
-    ) -> None:
+    def __init__(self, setup: Setup, width: int, gates: int) -> None:
         model = self.model = setup.model
-        self.width, self.channels = one_state[0] * one_state[1], model.recurrence.conv_channels
-        self.in_proj = setup.matrix(self.width + self.channels + gates, model.hidden_size)
-        self.out_proj = setup.matrix(model.hidden_size, self.width)
+        self.width, self.channels = width, model.recurrence.conv_channels
+        self.in_proj = setup.matrix(width + self.channels + gates, model.hidden_size)
+        self.out_proj = setup.matrix(model.hidden_size, width)
         self.conv_weight = setup.matrix(self.channels, model.conv_width)
         self.conv_bias = setup.normal(self.channels, std=0.2) if model.conv_bias else None
 
-        self.state = setup.zeros(setup.slots, *one_state, dtype=model.state)
-        # A step keeps all its drafts' inputs, since only the next one knows which were accepted.
-        columns = model.conv_width - 1 + setup.drafts
-        self.conv_state = setup.zeros(setup.slots, columns, self.channels).mT
-        log_shape = plait.log_shape(
-            model.log_kind, *one_state, groups, setup.dtype,
-            length=16 if setup.drafts else 8,
-        )  # fmt: skip
-        self.log = setup.zeros(setup.slots, *log_shape)
-
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        mix = self.decode if batch.offsets is None else self.prefill
-        return linear(mix(linear(x, self.in_proj), batch), self.out_proj)
+        return linear(self.mix(linear(x, self.in_proj), batch), self.out_proj)
 
-    @abc.abstractmethod
-    def decode(self, projection: Tensor, batch: Batch) -> Tensor:
-        """The convolution, the recurrence and the gated norm, in one call."""
+    def inputs(self, projection: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        return projection, {}
 
-    @abc.abstractmethod
-    def prefill(self, projection: Tensor, batch: Batch) -> Tensor:
-        """The same, in three."""
-
-    def step_options(self, batch: Batch) -> dict[str, Any]:
-        return {
-            "norm_eps": EPS,
-            "norm_before_gate": self.model.norm_before_gate,
-            "gate_activation": self.model.gate_activation,
-            "state_batch_indices": batch.slots,
-            "pad_slot_id": PAD_SLOT,
-            # Tokens go to the log, and the next step drops the drafts that were rejected.
-            "log": self.log,
-            "num_accepted_tokens": batch.accepted,
-            "enable_pdl": self.dependent_launch,
-            "early_state_load": self.dependent_launch,
-        }
-
-    def in_place(self, pool: Tensor, batch: Batch) -> dict[str, Any]:
-        return {
-            "query_start_loc": batch.offsets,
-            "initial_states": pool,
-            "final_states": pool,
-            "state_batch_indices": batch.slots,
-            "pad_slot_id": PAD_SLOT,
-        }
-
-    def start_prefill(self, x: Tensor, batch: Batch) -> Tensor:
-        """Clears what a new request's slot still holds of the last one, and convolves."""
-        plait.reset_states(
-            self.state, self.conv_state, batch.slots, batch.resumed,
-            pad_slot_id=PAD_SLOT, log=self.log,
+    def mix(self, projection: Tensor, batch: Batch) -> Any:
+        projection, gates = self.inputs(projection)
+        if batch.offsets is None:
+            return self.layer.step(
+                self.pool, projection, batch.slots, **gates,
+                enable_pdl=self.dependent_launch, early_state_load=self.dependent_launch,
+            )  # fmt: skip
+        return self.layer.prefill(
+            self.pool, projection, batch.slots, **gates,
+            query_start_loc=batch.offsets, has_initial_state=batch.resumed,
         )  # fmt: skip
-        convolved: Tensor = plait.causal_conv1d_prefill(
-            x, self.conv_weight, self.conv_bias, activation="silu",
-            **self.in_place(self.conv_state, batch),
-        )  # fmt: skip
-        return convolved
 
 
 class Mamba2(Recurrent):
     """The projection holds z, x, B, C and dt."""
 
     def __init__(self, setup: Setup) -> None:
-        assert isinstance(setup.model.recurrence, Mamba2Shape)
-        heads, head_dim, dstate, groups = self.shape = setup.model.recurrence
-        super().__init__(setup, (heads, head_dim, dstate), groups, gates=heads)
+        model = setup.model
+        assert isinstance(model.recurrence, Mamba2Shape)
+        heads, head_dim, dstate, _ = self.shape = model.recurrence
+        super().__init__(setup, heads * head_dim, gates=heads)
         self.A, self.D = -setup.normal(heads).float().exp(), setup.normal(heads)
         self.dt_bias = setup.normal(heads, mean=-3)
-        self.norm_weight = setup.normal(self.width, mean=1, std=0.2) if setup.model.normed else None
-
-    def split(self, projection: Tensor) -> tuple[Tensor, ...]:
-        return tuple(projection.split([self.width, self.channels, self.shape.heads], -1))
-
-    def x_B_C(self, convolved: Tensor) -> tuple[Tensor, ...]:
-        B_C = convolved[:, self.width :].unflatten(1, (2, self.shape.groups, -1))
-        return convolved[:, : self.width].unflatten(1, self.shape[:2]), *B_C.unbind(1)
-
-    def decode(self, projection: Tensor, batch: Batch) -> Tensor:
-        y: Tensor = plait.mamba2_layer_step(
-            self.state, self.conv_state, projection, self.conv_weight, self.conv_bias, self.A,
-            D=self.D, dt_bias=self.dt_bias, dt_softplus=True, norm_weight=self.norm_weight,
-            **self.step_options(batch),
+        self.norm_weight = setup.normal(self.width, mean=1, std=0.2) if model.normed else None
+        self.layer = plait.Mamba2Layer(
+            self.conv_weight, self.A, conv_bias=self.conv_bias, head_dim=head_dim, dstate=dstate,
+            D=self.D, dt_bias=self.dt_bias, norm_weight=self.norm_weight, norm_eps=EPS,
+            norm_before_gate=model.norm_before_gate,
         )  # fmt: skip
-        return y
-
-    def prefill(self, projection: Tensor, batch: Batch) -> Tensor:
-        z, x_B_C, dt = self.split(projection)
-        x, B, C = self.x_B_C(self.start_prefill(x_B_C, batch))
-        y: Tensor = plait.ssd_prefill(
-            x, dt, self.A, B, C, D=self.D, dt_bias=self.dt_bias, dt_softplus=True,
-            z=z.view_as(x) if self.norm_weight is None else None,
-            **self.in_place(self.state, batch),
-        ).flatten(1)  # fmt: skip
-        if self.norm_weight is not None:
-            plait.gated_rms_norm(
-                y, self.norm_weight, z, group_size=self.width // self.shape.groups, eps=EPS,
-                norm_before_gate=self.model.norm_before_gate, out=y,
-            )  # fmt: skip
-        return y
 
 
 class GatedDeltaNet(Recurrent):
-    """The projection holds q, k, v, z, b and a."""
+    """Or KDA, which has a decay for each key channel. The projection holds q, k, v, z, b and a."""
 
     def __init__(self, setup: Setup) -> None:
-        assert isinstance(setup.model.recurrence, DeltaRuleShape)
-        key_heads, heads, key_dim, value_dim = self.shape = setup.model.recurrence
-        decays = (heads, key_dim) if setup.model.per_channel else (heads,)  # KDA has more.
+        model = setup.model
+        assert isinstance(model.recurrence, DeltaRuleShape)
+        _, heads, key_dim, value_dim = self.shape = model.recurrence
+        decays = (heads, key_dim) if model.per_channel else (heads,)
         self.A_log, self.dt_bias = setup.normal(heads).float(), setup.normal(*decays, mean=-3)
         self.gate_widths = [heads, self.dt_bias.numel()]
-        super().__init__(setup, (heads, value_dim, key_dim), key_heads, sum(self.gate_widths))
+        super().__init__(setup, heads * value_dim, sum(self.gate_widths))
         self.norm_weight = setup.normal(value_dim, mean=1, std=0.2)
-
-    def split(self, projection: Tensor) -> tuple[Tensor, ...]:
-        return tuple(projection.split([self.channels, self.width, *self.gate_widths], -1))
-
-    def q_k_v(self, convolved: Tensor) -> tuple[Tensor, ...]:
-        q_k = convolved[:, : -self.width].unflatten(1, (2, self.shape.key_heads, -1))
-        return *q_k.unbind(1), convolved[:, -self.width :].unflatten(1, (-1, self.shape.value_dim))
-
-    def gates(self, projection: Tensor) -> dict[str, Any]:
-        *_, b, a = self.split(projection)
-        return {
-            "a": a.unflatten(-1, self.dt_bias.shape),
-            "A_log": self.A_log,
-            "dt_bias": self.dt_bias,
-            "lower_bound": self.model.lower_bound,
-            "b": b,
-            "use_qk_l2norm": True,
-        }
-
-    def decode(self, projection: Tensor, batch: Batch) -> Tensor:
-        y: Tensor = plait.gated_delta_rule_layer_step(
-            self.state, self.conv_state, projection[..., : self.channels + self.width],
-            self.conv_weight, self.conv_bias, norm_weight=self.norm_weight,
-            **self.gates(projection), **self.step_options(batch),
+        kda = functools.partial(plait.KdaLayer, lower_bound=model.lower_bound)
+        self.layer = (kda if model.per_channel else plait.GatedDeltaNetLayer)(
+            self.conv_weight, self.A_log, conv_bias=self.conv_bias, key_dim=key_dim,
+            value_dim=value_dim, dt_bias=self.dt_bias, norm_weight=self.norm_weight, norm_eps=EPS,
+            gate_activation=model.gate_activation,
         )  # fmt: skip
-        return y
 
-    def prefill(self, projection: Tensor, batch: Batch) -> Tensor:
-        q_k_v, z, _, _ = self.split(projection)
-        q, k, v = self.q_k_v(self.start_prefill(q_k_v, batch))
-        y: Tensor = plait.gated_delta_rule_prefill(
-            q, k, v, **self.gates(projection), **self.in_place(self.state, batch)
-        )
-        plait.gated_rms_norm(
-            y, self.norm_weight, z.view_as(y), eps=EPS, norm_before_gate=True,
-            activation=self.model.gate_activation, out=y,
-        )  # fmt: skip
-        return y.flatten(1)
+    def inputs(self, projection: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        q_k_v_z, b, a = projection.split([self.channels + self.width, *self.gate_widths], -1)
+        return q_k_v_z, {"b": b, "a": a}
 
 
 class Attention:
@@ -284,6 +195,20 @@ class Stack:
         self.embedding = setup.normal(model.vocab_size, model.hidden_size)
         self.blocks = [kinds[kind](setup) for kind in model.blocks]
         self.head = setup.matrix(model.vocab_size, model.hidden_size)
+        self.recurrent = [block for block in self.blocks if isinstance(block, Recurrent)]
+        self.pool = plait.Pool(
+            [block.layer for block in self.recurrent], setup.slots,
+            state_format=setup.state_format or DTYPES[model.state], max_tokens=1 + setup.drafts,
+            log_length=setup.log_length, pad_slot_id=PAD_SLOT,
+        )  # fmt: skip
+        for block in self.recurrent:
+            block.pool = self.pool
+
+    def copy_page(self, page: int, destination: int) -> None:
+        for block in self.blocks:
+            if isinstance(block, Attention):
+                for cache in (block.k_cache, block.v_cache):
+                    cache[destination] = cache[page]
 
     def __call__(self, batch: Batch) -> Tensor:
         """The logits after each token of a decode, or after each prefill's last."""

@@ -50,11 +50,13 @@ def batch_invariant(monkeypatch):
     plait.set_batch_invariant(False)
 
 
-def new_stack(name, device, drafts, **changes):
+def new_stack(name, device, drafts, slots=5, pages=8, state_format=None, **changes):
     """Too few slots and pages for all the requests."""
     config, own_changes = MODELS[name]
     model = model_of(config, **own_changes, **changes)
-    return layers.Stack(layers.Setup(model, torch.device(device), slots=5, pages=8, drafts=drafts))
+    return layers.Stack(
+        layers.Setup(model, torch.device(device), slots, pages, drafts, state_format=state_format)
+    )
 
 
 def new_requests():
@@ -165,6 +167,18 @@ def float64_logprobs(stack, tokens):
     return (reference.gated_rms_norm(x, eps=layers.EPS) @ weights(stack)["head"].T).log_softmax(1)
 
 
+def check_against_float64(stack, requests):
+    # Logits of up to 4, after a few roundings to the least precise dtype. Attention's is 16-bit.
+    half = torch.float16 if stack.setup.model.dtype == "fp32" else torch.bfloat16
+    tolerance = 4 * 4 * torch.finfo(half).eps / 2
+    for request in requests:
+        exact = float64_logprobs(stack, request.prompt + request.output)
+        exact = exact[len(request.prompt) - 1 : -1]
+        chosen = exact[range(len(exact)), request.output]
+        assert (chosen - torch.tensor(request.logprobs)).abs().max() < tolerance
+        assert (exact.amax(1) - chosen).max() < 2 * tolerance
+
+
 @pytest.mark.parametrize(
     ("name", "drafts", "dtype"),
     [(name, drafts, "fp32") for name in MODELS for drafts in (0, 3)]
@@ -173,14 +187,58 @@ def float64_logprobs(stack, tokens):
 def test_the_stack_matches_a_float64_model(name, drafts, dtype, device):
     stack, requests = new_stack(name, device, drafts, dtype=dtype), new_requests()
     serve(stack, requests, drafter(name, device, dtype=dtype) if drafts else None)
-    # Logits of up to 4, after a few roundings to the least precise dtype. Attention's is 16-bit.
-    tolerance = 4 * 4 * torch.finfo(torch.float16 if dtype == "fp32" else torch.bfloat16).eps / 2
-    for request in requests:
-        exact = float64_logprobs(stack, request.prompt + request.output)
-        exact = exact[len(request.prompt) - 1 : -1]
-        chosen = exact[range(len(exact)), request.output]
-        assert (chosen - torch.tensor(request.logprobs)).abs().max() < tolerance
-        assert (exact.amax(1) - chosen).max() < 2 * tolerance
+    check_against_float64(stack, requests)
+
+
+@pytest.mark.parametrize(
+    ("name", "drafts", "state_format", "pages"),
+    [
+        ("mamba2", 0, None, 40),
+        ("delta", 3, None, 40),
+        ("kda", 3, "int16", 40),
+        ("delta", 3, None, 6),
+    ],
+)
+def test_later_turns_and_shared_prompts_resume_from_the_cache(
+    name, drafts, state_format, pages, device
+):
+    """With 6 pages, prefixes are evicted to make room."""
+    stack, luck = (
+        new_stack(name, device, drafts, 12, pages, state_format, dtype="fp32"),
+        random.Random(1),
+    )
+    engine = loop.Engine(stack, max_length=192, chunk=CHUNK, cache_slots=8)
+
+    def turn(*histories):
+        requests = [loop.Request(h + luck.choices(range(64), k=9), 21) for h in histories]
+        for request in requests:
+            engine.submit(request)
+        engine.run()
+        check_against_float64(stack, requests)
+        return requests
+
+    system_prompt = luck.choices(range(64), k=CHUNK + 3)
+    (a,) = turn(system_prompt)
+    b, c, d = turn(system_prompt, a.prompt + a.output, a.prompt + a.output)
+    (e,) = turn(c.prompt + c.output)
+    whole_turns = [len(r.prompt + r.output) - 1 for r in (a, a, c)]
+    assert (a.reused, b.reused) == (0, CHUNK)
+    assert pages == 6 or [c.reused, d.reused, e.reused] == whole_turns
+    assert drafts == 0 or 0 < engine.counts["accepted drafts"] < engine.counts["drafts"]
+
+
+def test_a_cached_prompt_gives_the_same_bits(device, batch_invariant):
+    engine = loop.Engine(new_stack("delta", device, 0), 192, CHUNK, cache_slots=3)
+    first, again = (new_requests()[1] for _ in range(2))
+    for request in (first, again):
+        engine.submit(request)
+        engine.run()
+    assert (again.reused, again.logprobs) == (2 * CHUNK, first.logprobs)
+
+
+def test_a_cache_that_leaves_no_slot_is_refused():
+    with pytest.raises(ValueError, match="cache_slots is 4; expected 0 to 3"):
+        loop.Engine(new_stack("mamba2", "cpu", 0), 192, CHUNK, cache_slots=4)
 
 
 @pytest.mark.parametrize(
@@ -198,6 +256,11 @@ def test_the_examples_command(device, capsys):
     printed = capsys.readouterr().out
     assert printed.count("tokens in,") == 10 and printed.endswith(f" s on {device}\n")
     assert " accepted drafts" in printed
+    # Every second turn resumes from its first, and the last two chats from the system prompt.
+    assert printed.count("tokens in, 256 cached") == 2
+    for line in printed.splitlines()[:10]:
+        _, prompt, _, output, _, cached = map(int, re.findall(r"\d+", line)[:6])
+        assert cached == prompt + output - 1
 
 
 @pytest.fixture
