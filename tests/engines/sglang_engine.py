@@ -1,12 +1,16 @@
 """SGLang's layers, pools and back ends, with a stand-in for its scheduler and its GPU."""
 
 import contextlib
+import dataclasses
 import itertools
 from types import SimpleNamespace
 
 import models
 import torch
 from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
+from sglang.srt.configs.model_config import AttentionArch
+from sglang.srt.configs.nemotron_h import NemotronHConfig
+from sglang.srt.configs.qwen3_next import Qwen3NextConfig
 from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
     HybridLinearAttnBackend,
     Mamba2AttnBackend,
@@ -14,7 +18,8 @@ from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
 from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
 from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
 from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
-from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, MHATokenToKVPool
+from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.forward_mode import ForwardMode
@@ -28,10 +33,11 @@ from sglang.srt.runtime_context import (
     get_spec,
 )
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+from torch.nn.functional import pad
 
 from harness import F32, ints
 
-CHUNK, REQUESTS, SLOTS = 64, 12, 24
+CHUNK, REQUESTS, SLOTS = 64, 20, 24
 LAYERS = [1, 4]  # Two, since the first prepares what both use.
 
 
@@ -52,8 +58,10 @@ def server_args(drafts=0, tree=False, **fields):
     return get_context().override_server_args(
         speculative_num_draft_tokens=drafts or None,
         speculative_eagle_topk=1 + tree if drafts else None,
+        speculative_num_steps=drafts - 1 if drafts else None,
         _mamba_cache_chunk_size=CHUNK,
-        **fields,
+        page_size=1,
+        **{"max_mamba_cache_size": SLOTS, "max_running_requests": REQUESTS} | fields,
     )
 
 
@@ -72,18 +80,44 @@ def _cache_params(model, dtype, state_dtype):
     return Mamba2CacheParams(shape=shape, layers=LAYERS, dtype=dtypes)
 
 
-def _runner(params, hf_config, page_major):
+def _model_config(model, params, **fields):
+    family = NemotronHConfig if isinstance(model, models.Mamba2) else Qwen3NextConfig
+    config = type("Config", (family,), {"mamba2_cache_params": params})()
+    vars(config).update(mamba_chunk_size=CHUNK, **fields)
+    return SimpleNamespace(
+        hf_config=config, hf_text_config=config, linear_attn_registry_result=None, context_len=8,
+        attention_arch=AttentionArch.MHA, num_hidden_layers=1 + max(LAYERS), is_draft_model=False,
+    )  # fmt: skip
+
+
+def configurator(runner, **fields):
+    """It sizes the pools, and builds them."""
+    required = [
+        field.name
+        for field in dataclasses.fields(KVCacheConfigurator)
+        if field.init and field.default is dataclasses.MISSING
+    ]
+    layer_info = SimpleNamespace(
+        start_layer=0, end_layer=1 + max(LAYERS), draft_owns_its_depth=False
+    )
+    given = {name: vars(runner).get(name) for name in required}
+    given |= {
+        "model_dtype": runner.dtype,
+        "layer_info": layer_info,
+        "pp_size": 1,
+        "attn_dp_size": 1,
+    }
+    return KVCacheConfigurator(**given | fields)
+
+
+def _runner(layers, model_config, dtype):
     runner = ModelRunner.__new__(ModelRunner)
     runner.device, runner.server_args, runner.is_draft_worker = "cpu", get_server_args(), False
-    runner.spec_algorithm, runner.page_size = SpeculativeAlgorithm.NONE, 1
-    runner.model_config = SimpleNamespace(hf_config=hf_config, hf_text_config=hf_config)
-    runner.req_to_token_pool = HybridReqToTokenPool(
-        size=REQUESTS, mamba_size=SLOTS, mamba_spec_state_size=REQUESTS, row_width=8, device="cpu",
-        enable_memory_saver=False, cache_params=params, mamba_layer_ids=LAYERS,
-        enable_mamba_extra_buffer=False, enable_overlap_schedule=False,
-        speculative_num_draft_tokens=get_spec().speculative_num_draft_tokens,
-        speculative_eagle_topk=get_spec().speculative_eagle_topk, mamba_envelope_layout=page_major,
-    )  # fmt: skip
+    drafts = get_spec().speculative_num_draft_tokens
+    runner.spec_algorithm = SpeculativeAlgorithm.NGRAM if drafts else SpeculativeAlgorithm.NONE
+    runner.model, runner.model_config = torch.nn.ModuleList(layers), model_config
+    runner.dtype, runner.page_size, runner.pp_group = dtype, 1, SimpleNamespace(world_size=1)
+    runner.req_to_token_pool = configurator(runner)._build_req_to_token_pool(max_num_reqs=REQUESTS)
     keys = runner.token_to_kv_pool = MHATokenToKVPool(
         size=8, page_size=1, dtype=F32, head_num=1, head_dim=8, layer_num=1, device="cpu",
         enable_memory_saver=False, enable_alt_stream=False,
@@ -115,29 +149,34 @@ def links(parents):
     return first_child, next_sibling
 
 
-def _path(parents, token):
-    return [*_path(parents, parents[token]), token] if token else [0]
+def path_to(parents, token):
+    return [*path_to(parents, parents[token]), token] if token else [0]
 
 
 class Engine:
-    def __init__(self, model, dtype=F32, state_dtype=F32, page_major=False, **hf_config):
+    def __init__(self, model, dtype=F32, state_dtype=F32, **hf_config):
         self.model, self.dtype, self.graph = model, dtype, None
         self.all_reduce = get_parallel().tp_group.all_reduce  # Qwen leaves that to its caller.
         params = _cache_params(model, dtype, state_dtype)
-        runner = _runner(params, SimpleNamespace(mamba_chunk_size=CHUNK, **hf_config), page_major)
-        triton = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
-        with get_model().override(linear_attn_backends=triton), models.default_dtype(dtype):
-            backend = Mamba2AttnBackend if isinstance(model, models.Mamba2) else GDNAttnBackend
-            self.backend = backend(runner)
+        with models.default_dtype(dtype):
             self.layers = {layer_id: _layer(model, params, layer_id) for layer_id in LAYERS}
         for layer in self.layers.values():
             models.load(layer, model.weights)
+        config = _model_config(model, params, **hf_config)
+        runner = self.runner = _runner(self.layers.values(), config, dtype)
+        triton = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
+        with get_model().override(linear_attn_backends=triton):
+            backend = Mamba2AttnBackend if isinstance(model, models.Mamba2) else GDNAttnBackend
+            self.backend = backend(runner)
         self.hybrid = HybridLinearAttnBackend(self.backend, self.backend, full_attn_layers=[])
         self.slot_of = runner.req_to_token_pool.req_index_to_mamba_index_mapping
-        self.cache = self.backend.state_pool.mamba_cache
-        self.pools = self.cache.conv[0], self.cache.temporal
-        for pool in self.pools:
-            pool[:, 1:] = torch.nan  # Slot 0 is for padding.
+        self.state_pool = self.backend.state_pool
+        self.cache = self.state_pool.mamba_cache
+        sides = [t for side in self.state_pool._slot_siblings for t in side.tensors.values()]
+        #: Each is [layers, slots, ...].
+        self.pools = self.cache.conv[0], self.cache.temporal, *(t.transpose(0, 1) for t in sides)
+        for pool in self.pools:  # As an earlier request may leave them. Slot 0 is for padding.
+            pool[:, 1:] = torch.nan if pool.is_floating_point() else 99
         self.rows, self.free = itertools.count(1), (1 + torch.randperm(SLOTS)).tolist()
         self.drafts = get_spec().speculative_num_draft_tokens
 
@@ -145,6 +184,15 @@ class Engine:
         request = models.Request(next(self.rows))
         self.slot_of[request.place] = self.free.pop()
         return request
+
+    def slot(self, request):
+        return self.slot_of[[request.place]].long()
+
+    def fork(self, request):
+        """A request with the same history, whose slot the caller fills."""
+        fork = self.request()
+        fork.keep(request.history)
+        return fork
 
     def _batch(self, mode, requests, lengths, padding=0, **fields):
         totals = [len(r) + n for r, n in zip(requests, lengths, strict=True)] + [1] * padding
@@ -177,10 +225,23 @@ class Engine:
         spec_info = self.drafts and SimpleNamespace(
             draft_token_num=tokens, ragged_verify_layout=None
         )
-        batch = self._batch(mode, [], [], batch_size, spec_info=spec_info)
+        track = torch.zeros(batch_size, dtype=torch.long)
+        batch = self._batch(
+            mode, [], [], batch_size, spec_info=spec_info, mamba_track_indices=track,
+            mamba_track_mask=track > 0,
+        )  # fmt: skip
         self.backend.init_forward_metadata_out_graph(batch, in_capture=True)
         self.forward(batch, models.new_tokens(batch_size * tokens))
         self.graph = batch, self.backend.forward_metadata
+
+    @contextlib.contextmanager
+    def _writing_only(self, requests):
+        slots = range(self.cache.temporal.shape[1])
+        others = sorted({*slots} - {int(self.slot(request)) for request in requests})
+        before = [pool[:, others] for pool in self.pools]
+        yield
+        for pool, old in zip(self.pools, before, strict=True):
+            torch.testing.assert_close(pool[:, others], old, rtol=0, atol=0, equal_nan=True)
 
     def _run(self, mode, requests, lengths, written, padding=0, **fields):
         """Returns each request's tokens and outputs. Only the `written` requests' slots change."""
@@ -189,6 +250,9 @@ class Engine:
             mode, requests, lengths, self.graph[0].batch_size - len(requests) if replay else 0,
             **fields,
         )  # fmt: skip
+        for name in ("mamba_track_mask", "mamba_track_indices"):
+            if (given := fields.get(name)) is not None:
+                setattr(batch, name, pad(given, (0, batch.batch_size - len(requests))))
         hidden = models.new_tokens(len(batch.input_ids) + padding)
         hidden[sum(lengths) :] = torch.nan
         if replay:
@@ -196,12 +260,11 @@ class Engine:
             self.backend.forward_metadata = self.graph[1]
         else:
             self.backend.init_forward_metadata(batch)
-        others = sorted(set(range(SLOTS + 1)) - {int(self.slot_of[r.place]) for r in written})
-        before = [pool[:, others] for pool in self.pools]
-        with models.Capturable() if replay else contextlib.nullcontext():
+        with (
+            self._writing_only(written),
+            models.Capturable() if replay else contextlib.nullcontext(),
+        ):
             outputs = self.forward(batch, hidden)
-        for pool, old in zip(self.pools, before, strict=True):
-            torch.testing.assert_close(pool[:, others], old, rtol=0, atol=0, equal_nan=True)
         real = sum(lengths)
         return zip(hidden[:real].split(lengths), outputs[:, :real].split(lengths, 1), strict=True)
 
@@ -243,23 +306,44 @@ class Engine:
             extend_start_loc=ints([0, *itertools.accumulate(lengths[:-1])]), **fields,
         )  # fmt: skip
 
-    def verify(self, work):
-        """`work` maps a request to its drafts' parents, and the last token that is accepted."""
+    def draft(self, work, tracked=None):
+        """`work` maps a request to its drafts' parents, and the last token that is accepted.
+
+        `tracked` maps a request to the last token that is cached. Returns a function that commits
+        all that, and returns a request for each that is tracked.
+        """
         children, siblings = torch.tensor([links(tree) for tree, _ in work.values()]).unbind(1)
         spec_info = SimpleNamespace(
             draft_token_num=self.drafts, retrieve_next_token=children,
             retrieve_next_sibling=siblings, ragged_verify_layout=None,
         )  # fmt: skip
-        lengths = [self.drafts] * len(work)
-        results = self._run(ForwardMode.TARGET_VERIFY, list(work), lengths, [], spec_info=spec_info)
+        # Each has a slot to be tracked in, which must stay as it is if no token is.
+        forks = {request: self.fork(request) for request in work} if tracked else {}
+        track = self.slot_of[[fork.place for fork in forks.values()]].long() if tracked else None
+        results = self._run(
+            ForwardMode.TARGET_VERIFY, list(work), [self.drafts] * len(work), list(work),
+            spec_info=spec_info, mamba_track_indices=track,
+        )  # fmt: skip
         for (request, (tree, last)), (tokens, outputs) in zip(work.items(), results, strict=True):
             for leaf in set(range(self.drafts)) - set(tree):
-                path = _path(tree, leaf)
+                path = path_to(tree, leaf)
                 request.check(self.model, tokens[path], outputs[:, path])
-            request.keep(tokens[_path(tree, last)])
-        slots = self.backend.forward_metadata.mamba_cache_indices[: len(work)]
-        snapshots = self.cache.intermediate_conv_window[0], self.cache.intermediate_ssm
-        for pool, kept in zip(self.pools, snapshots, strict=True):
-            self.hybrid._scatter_speculative_state_with_mask(
-                pool, kept, slots, torch.tensor([last for _, last in work.values()])
-            )
+            request.keep(tokens[path_to(tree, last)])
+            if tracked and request in tracked:
+                forks[request].keep(tokens[path_to(tree, tracked[request])])
+        slots = self.hybrid.forward_state_slots(len(work), track)
+        lasts = torch.tensor([last for _, last in work.values()])
+        steps = torch.tensor([tracked.get(request, -1) for request in work]) if tracked else None
+        written = [*work, *(forks[request] for request in tracked or ())]
+
+        def commit():
+            with self._writing_only(written), models.Capturable():
+                self.hybrid.update_mamba_state_after_mtp_verify(
+                    lasts, track, steps, self.runner.model, state_slots=slots
+                )
+            return written[len(work) :]
+
+        return commit
+
+    def verify(self, work, tracked=None):
+        return self.draft(work, tracked)()

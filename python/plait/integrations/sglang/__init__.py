@@ -1,4 +1,4 @@
-"""plait as an SGLang plug-in. ``PLAIT_SGLANG=1`` switches it on; see docs/engines.md."""
+"""plait as an SGLang plug-in. ``PLAIT_SGLANG=1`` switches it on; see docs/sglang.md."""
 
 import importlib
 

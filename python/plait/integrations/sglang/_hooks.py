@@ -1,51 +1,100 @@
-"""Importing this registers the hooks. A hook has the signature of what it replaces."""
+"""Importing this registers the hooks. After the original, a hook has its target's parameters."""
 
-import logging
+import contextvars
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from sglang.srt.layers.attention.linear.utils import select_verify_intermediate_state_indices
+from sglang.srt.layers.attention.linear.utils import verify_scratch_source_rows
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from sglang.srt.runtime_context import get_exec, max_speculative_num_draft_tokens
 from sglang.srt.utils import is_cpu, is_hip, is_npu, is_xpu
 
-from plait.integrations._serving import DeltaRule, Mamba2, Norm, random_rounding, refuse_options
-from plait.integrations.sglang._metadata import checkpoints, parents
+from plait.integrations._engine import refuse_options
+from plait.integrations._switch import chosen_state_format
+from plait.integrations.sglang._layers import takes_norm
+from plait.integrations.sglang._memory import SideStates, SlotLayout, side_states_of, slot_layout
+from plait.integrations.sglang._stack import stack_of
 
-_logger = logging.getLogger("sglang.plait")
-
-_MIXER = "layers.attention.mamba.mamba.MambaMixer2"
+_CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
+_HYBRID = "layers.attention.hybrid_linear_attn_backend.HybridLinearAttnBackend"
 _MAMBA2 = "layers.attention.hybrid_linear_attn_backend.Mamba2AttnBackend"
 _DELTA_RULE = "layers.attention.linear.gdn_backend.GDNAttnBackend"
-_Hook = TypeVar("_Hook", bound=Callable[..., Any])
+_Original = Callable[..., Any]
+_Hook = TypeVar("_Hook", bound=_Original)
+
+#: Of the pool that the configurator is building. SGLang's own calls in between cannot pass it on.
+_layout = contextvars.ContextVar[SlotLayout | None]("layout", default=None)
 
 
-def _hook(target: str, kind: Any = HookType.REPLACE) -> Callable[[_Hook], _Hook]:
+def _around(target: str) -> Callable[[_Hook], _Hook]:
     def register(function: _Hook) -> _Hook:
         pkgutil.resolve_name(f"sglang.srt.{target}")  # SGLang would skip a target that it lacks.
-        HookRegistry.register(f"sglang.srt.{target}", function, kind)
+        HookRegistry.register(f"sglang.srt.{target}", function, HookType.AROUND)
         return function
 
     return register
 
 
-# plait writes each draft's window and state whole, so the pool must have room for those. It does
-# not write overlapping windows, or the tuples from which SGLang can rebuild a state.
-@_hook("mem_cache.memory_pool.conv_window_dedup_enabled")
-@_hook("mem_cache.kv_cache_configurator.KVCacheConfigurator._linear_lossless_verify_enabled")
-# That capture goes around forward_extend's metadata.
-@_hook(f"{_DELTA_RULE}.supports_prefill_graph_extend")
-def _no(*args: Any, **kwargs: Any) -> bool:
-    return False
+# Memory
 
 
-@_hook(f"{_MAMBA2}.__init__", HookType.BEFORE)
-@_hook(f"{_DELTA_RULE}.__init__", HookType.BEFORE)
-def _check(self: Any, model_runner: Any) -> None:
-    config, drafts = get_exec(), max_speculative_num_draft_tokens() or 0
+def _side_states(request_table: Any) -> SideStates | None:
+    return side_states_of(getattr(request_table, "mamba_pool", None))
+
+
+@_around(f"{_CONFIGURATOR}.__post_init__")
+def _budget(original: _Original, self: Any) -> None:
+    original(self)
+    if layout := slot_layout(self):
+        params = self.mambaish_config.mamba2_cache_params
+        self.extra_mamba_cache_bytes_per_req += layout.extra_bytes(params)
+        self.allocate_intermediate_ssm = False  # The log holds the drafts.
+
+
+@_around(f"{_CONFIGURATOR}._build_req_to_token_pool")
+def _build_pools(original: _Original, self: Any, *, max_num_reqs: int) -> Any:
+    token = _layout.set(slot_layout(self))
+    try:
+        return original(self, max_num_reqs=max_num_reqs)
+    finally:
+        _layout.reset(token)
+
+
+@_around("mem_cache.memory_pool.MambaPool.__init__")
+def _allocate(original: _Original, self: Any, *, cache_params: Any, **options: Any) -> None:
+    layout = _layout.get()
+    original(
+        self, cache_params=layout.cache_params(cache_params) if layout else cache_params, **options
+    )
+    if layout:
+        layout.add_side_states(self)
+
+
+@_around("layers.attention.attention_registry._check_runner_linear_attn_facts")
+def _check_state_dtype(original: _Original, runner: Any) -> None:
+    """SGLang wants the dtype for which it chose its own kernels, none of which sees these slots."""
+    if not (chosen_state_format() and _side_states(runner.req_to_token_pool)):
+        original(runner)
+
+
+@_around("disaggregation.decode.DecodeTransferQueue._commit_transfer_to_req")
+def _received(original: _Original, self: Any, decode_req: Any) -> Any:
+    """A peer has written a settled state, beside the log of the slot's last request."""
+    if sides := _side_states(self.scheduler.req_to_token_pool):
+        sides.reset_slots(decode_req.req.kv.mamba_pool_idx.view(-1))
+    return original(self, decode_req)
+
+
+# Back ends
+
+
+@_around(f"{_MAMBA2}.__init__")
+@_around(f"{_DELTA_RULE}.__init__")
+def _start(original: _Original, self: Any, model_runner: Any) -> None:
+    config = get_exec()
     options = {
         "--enable-linear-replayssm": config.mamba.enable_linear_replayssm,
         "--enable-linear-replayssm-spec": config.mamba.enable_linear_replayssm_spec,
@@ -58,101 +107,125 @@ def _check(self: Any, model_runner: Any) -> None:
         ),
         "a platform other than NVIDIA's": is_cpu() or is_hip() or is_npu() or is_xpu(),
     }
-    refuse_options("PLAIT_SGLANG", drafts, options)
-    if drafts:
-        _logger.info("With plait, the pool keeps a whole state and window for each draft token.")
+    refuse_options("PLAIT_SGLANG", max_speculative_num_draft_tokens() or 0, options)
+    original(self, model_runner)
+    self.plait = stack_of(self, model_runner)
 
 
-def _prefill_options(m: Any, resumed: Callable[[], torch.Tensor]) -> dict[str, Any]:
-    """Kept on the metadata, which lasts for one prefill, so that only its first layer pays."""
-    if not hasattr(m, "plait_options"):
-        sequences = len(m.query_start_loc) - 1
-        m.plait_options = checkpoints(m) | {
-            "query_start_loc": m.query_start_loc,
-            "state_batch_indices": m.mamba_cache_indices[:sequences],
-            "has_initial_state": resumed()[:sequences],
-        }
-    return m.plait_options  # type: ignore[no-any-return]
+@_around(f"{_DELTA_RULE}.supports_prefill_graph_extend")
+def _captures_prefill(original: _Original, self: Any) -> bool:
+    """That capture goes around forward_extend's metadata."""
+    return self.plait is None and original(self)
 
 
-def _verify_options(
-    layer: Any, m: Any, cache: Any, slots: torch.Tensor, rows: torch.Tensor, tokens: int
-) -> dict[str, Any]:
-    tree = m.retrieve_parent_token
-    # The first layer links the tree for all, on each run: a graph's capture reuses the metadata of
-    # its warm-up, and the tree may not exist yet when that is made.
-    if tree is not None and vars(m).setdefault("plait_first_layer", layer) is layer:
-        tree.copy_(parents(m.retrieve_next_token, m.retrieve_next_sibling))
-    return {
-        "state_batch_indices": slots,
-        "disable_state_update": True,
-        "intermediate_states_buffer": cache.intermediate_ssm,
-        "intermediate_conv_windows": cache.intermediate_conv_window[0],
-        "intermediate_state_indices": rows[: len(slots)],
-        "cache_steps": tokens,
-        "retrieve_parent_token": None if tree is None else tree[: len(slots)],
-    }
+@_around(f"{_DELTA_RULE}.prewarm_flashinfer_extend")
+def _prewarm(original: _Original, self: Any, model: Any) -> None:
+    if self.plait is None:
+        original(self, model)
 
 
-@_hook(f"{_MIXER}.forward")
-def _mamba2(
+@_around(f"{_HYBRID}.update_mamba_state_after_mtp_verify")
+def _accept(
+    original: _Original,
     self: Any,
-    *,
+    last_correct_step_indices: torch.Tensor,
+    mamba_track_indices: torch.Tensor | None,
+    mamba_steps_to_track: torch.Tensor | None,
+    model: Any,
+    req_pool_indices: torch.Tensor | None = None,
+    state_slots: Any = None,
+) -> None:
+    last, steps = last_correct_step_indices, mamba_steps_to_track
+    stack = getattr(self.linear_attn_backend, "plait", None)
+    if stack is None or not stack.has_log:
+        original(self, last, mamba_track_indices, steps, model, req_pool_indices, state_slots)
+        return
+    count = len(last)
+    if state_slots is None:
+        state_slots = self.forward_state_slots(count, mamba_track_indices)
+    slots = state_slots.working[:count]
+    track = None if mamba_track_indices is None else state_slots.track[:count]
+    stack.accept(slots, last, None if track is None else (track, steps))
+    # Some models keep other states in the same slots.
+    rows = verify_scratch_source_rows(
+        by_request_unit=False, state_slots=state_slots, request_rows=req_pool_indices,
+        num_requests=count,
+    )  # fmt: skip
+    self._update_ple_state_after_mtp_verify(slots, last, track, steps, rows)
+
+
+def _takes(backend: Any, forward_batch: Any) -> bool:
+    """Without a log, no draft could be rejected."""
+    stack = backend.plait
+    return stack is not None and (
+        stack.has_log or not forward_batch.forward_mode.is_target_verify()
+    )
+
+
+def _decode(
+    backend: Any,
+    layer_id: int,
+    forward_batch: Any,
+    rows: slice,
+    projection: torch.Tensor,
+    **tensors: torch.Tensor,
+) -> None:
+    m, stack, mask = backend.forward_metadata, backend.plait, forward_batch.mamba_track_mask
+    stack.decode(layer_id, m.mamba_cache_indices[rows], projection, **tensors)
+    if mask is not None and layer_id == stack.last:
+        stack.track(m.mamba_cache_indices[rows], mask[rows], m.mamba_track_indices[rows])
+
+
+@_around(f"{_MAMBA2}.forward")
+def _mamba2(
+    original: _Original,
+    self: Any,
+    mixer: Any,
     hidden_states: torch.Tensor,
-    output: torch.Tensor | None = None,
-    layer_cache: Any,
-    metadata: Any,
+    output: torch.Tensor | None,
+    layer_id: int,
+    forward_batch: Any,
     mup_vector: torch.Tensor | None = None,
     use_triton_causal_conv: bool = False,
-    intermediate_state_indices: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, None, None]:
-    m, norm = metadata, self.norm
-    projection, _ = self.in_proj(hidden_states)
+) -> Any:
+    if not _takes(self, forward_batch):
+        return original(
+            self, mixer, hidden_states, output, layer_id, forward_batch, mup_vector,
+            use_triton_causal_conv,
+        )  # fmt: skip
+    self.state_layer(layer_id)  # Waits for slots that the host's cache is loading.
+    m, stack = self.forward_metadata, self.plait
+    projection, _ = mixer.in_proj(hidden_states)
     if mup_vector is not None:
         projection = projection * mup_vector
-    # A group that is split over ranks needs SGLang's all-reduce.
-    fused = norm.use_rms_norm and norm.n_groups % norm.tp_size == 0
-    layer = Mamba2(
-        _logger, layer_cache.conv[0], layer_cache.temporal, self.conv1d.weight[:, 0],
-        self.conv1d.bias, self.activation, self.A, self.D, self.dt_bias,
-        Norm(norm.weight, norm.variance_epsilon, norm.group_size) if fused else None,
-    )  # fmt: skip
-    y = projection.new_empty(len(projection), self.intermediate_size // self.tp_size)
+    y = projection.new_empty(len(projection), mixer.intermediate_size // mixer.tp_size)
     tokens = m.draft_token_num if m.is_target_verify else 1
     prefills = slice(m.num_prefill_tokens)
-    decodes = slice(prefills.stop, prefills.stop + m.num_decodes * tokens)
-    slots = m.mamba_cache_indices[m.num_prefills : m.num_prefills + m.num_decodes]
+    steps = slice(prefills.stop, prefills.stop + m.num_decodes * tokens)
+    rows = slice(m.num_prefills, m.num_prefills + m.num_decodes)
     if m.num_prefills:
-        options = _prefill_options(m, lambda: m.mixed_metadata.has_initial_states)
-        layer.prefill(projection[prefills], y[prefills], **options)
-    if m.num_decodes:
-        tensors, options = [projection[decodes], y[decodes]], {"state_batch_indices": slots}
-        if m.is_target_verify:
-            rows = intermediate_state_indices
-            if rows is None:
-                rows = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
-            tensors = [tensor.unflatten(0, (-1, tokens)) for tensor in tensors]
-            options = _verify_options(self, m, layer_cache, slots, rows, tokens)
-        if (config := get_exec().mamba).enable_mamba_cache_stochastic_rounding:
-            options |= random_rounding(y, config.mamba_cache_philox_rounds)
-        layer.step(*tensors, **options)
-    if decodes.stop < len(y):
-        y[decodes.stop :] = 0  # Padding goes on through the model, so it must be finite.
-    result, _ = self.out_proj(y if fused else norm(y, projection[:, : y.shape[1]]))
+        stack.prefill(
+            layer_id, m, lambda: m.mixed_metadata.has_initial_states, projection[prefills],
+            out=y[prefills],
+        )  # fmt: skip
+    if m.num_decodes and m.is_target_verify:
+        slots = m.mamba_cache_indices[rows]
+        stack.verify(layer_id, m, slots, tokens, projection=projection[steps], out=y[steps])
+    elif m.num_decodes:
+        _decode(self, layer_id, forward_batch, rows, projection[steps], out=y[steps])
+    if steps.stop < len(y):
+        y[steps.stop :] = 0  # Padding goes on through the model, so it must be finite.
+    if not takes_norm(mixer):
+        y = mixer.norm(y, projection[:, : y.shape[1]])
+    result, _ = mixer.out_proj(y)
     if output is not None:
         output[: len(result)] = result
-    return result, None, None  # With no states returned, the back end writes no checkpoints.
+    return result
 
 
-def _delta_rule(layer: Any, cache: Any) -> DeltaRule:
-    return DeltaRule(
-        _logger, cache.conv[0], cache.temporal, layer.conv_weights, layer.bias, layer.activation,
-        layer.A_log, layer.dt_bias,
-    )  # fmt: skip
-
-
-@_hook(f"{_DELTA_RULE}.forward_decode")
+@_around(f"{_DELTA_RULE}.forward_decode")
 def _delta_rule_decode(
+    original: _Original,
     self: Any,
     layer: Any,
     forward_batch: Any,
@@ -160,25 +233,23 @@ def _delta_rule_decode(
     a: torch.Tensor,
     b: torch.Tensor,
     **kwargs: Any,
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-    cache, slots = self.state_layer_cache(layer.layer_id), self.forward_metadata.mamba_cache_indices
-    z = None
+) -> Any:
+    if not _takes(self, forward_batch):
+        return original(self, layer, forward_batch, mixed_qkv, a, b, **kwargs)
+    self.state_layer(layer.layer_id)
+    z, gates = None, {"b": b, "a": a}
     if isinstance(mixed_qkv, tuple):  # Qwen3.5 passes its two projections whole, and wants z back.
         qkvz, ba = mixed_qkv
-        mixed_qkv, z = qkvz[:, : -layer.v_dim], qkvz[:, -layer.v_dim :]
-        b, a = ba.chunk(2, -1)
+        mixed_qkv, z, gates = qkvz[:, : -layer.v_dim], qkvz[:, -layer.v_dim :], {"ba": ba}
     out = mixed_qkv.new_empty(1, len(mixed_qkv), layer.num_v_heads, layer.head_v_dim)
-    _delta_rule(layer, cache).step(
-        mixed_qkv, b, a, out[0].flatten(1), state_batch_indices=slots[: len(mixed_qkv)]
-    )
-    self._track_mamba_state_decode(
-        forward_batch, cache.conv[0], cache.temporal, slots, layer.layer_id
-    )
+    rows = slice(len(mixed_qkv))
+    _decode(self, layer.layer_id, forward_batch, rows, mixed_qkv, **gates, out=out[0].flatten(1))
     return out if z is None else (out, z.contiguous().view(out.shape[1:]))
 
 
-@_hook(f"{_DELTA_RULE}.forward_extend")
+@_around(f"{_DELTA_RULE}.forward_extend")
 def _delta_rule_extend(
+    original: _Original,
     self: Any,
     layer: Any,
     forward_batch: Any,
@@ -186,24 +257,20 @@ def _delta_rule_extend(
     a: torch.Tensor,
     b: torch.Tensor,
     **kwargs: Any,
-) -> torch.Tensor:
-    m, cache = self.forward_metadata, self.state_layer_cache(layer.layer_id)
-    out: torch.Tensor | None = kwargs.get("linear_attn_output")
+) -> Any:
+    if not _takes(self, forward_batch):
+        return original(self, layer, forward_batch, mixed_qkv, a, b, **kwargs)
+    self.state_layer(layer.layer_id)
+    m, out = self.forward_metadata, kwargs.get("linear_attn_output")
     if out is None:
         out = mixed_qkv.new_empty(1, len(mixed_qkv), layer.num_v_heads, layer.head_v_dim)
-    tensors = mixed_qkv, b, a, out[0].flatten(1)
-    if not forward_batch.forward_mode.is_target_verify():
-        options = _prefill_options(m, lambda: forward_batch.extend_prefix_lens > 0)
-        _delta_rule(layer, cache).prefill(*tensors, **options)
-        return out
-    tokens = forward_batch.spec_info.draft_token_num
-    slots = m.mamba_cache_indices[: len(mixed_qkv) // tokens]
-    rows = select_verify_intermediate_state_indices(
-        self.verify_intermediate_state_indices, forward_batch.req_pool_indices,
-        lambda: slots >= 0, self.req_to_token_pool.size, m.verify_scratch_rows,
-    )  # fmt: skip
-    _delta_rule(layer, cache).step(
-        *(tensor.unflatten(0, (-1, tokens)) for tensor in tensors),
-        **_verify_options(layer, m, cache, slots, rows, tokens),
-    )
+    tensors = {"projection": mixed_qkv, "b": b, "a": a, "out": out[0].flatten(1)}
+    if forward_batch.forward_mode.is_target_verify():
+        tokens = forward_batch.spec_info.draft_token_num
+        slots = m.mamba_cache_indices[: len(mixed_qkv) // tokens]
+        self.plait.verify(layer.layer_id, m, slots, tokens, **tensors)
+    else:
+        self.plait.prefill(
+            layer.layer_id, m, lambda: forward_batch.extend_prefix_lens > 0, **tensors
+        )
     return out

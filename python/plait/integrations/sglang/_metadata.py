@@ -1,4 +1,4 @@
-"""SGLang's descriptions of trees and checkpoints, as plait's. Neither waits for the GPU."""
+"""SGLang's descriptions of trees and checkpoints, as plait's. None waits for the GPU."""
 
 from typing import Any
 
@@ -17,6 +17,16 @@ def parents(first_child: torch.Tensor, next_sibling: torch.Tensor) -> torch.Tens
     for _ in range(tokens.bit_length()):  # Each round doubles how far back the links reach.
         eldest = eldest.gather(1, eldest)
     return reversed_links(first_child, torch.zeros_like(own)).gather(1, eldest)[:, :tokens]
+
+
+def paths(parent: torch.Tensor, last: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """How many tokens lead from each tree's root to its `last`, and a row that starts with them."""
+    ancestors = last.long()[:, None]
+    while ancestors.shape[1] < parent.shape[1]:  # Each round doubles them. A root repeats itself.
+        ancestors = torch.cat([ancestors, parent.gather(1, ancestors)], 1)
+        parent = parent.gather(1, parent)
+    on_path = torch.zeros_like(parent).scatter_(1, ancestors[:, : parent.shape[1]], 1)
+    return on_path.sum(1), on_path.argsort(dim=1, descending=True, stable=True)
 
 
 def checkpoints(metadata: Any) -> dict[str, torch.Tensor]:
