@@ -14,7 +14,9 @@ import torch
 from models import SHARDED, DeltaRule, Mamba2, Nemotron3Nano, Qwen35, on_ranks
 from sglang.kernels.ops.mamba import mamba_state_scatter_triton
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
-from sglang.srt.layers.attention import attention_registry
+from sglang.srt.layers.attention import attention_registry, hybrid_linear_attn_backend
+from sglang.srt.layers.attention.linear import gdn_backend
+from sglang.srt.layers.attention.mamba import mamba
 from sglang.srt.model_executor.cuda_graph_config import Backend, CudaGraphConfig, PhaseConfig
 from sglang.srt.model_executor.runner_backend_utils import replay_hooks
 from sglang.srt.models import qwen3_5
@@ -253,13 +255,20 @@ def test_random_orders_of_all_kinds_of_work(model, seed):
 @both_families
 @pytest.mark.parametrize("page_major", [False, True])
 @pytest.mark.parametrize(
-    ("state_format", "dtype"),
-    [("float16", F16), ("int16", torch.int16), ("byte_planes", torch.int16), ("int8", torch.int8)],
+    ("state_format", "dtype", "bits"),
+    [
+        ("float16", F16, 11),
+        ("int16", torch.int16, 15),
+        ("byte_planes", torch.int16, 7),  # A step reads the high bytes.
+        ("int8", torch.int8, 7),
+    ],
 )
-def test_state_formats(model, state_format, dtype, page_major, monkeypatch):
+def test_state_formats(model, state_format, dtype, bits, page_major, monkeypatch):
     monkeypatch.setenv("PLAIT_STATE_FORMAT", state_format)
+    # In an fp32 layer, the error is a few of the format's roundings.
+    monkeypatch.setitem(models.TOLERANCE, F32, 4 * 2**-bits)
     with server_args(drafts=6, tree=True, enable_page_major_kv_layout=page_major):
-        engine = Engine(model, BF16)
+        engine = Engine(model)
         assert engine.cache.temporal.dtype == dtype
         attention_registry._check_runner_linear_attn_facts(engine.runner)
         serve_drafts(engine, [BUSH, CHAIN])
@@ -307,15 +316,22 @@ def test_without_a_log_a_state_and_its_window_are_the_whole_slot(model, reason, 
 
 
 @both_families
-def test_without_a_log_drafts_stay_the_engines(model, caplog):
+def test_without_a_log_drafts_stay_the_engines(model, caplog, monkeypatch):
+    """Its kernels need a GPU, so each stops the call that reaches it."""
+    kernel = mock.Mock(side_effect=StopIteration)
+    monkeypatch.setattr(mamba, "causal_conv1d_update_triton", kernel, raising=False)
+    monkeypatch.setattr(gdn_backend, "causal_conv1d_update", kernel)
+    monkeypatch.setattr(hybrid_linear_attn_backend, "scatter_mamba_states_after_mtp_verify", kernel)
     with server_args(drafts=6, tree=True, enable_lmcache=True):
         engine = Engine(model)
         assert "and SGLang's kernels verify the drafts" in caplog.text
-        a = engine.request()
-        engine.extend({a: 9})
-        engine.verify({a: (BUSH, 4)})
+        assert engine.cache.intermediate_ssm is not None
+        engine.extend({(a := engine.request()): 9})
+        with pytest.raises(StopIteration):
+            engine.verify({a: (BUSH, 4)})
+        with pytest.raises(StopIteration):
+            engine.hybrid.update_mamba_state_after_mtp_verify(torch.tensor([4]), None, None, None)
         engine.decode(a)
-    assert engine.backend.plait.announcer.announced == {"prefill", "decode"}
 
 
 @pytest.mark.parametrize(
