@@ -1,171 +1,169 @@
 """Importing this puts these layers in the place of vLLM's.
 
-They change only what runs inside vLLM's opaque operators. What `torch.compile` traces stays as it
-is, because vLLM's cache of compiled graphs does not know whether the plug-in is on.
+plait runs inside vLLM's own opaque operators, at which vLLM already splits its graphs.
 """
 
-import logging
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
     OlmoHybridGatedDeltaNetAttention,
 )
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
-from vllm.platforms import current_platform
-from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
+from vllm.utils.torch_utils import _encode_layer_name
 
-from plait.integrations._serving import DeltaRule, Mamba2, Norm, random_rounding, refuse_options
+import plait
+from plait.integrations.vllm._layout import Layout, gated_delta_net_layer, mamba2_layer
+from plait.integrations.vllm._served import ServedLayer
 
-# vLLM's handlers serve only loggers under its own name.
-_logger = logging.getLogger("vllm.plait")
-
-
-def _check(layer: Any) -> None:
-    elsewhere = current_platform.is_rocm() or current_platform.is_xpu() or current_platform.is_cpu()
-    options = {"--use-replayssm": layer.use_replayssm, "a platform other than NVIDIA's": elsewhere}
-    refuse_options("PLAIT_VLLM", 1 + layer.num_spec, options)
+_Tensors = dict[str, torch.Tensor]
 
 
-def _metadata(layer: Any) -> Any:
-    """None in a dummy run, such as the one that measures memory before the pools exist."""
-    return (get_forward_context().attn_metadata or {}).get(layer.prefix)
+def _rows(tensors: _Tensors, start: int, stop: int) -> _Tensors:
+    if start == 0 and stop == len(tensors["out"]):
+        return tensors
+    return {name: tensor[start:stop] for name, tensor in tensors.items()}
 
 
-def _pools(layer: Any, metadata: Any, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    if metadata is None:
-        layouts = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
-        conv, state = (torch.empty(2, *shape, dtype=t, device=device) for shape, t in layouts)
-    else:
-        conv, state = layer.kv_cache
-    return conv if is_conv_state_dim_first() else conv.mT, state
-
-
-def _prefill_options(
-    offsets: torch.Tensor, slots: torch.Tensor, resumed: torch.Tensor, checkpoint: Any
-) -> dict[str, Any]:
-    options = {
-        "query_start_loc": offsets,
-        "state_batch_indices": slots,
-        "has_initial_state": resumed,
-        "pad_slot_id": NULL_BLOCK_ID,
-    }
-    if checkpoint is not None:  # Its rows may start with those of the decodes.
-        options["checkpoint_offsets"] = checkpoint.checkpoint_offsets[-len(slots) :]
-        options["checkpoint_indices"] = checkpoint.state_indices[-len(slots) :]
-    return options
-
-
-def _dummy_run(layer: Any, prefill: Callable[..., None], *tensors: torch.Tensor) -> None:
-    """The first prefills one sequence, so that its kernels compile and its memory counts."""
-    out = tensors[-1]
-    if getattr(layer, "plait_warm", False):
-        out.zero_()
-        return
-    layer.plait_warm = True
-    offsets = torch.arange(2, dtype=torch.int32, device=out.device)
-    prefill(*tensors, **_prefill_options(offsets * len(out), offsets[1:], offsets[:1].bool(), None))
-
-
-def _step_options(
-    slots: torch.Tensor, offsets: torch.Tensor | None = None, accepted: torch.Tensor | None = None
-) -> dict[str, Any]:
-    return {
-        "state_batch_indices": slots,
-        "dst_state_batch_indices": slots,
-        "cu_seqlens": offsets,
-        "num_accepted_tokens": accepted,
-        "pad_slot_id": NULL_BLOCK_ID,
-    }
-
-
-class PlaitMambaMixer2(MambaMixer2):
+class PlaitMambaMixer2(ServedLayer, MambaMixer2):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _check(self)
+        shares_norm = self.use_rms_norm and self.norm.n_groups % self.tp_size != 0
+        # With several input projections, z does not reach the operator.
+        self._gated = not shares_norm and len(getattr(self, "in_proj_groups", ())) <= 1
+        self._take_over(self.mamba_config.enable_stochastic_rounding)
+
+    def plait_weights(self) -> dict[str, torch.Tensor | None]:
+        return {
+            "conv_weight": self.conv_weights, "conv_bias": self.conv1d.bias, "A": self.A,
+            "D": self.D, "dt_bias": self.dt_bias, "norm_weight": self.norm.weight,
+        }  # fmt: skip
+
+    def plait_layer(self, weights: dict[str, torch.Tensor | None]) -> plait.Layer:
+        return mamba2_layer(
+            weights, self.head_dim, self.ssm_state_size, gated=self._gated,
+            norm_eps=self.norm.variance_epsilon, activation=self.activation,
+        )  # fmt: skip
+
+    def forward(self, hidden_states: torch.Tensor, mup_vector: torch.Tensor | None = None) -> Any:
+        if self.plait_layout is None or not self._gated:
+            return super().forward(hidden_states, mup_vector)
+        projection = self.in_proj(hidden_states)[0]
+        if mup_vector is not None:
+            projection = projection * mup_vector
+        out = hidden_states.new_empty(hidden_states.shape[0], self.tped_intermediate_size)
+        torch.ops.vllm.mamba_mixer2(projection, out, _encode_layer_name(self.prefix))
+        return self.out_proj(out)[0]
 
     def conv_ssm_forward(self, projected_states: torch.Tensor, output: torch.Tensor) -> None:
-        m = _metadata(self)
-        layer = Mamba2(
-            _logger, *_pools(self, m, output.device), self.conv_weights, self.conv1d.bias,
-            self.activation, self.A, self.D, self.dt_bias,
-        )  # fmt: skip
-        if m is None:
-            _dummy_run(self, layer.prefill, projected_states, output)
+        if self.plait_layout is None:
+            super().conv_ssm_forward(projected_states, output)
             return
-        decodes = slice(m.num_decode_tokens)
-        prefills = slice(decodes.stop, decodes.stop + m.num_prefill_tokens)
+        m, tensors = self._metadata(), {"projection": projected_states, "out": output}
+        if m is None:
+            self._dummy_run(tensors)
+            return
+        decoded = m.num_decode_tokens
         if m.num_decodes:
-            slots, offsets = m.state_indices_tensor_d, m.query_start_loc_d
-            options = _step_options(
-                slots[decodes] if offsets is None else slots, offsets, m.num_accepted_tokens
-            )
-            if (config := self.mamba_config).enable_stochastic_rounding:
-                options |= random_rounding(output, config.stochastic_rounding_philox_rounds)
-            layer.step(projected_states[decodes], output[decodes], **options)
+            slots, offsets = m.state_indices_tensor_d[:, 0], m.query_start_loc_d
+            slots = slots[:decoded] if offsets is None else slots
+            self._step(_rows(tensors, 0, decoded), slots, offsets)
         if m.num_prefills:
-            options = _prefill_options(
-                m.query_start_loc_p, m.state_indices_tensor_p, m.has_initial_states_p,
-                m.checkpoint_meta,
+            self._prefill(
+                _rows(tensors, decoded, decoded + m.num_prefill_tokens), m.state_indices_tensor_p,
+                m.query_start_loc_p, m.has_initial_states_p, m.checkpoint_meta,
             )  # fmt: skip
-            layer.prefill(projected_states[prefills], output[prefills], **options)
 
 
-class PlaitGatedDeltaNet(QwenGatedDeltaNetAttention):
+class PlaitGatedDeltaNet(ServedLayer, QwenGatedDeltaNetAttention):
+    enable_fused_gdn_spec_decode: bool
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _check(self)
+        self._fused_by_vllm = self.enable_fused_gdn_spec_decode
+        self._take_over()
 
-    def _forward_core(
-        self, mixed_qkv: torch.Tensor, b: torch.Tensor, a: torch.Tensor, core_attn_out: torch.Tensor
-    ) -> None:
-        self._run(None, core_attn_out, mixed_qkv, b, a)
+    def use_layout(self, layout: Layout | None) -> None:
+        super().use_layout(layout)
+        # With this, vLLM hands whole projections in bf16 to one operator, and takes them normed.
+        self.enable_fused_gdn_spec_decode = layout is not None or self._fused_by_vllm
+
+    def plait_weights(self) -> dict[str, torch.Tensor | None]:
+        return {
+            "conv_weight": self.conv1d.weight, "conv_bias": self.conv1d.bias, "A_log": self.A_log,
+            "dt_bias": self.dt_bias, "norm_weight": self.norm.weight,
+        }  # fmt: skip
+
+    def plait_layer(self, weights: dict[str, torch.Tensor | None]) -> plait.Layer:
+        return gated_delta_net_layer(
+            weights, self.head_k_dim, self.head_v_dim, interleaved=self.gqa_interleaved_layout,
+            beta_scale=self.beta_scale, gate=self.norm.activation, norm_eps=self.norm.eps,
+            activation=self.activation,
+        )  # fmt: skip
+
+    def forward_cuda(self, hidden_states: torch.Tensor, qkvz_input: Any = None) -> Any:
+        if self.plait_layout is None or hidden_states.dtype == torch.bfloat16:
+            return super().forward_cuda(hidden_states, qkvz_input)
+        qkvz = self.in_proj_qkvz(hidden_states if qkvz_input is None else qkvz_input)[0]
+        out = hidden_states.new_empty(hidden_states.shape[0], self.value_dim // self.tp_size)
+        torch.ops.vllm.qwen_gdn_attention_core_fused_norm_packed(
+            qkvz, self.in_proj_ba(hidden_states)[0], out, _encode_layer_name(self.prefix)
+        )
+        return self.out_proj(out)[0]
 
     def _forward_core_fused_norm_packed(
         self, mixed_qkvz: torch.Tensor, ba: torch.Tensor, core_attn_out: torch.Tensor
     ) -> None:
-        norm = Norm(self.norm.weight, self.norm.eps, self.head_v_dim, self.norm.activation)
-        self._run(norm, core_attn_out, mixed_qkvz, *self.split_ba(ba))
+        if self.plait_layout is None:
+            super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
+            return
+        m, tensors = self._metadata(), {"projection": mixed_qkvz, "out": core_attn_out.flatten(1)}
+        if self.disable_tp_for_ba_proj:  # Every rank then projects all the heads' gates.
+            tensors["b"], tensors["a"] = self.split_ba(ba)
+        else:
+            tensors["ba"] = ba
+        if m is None:
+            self._dummy_run(tensors)
+        elif m.num_spec_decodes and m.num_prefills and not _drafts_come_first(m):
+            self._run_gathered(m, tensors)
+        elif m.num_prefills:
+            stepped = m.num_decode_tokens + m.num_spec_decode_tokens
+            if stepped:
+                self._run_steps(m, _rows(tensors, 0, stepped))
+            self._run_prefills(m, _rows(tensors, stepped, m.num_actual_tokens))
+        else:
+            self._run_steps(m, _rows(tensors, 0, m.num_actual_tokens))
 
-    def _run(self, norm: Norm | None, out: torch.Tensor, *inputs: torch.Tensor) -> None:
-        m, out = _metadata(self), out.flatten(1)
-        layer = DeltaRule(
-            _logger, *_pools(self, m, out.device), self.conv1d.weight[:, 0], self.conv1d.bias,
-            self.activation, self.A_log, self.dt_bias, self.beta_scale, norm,
+    def _run_steps(self, m: Any, tensors: _Tensors) -> None:
+        if m.num_spec_decodes:
+            self._step(tensors, m.spec_state_indices_tensor[:, 0], m.spec_query_start_loc)
+        else:
+            slots = m.non_spec_state_indices_tensor[: m.num_decode_tokens]
+            self._step(_rows(tensors, 0, len(slots)), slots, None)
+
+    def _run_prefills(self, m: Any, tensors: _Tensors) -> None:
+        self._prefill(
+            tensors, m.prefill_state_indices, m.prefill_query_start_loc,
+            m.prefill_has_initial_state, m.checkpoint,
         )  # fmt: skip
 
-        def run(method: Callable[..., None], rows: Any, options: dict[str, Any]) -> None:
-            if isinstance(rows, slice):
-                method(*(tensor[rows] for tensor in (*inputs, out)), **options)
-            else:
-                gathered = out.new_empty(len(rows), out.shape[1])
-                method(*(tensor.index_select(0, rows) for tensor in inputs), gathered, **options)
-                out.index_copy_(0, rows, gathered)
+    def _run_gathered(self, m: Any, tensors: _Tensors) -> None:
+        out = tensors.pop("out")
+        for run, rows in (
+            (self._run_steps, m.spec_token_indx),
+            (self._run_prefills, m.non_spec_token_indx),
+        ):
+            gathered = {name: tensor.index_select(0, rows) for name, tensor in tensors.items()}
+            gathered["out"] = out.new_empty(len(rows), out.shape[1])
+            run(m, gathered)
+            out.index_copy_(0, rows, gathered["out"])
 
-        if m is None:
-            _dummy_run(self, layer.prefill, *inputs, out)
-            return
-        decodes, rest = slice(m.num_decode_tokens), slice(m.num_decode_tokens, m.num_actual_tokens)
-        if m.num_spec_decodes:
-            options = _step_options(
-                m.spec_state_indices_tensor, m.spec_query_start_loc, m.num_accepted_tokens
-            )
-            # Beside prefills, drafts lie in any order, and plain decodes count as prefills.
-            run(layer.step, m.spec_token_indx if m.num_prefills else rest, options)
-            rest = m.non_spec_token_indx
-        elif m.num_decodes:
-            run(layer.step, decodes, _step_options(m.non_spec_state_indices_tensor[decodes]))
-        if m.num_prefills:
-            options = _prefill_options(
-                m.prefill_query_start_loc, m.prefill_state_indices, m.prefill_has_initial_state,
-                m.checkpoint,
-            )  # fmt: skip
-            run(layer.prefill, rest, options)
+
+def _drafts_come_first(m: Any) -> bool:
+    """They do unless a prompt has as many tokens as a step with drafts, or fewer."""
+    return bool(m.spec_sequence_masks_cpu.numpy()[: m.num_spec_decodes].all())
 
 
 class PlaitOlmoGatedDeltaNet(PlaitGatedDeltaNet, OlmoHybridGatedDeltaNetAttention):
