@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import plait
 from harness import BF16, run_python
@@ -15,6 +16,7 @@ from plait.bench import memory
 from plait.integrations.transformers import enable
 from plait.models import read_model
 from plait.models._built_in import NAMES
+from released import serving_layers as released_layers
 from serving_example import CONFIGS, layers
 from transformers_models import build, left_padded, logits_in_pieces
 
@@ -24,23 +26,40 @@ def listed(capsys, model, *options):
     return set(capsys.readouterr().out.splitlines())
 
 
-def sweep(stack):
+def sweep(example, stack):
     """Passes of many sizes. No tensor is written, so they cost nothing."""
 
     def zeros(*shape):
         return torch.zeros(shape, dtype=torch.int32)
 
     def run(tokens, rows, **fields):
-        batch = layers.Batch(tokens, zeros(rows), zeros(rows, 600), zeros(rows), **fields)
+        batch = example.Batch(tokens, zeros(rows), zeros(rows, 600), zeros(rows), **fields)
         for block in stack.blocks:
             block(stack.embedding[tokens], batch)
 
     drafts = stack.setup.drafts
+    counted = drafts and example is released_layers
     for rows in [*range(1, 10), 13, 16, 17, 33, 64, 99, 100, 132, 256, 1000]:
-        run(zeros(rows, 1 + drafts), rows, accepted=zeros(rows) if drafts else None)
+        run(zeros(rows, 1 + drafts), rows, **{"accepted": zeros(rows)} if counted else {})
     for tokens in [1, 2, 3, 9, 33, 64, 65, 511, 512, 1500, 2048, 4096, 8192, 20000]:
         for rows in (rows for rows in (1, 2, 5, 40, 200) if rows <= tokens):
             run(zeros(tokens), rows, offsets=zeros(rows + 1), resumed=zeros(rows) > 0)
+    if example is not released_layers:
+        stack.pool.copy(zeros(1), zeros(1))
+        stack.pool.accept(zeros(3), zeros(3))
+
+
+def watched_loops(monkeypatch, model, examples, *setup, **options):
+    blocks = tuple({*model.blocks} - {"mlp"})
+    model = dataclasses.replace(model, hidden_size=8, vocab_size=1, blocks=blocks)
+    seen = watch(monkeypatch, run=False)
+    for example in examples:
+        monkeypatch.setattr(example, "linear", lambda x, w: x.new_empty(*x.shape[:-1], len(w)))
+        sweep(
+            example,
+            example.Stack(example.Setup(model, torch.device("cpu"), 3, 4, *setup, **options)),
+        )
+    return seen
 
 
 @pytest.mark.parametrize(
@@ -55,7 +74,7 @@ def sweep(stack):
     ],
     ids=str,
 )
-def test_the_list_is_what_the_serving_loop_can_need(
+def test_the_list_is_what_the_serving_loop_and_its_released_form_can_need(
     config, tp, drafts, cache, invariant, tmp_path, monkeypatch, capsys, request
 ):
     file = CONFIGS / f"{config}.json"
@@ -66,32 +85,50 @@ def test_the_list_is_what_the_serving_loop_can_need(
     options = ["--tp", str(tp), "--drafts", str(drafts), *(["--cache", cache] if cache else [])]
     kernels = listed(capsys, file, *options)
 
-    model = read_model(file, tp)
-    blocks = tuple({*model.blocks} - {"mlp"})
-    model = dataclasses.replace(model, hidden_size=8, vocab_size=1, blocks=blocks)
-    monkeypatch.setattr(layers, "linear", lambda x, w: x.new_empty(*x.shape[:-1], len(w)))
-    seen = watch(monkeypatch, run=False)
-    sweep(layers.Stack(layers.Setup(model, torch.device("cpu"), 3, 4, drafts, cache)))
+    examples = layers, released_layers
+    seen = watched_loops(monkeypatch, read_model(file, tp), examples, drafts, cache)
     assert len(seen.planned) > 5 and seen.planned <= kernels
     assert seen.listed == kernels
 
 
+@pytest.mark.parametrize("state_format", ["byte_planes", "int16", "float16"])
+def test_the_list_is_what_the_serving_loop_needs_in_a_format(state_format, monkeypatch, capsys):
+    file = CONFIGS / "small-delta.json"
+    kernels = listed(capsys, file, "--state-format", state_format, "--drafts", "2")
+    seen = watched_loops(monkeypatch, read_model(file), [layers], 2, state_format=state_format)
+    assert seen.planned <= kernels and seen.listed == kernels
+
+
 @pytest.mark.parametrize(
-    "family", ["nemotron_h", "bamba", "falcon_h1_norm_first", "falcon_h1_no_norm", "qwen3_next"]
+    ("family", "state_format"),
+    [
+        *((family, None) for family in ("nemotron_h", "bamba", "qwen3_next", "olmo_hybrid")),
+        *(
+            (family, None)
+            for family in ("falcon_h1_norm_first", "falcon_h1_no_norm", "kimi_linear")
+        ),
+        ("nemotron_h", "int16"),
+        ("qwen3_next", "byte_planes"),
+    ],
 )
 @torch.no_grad()
-def test_the_list_is_what_transformers_can_need(family, tmp_path, monkeypatch, capsys):
-    model = build(family).to(BF16)
-    model.config.save_pretrained(tmp_path)
-    kernels = listed(capsys, tmp_path, "--caller", "transformers")
-    enable(model)
+def test_the_list_is_what_transformers_can_need(
+    family, state_format, tmp_path, monkeypatch, capsys
+):
+    build(family).to(BF16).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)  # Some weights go to fp32.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # Aligned, as on a GPU and not as in the file.
+    options = ["--state-format", state_format] if state_format else []
+    kernels = listed(capsys, tmp_path, "--caller", "transformers", *options)
+    enable(model, state_format=state_format or "float32")
     seen = watch(monkeypatch, run=True)
     for lengths in ([9], [9, 7, 8]):
         tokens, mask = left_padded(lengths)
         model(tokens, attention_mask=mask, use_cache=False)
         logits_in_pieces(model, tokens, mask, [5, 8, 9])
         model.generate(tokens, attention_mask=mask, max_new_tokens=3)
-    assert seen.planned <= kernels <= seen.listed
+    assert seen.planned <= kernels and seen.listed == kernels
 
 
 @pytest.mark.parametrize(
@@ -104,6 +141,10 @@ def test_the_list_is_what_transformers_can_need(family, tmp_path, monkeypatch, c
         ("--model granite-4-small-tp8 --tp 2", "--tp applies to a config"),
         ("--tp 3", "small-mamba2.json: mamba_num_heads is 4; expected a multiple of --tp"),
         ("--caller vllm", "--caller vllm needs --state"),
+        ("--state fp16 --state-format int16", "--state and --state-format were both given"),
+        ("--model gpt-oss --state-format int8", "--state-format does not apply to gpt-oss"),
+        ("--caller sglang --philox-rounds 5", "--philox-rounds applies only to Mamba-2 in vllm"),
+        ("--model kimi-linear --caller sglang", "whose KDA layers plait does not take"),
         ("--caller sglang --cache fp8", "--cache does not apply to --caller sglang"),
         ("--caller transformers --drafts 2", "--drafts does not apply to --caller transformers"),
     ],
@@ -115,10 +156,25 @@ def test_refusals(options, message, capsys):
 
 
 def test_a_model_that_does_not_fit_is_refused(monkeypatch, capsys):
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 100 << 20)
-    options = "--model nemotron-h-56b --arch sm_90 --caller sglang --drafts 15 --list"
-    assert main(["precompile", *options.split()]) == 1
-    assert "--model nemotron-h-56b with --drafts 15 needs about 0.5 GiB" in capsys.readouterr().err
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 10 << 20)
+    assert main(["precompile", "--model", "nemotron-h-56b", "--arch", "sm_90", "--list"]) == 1
+    assert "--model nemotron-h-56b needs about 0.1 GiB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("caller", ["vllm", "sglang"])
+def test_an_engines_list_follows_its_options(caller, capsys):
+    """The engines' own tests compare it with what their layers call."""
+
+    def steps(*options):
+        kernels = listed(capsys, CONFIGS / "small-mamba2.json", "--caller", caller, *options)
+        return {kernel for kernel in kernels if "logged" in kernel or "fused" in kernel}
+
+    floats, planes = steps("--state", "fp16"), steps("--state-format", "byte_planes")
+    assert floats == steps("--state-format", "float16")
+    assert any("fused" in kernel for kernel in floats)  # For the options that leave no log.
+    assert planes and all("planes = true" in kernel for kernel in planes)
+    rounded = steps("--state", "fp16", "--philox-rounds", "5")
+    assert rounded and all("philox_rounds = 5" in kernel for kernel in rounded)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -144,18 +200,20 @@ def test_a_folder_comes_before_a_name(tmp_path, monkeypatch, capsys):
 
 def test_it_fills_the_cache_once_and_shows_progress(tmp_path, monkeypatch, capsys):
     # Those of the model's calls that compile quickest.
-    quick = plait.reset_states, plait.gated_rms_norm, plait.append_kv
-    calls_of = _precompile.calls_of
-    monkeypatch.setattr(
-        _precompile, "calls_of", lambda *given: [c for c in calls_of(*given) if c.func in quick]
-    )
+    quick, sources = (plait.reset_states, plait.append_kv), _precompile._sources
+
+    def few(options):
+        found, purpose = sources(options)
+        return [source for source in found if getattr(source, "func", None) in quick], purpose
+
+    monkeypatch.setattr(_precompile, "_sources", few)
     monkeypatch.setenv("PLAIT_CACHE_DIR", str(tmp_path))
     command = ["precompile", "--model", str(CONFIGS / "small-delta.json"), "--arch", "sm_90"]
-    for new in (4, 0):
+    for new in (2, 0):
         assert main(command) == 0
         printed = capsys.readouterr()
-        assert printed.out == f"4 kernels for sm_90 are in {tmp_path}; {new} are new\n"
-        assert "[4/4]" in printed.err and len([*tmp_path.glob("*/*.kernel")]) == 4
+        assert printed.out == f"2 kernels for sm_90 are in {tmp_path}; {new} are new\n"
+        assert "[2/2]" in printed.err and len([*tmp_path.glob("*/*.kernel")]) == 2
     monkeypatch.setenv("PLAIT_CACHE_DIR", str(next(tmp_path.glob("*/*.kernel"))))
     assert main(command) == 1
     assert "cannot write the kernel cache" in capsys.readouterr().err
@@ -181,5 +239,5 @@ def test_a_read_only_cache_serves_with_no_compiler(tmp_path, monkeypatch):
     """
     output = run_python(source, PLAIT_NVRTC="/no/libnvrtc.so")
     assert output.count(" s on cuda") == 2 and sorted(tmp_path.rglob("*")) == files
-    assert "the kernel cache has no usable mamba2_layer::fused{" in output
+    assert "the kernel cache has no usable pool::step::logged{" in output
     assert "NVRTC is missing" in output

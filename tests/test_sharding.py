@@ -1,15 +1,12 @@
 """Heads divided among ranks, as tensor parallelism divides them, give the whole layer's result."""
 
-import logging
-
 import pytest
 import torch
-from torch.nn.functional import silu
 
+import plait
 from harness import BF16, F32, copied, ints
 from layers import DeltaRule, Mamba2, expected_writes, run_separately
 from plait.bench.reference import relative_error
-from plait.integrations import _serving
 
 HEADS, DIM, STATE, BATCH, EPS = 16, 16, 32, 2, 1e-6
 # In bf16, the convolution's, the scan's and the norm's results are each rounded to 8 bits.
@@ -54,22 +51,19 @@ def fused(family, call):
 
 
 def prefill(family, call):
-    """As the engines' plug-ins do it."""
-    names = ["conv_state", "state", "conv_weight", "conv_bias", "conv_activation"]
-    shared, weight = [logging.getLogger(), *map(call.get, names)], call["norm_weight"]
-    projection, out = call["projection"].flatten(0, 1), call["out"].flatten(0, 1)
-    offsets = (ints(range(BATCH + 1)) * call["out"].shape[1]).to(out.device)
+    """On a layer, as the engines' plug-ins do it."""
+    names = ["conv_weight", "conv_bias", "conv_activation", "dt_bias", "norm_weight"]
+    options = {name: call[name] for name in names} | {"norm_eps": EPS}
     if family is DeltaRule:
-        norm, gates = _serving.Norm(weight, EPS, DIM), call["ba"].flatten(0, 1).chunk(2, -1)
-        layer = _serving.DeltaRule(*shared, call["A_log"], call["dt_bias"], norm=norm)
-        layer.prefill(projection, *gates, out, query_start_loc=offsets)
-        return
-    groups = (call["conv_state"].shape[1] - out.shape[1]) // (2 * STATE)
-    norm = None if weight is None else _serving.Norm(weight, EPS, out.shape[1] // groups)
-    layer = _serving.Mamba2(*shared, call["A"], call["D"], call["dt_bias"], norm)
-    layer.prefill(projection, out, query_start_loc=offsets)
-    if norm is None:
-        out *= silu(projection[:, : out.shape[1]].float())
+        layer = plait.GatedDeltaNetLayer(
+            A_log=call["A_log"], key_dim=STATE, value_dim=DIM, **options
+        )
+    else:
+        layer = plait.Mamba2Layer(A=call["A"], D=call["D"], head_dim=DIM, dstate=STATE, **options)
+    memory = {"states": [call["state"]], "conv_states": [call["conv_state"]]}
+    rows = {name: call[name].flatten(0, 1) for name in ("projection", "ba", "out") if name in call}
+    offsets = (ints(range(BATCH + 1)) * call["out"].shape[1]).to(call["out"].device)
+    layer.prefill(plait.Pool([layer], **memory, log_length=0), query_start_loc=offsets, **rows)
 
 
 def unsharded(family, call):

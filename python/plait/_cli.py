@@ -140,6 +140,10 @@ def _add_precompile(command: argparse.ArgumentParser) -> None:
     add("--drafts", type=_count(15, 0), default=0, metavar="N", help="draft tokens in a step")
     add("--dtype", choices=("bf16", "fp16"), help="of the weights; by default the config's")
     add("--state", choices=DTYPES, help="by default the config's, or fp32")
+    add(
+        "--state-format", choices=("float32", *_SMALL_FORMATS), help="a pool's, in place of --state"
+    )
+    add("--philox-rounds", type=_count(16), metavar="N", help="of an engine's stochastic rounding")
     add("--cache", choices=("fp8", "int8"), help="of the KV cache; by default the weights' dtype")
     add("--list", action="store_true", help="print the kernels' names, and compile nothing")
 

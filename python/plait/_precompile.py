@@ -16,12 +16,16 @@ from pathlib import Path
 import torch
 
 import plait
-from plait._model_calls import Call, _attention, calls_of
+from plait._caller_layers import CALLERS, LayerAndPool, Slots
+from plait._function_calls import ROWS, Call, attention_calls, loop_calls
 from plait._native import instead_of_running, library
 from plait.bench.memory import shortage
 from plait.models import Model, read_model
 from plait.models._built_in import ATTENTION_ONLY, NAMES, built_in_model, require_path_or_hub_id
 from plait.models.shapes import ATTENTION, DTYPES, Mamba2Shape
+
+#: Something that has kernels.
+_Source = Call | LayerAndPool
 
 
 def _is_built_in(source: str) -> bool:
@@ -40,12 +44,18 @@ def _model(options: argparse.Namespace) -> Model:
         raise ValueError(f"--cache does not apply to --caller {caller}, which attends by itself")
     if options.cache and model.attention is None:
         raise ValueError(f"--cache does not apply: plait computes no attention of {options.model}")
-    if model.per_channel and caller != "loop":
+    if model.per_channel and caller in ("vllm", "sglang"):
         raise ValueError(
-            f"--caller is {caller}, whose KDA layers plait does not take; expected loop"
+            f"--caller is {caller}, whose KDA layers plait does not take; "
+            "expected loop or transformers"
         )
-    if caller == "vllm" and not options.state:
-        raise ValueError("--caller vllm needs --state, as vLLM's --mamba-ssm-cache-dtype will be")
+    if options.state and options.state_format:
+        raise ValueError("--state and --state-format were both given; expected one")
+    if caller == "vllm" and not (options.state or options.state_format):
+        raise ValueError(
+            "--caller vllm needs --state, as vLLM's --mamba-ssm-cache-dtype will be, or "
+            "--state-format"
+        )
     state = options.state or model.state
     if caller == "transformers":
         for name, given in [
@@ -56,16 +66,34 @@ def _model(options: argparse.Namespace) -> Model:
             if given:
                 raise ValueError(f"--{name} does not apply to --caller transformers")
         state = "fp32"
+    state = {name: key for key, name in DTYPES.items()}.get(options.state_format, state)
     return dataclasses.replace(model, dtype=options.dtype or model.dtype, state=state)
+
+
+def _slots(options: argparse.Namespace, model: Model) -> Slots:
+    state_format, rounds = options.state_format or DTYPES[model.state], options.philox_rounds
+    if rounds and not (
+        options.caller in ("vllm", "sglang")
+        and isinstance(model.recurrence, Mamba2Shape)
+        and state_format not in ("float32", "byte_planes")
+    ):
+        raise ValueError(
+            "--philox-rounds applies only to Mamba-2 in vllm or sglang, with bfloat16, float16, "
+            "int16 or int8 states"
+        )
+    return Slots(state_format, 1 + options.drafts, rounds or 0)
 
 
 def _attention_calls(options: argparse.Namespace) -> list[Call]:
     """For a built-in shape that has no recurrent layer."""
-    for name, default in {"caller": "loop", "tp": 1, "state": None}.items():
-        if getattr(options, name) != default:
+    defaults = {"caller": "loop", "tp": 1} | dict.fromkeys(
+        ["state", "state-format", "philox-rounds"]
+    )
+    for name, default in defaults.items():
+        if getattr(options, name.replace("-", "_")) != default:
             raise ValueError(f"--{name} does not apply to {options.model}, which is attention only")
     shape, dtype = ATTENTION[options.model], options.dtype or "bf16"
-    calls = [*_attention(shape, dtype, options.cache or dtype, options.drafts)]
+    calls = [*attention_calls(shape, dtype, options.cache or dtype, options.drafts)]
     if options.model == "gpt-oss":  # It has sinks, and every other layer a window.
         calls += [
             functools.partial(call, sinks=sinks, sliding_window=window)
@@ -78,29 +106,36 @@ def _attention_calls(options: argparse.Namespace) -> list[Call]:
 
 
 def _require_memory(options: argparse.Namespace, model: Model) -> None:
-    """The calls are made on two slots, or SGLang's on two rows of snapshots. They are never
-    touched, but the system must grant them."""
+    """Kernels are listed on two pools at most. They are never read, but must be granted."""
     shape = model.recurrence
     elements = math.prod(shape[:3] if isinstance(shape, Mamba2Shape) else shape[1:])
-    states = 2 * (1 + options.drafts if options.caller == "sglang" else 1)
-    size = getattr(torch, DTYPES[model.state]).itemsize
-    if reason := shortage(states * elements * size, torch.device("cpu")):
-        raise ValueError(f"--model {options.model} with --drafts {options.drafts} {reason}")
+    if reason := shortage(2 * ROWS * elements * torch.float32.itemsize, torch.device("cpu")):
+        raise ValueError(f"--model {options.model} {reason}")
 
 
-def _calls(options: argparse.Namespace) -> tuple[list[Call], str]:
+def _sources(options: argparse.Namespace) -> tuple[list[_Source], str]:
     """And what they are for."""
     if _is_built_in(options.model) and options.model in ATTENTION_ONLY:
-        return _attention_calls(options), f"the attention of {options.model} only"
+        return [*_attention_calls(options)], f"the attention of {options.model} only"
     model = _model(options)
+    slots = _slots(options, model)
     _require_memory(options, model)
-    purpose = f"--caller {options.caller}, with {model.dtype} weights and {model.state} states"
-    return calls_of(options.caller, model, options.drafts, options.cache), purpose
+    sources: list[_Source] = [*CALLERS[options.caller](model, slots)]
+    if options.caller == "loop" and not options.state_format:
+        sources += loop_calls(model, options.drafts)
+    if options.caller == "loop" and model.attention is not None:
+        cache = options.cache or model.dtype
+        sources += attention_calls(model.attention, model.dtype, cache, options.drafts)
+    states = options.state_format or model.state
+    return sources, f"--caller {options.caller}, with {model.dtype} weights and {states} states"
 
 
-def _kernels(call: Call, action: str, arch: str) -> list[str]:
+def _kernels(source: _Source, action: str, arch: str) -> list[str]:
+    if isinstance(source, LayerAndPool):
+        layer, pool = source
+        return (layer.kernels if action == "list" else layer.precompile)(pool, arch)
     with instead_of_running(action, arch):
-        call()
+        source()
     return list(library.last_kernels())
 
 
@@ -126,13 +161,13 @@ def _interrupted_at_once() -> Iterator[None]:
         signal.signal(signal.SIGINT, before)
 
 
-def _compile(calls: list[Call], arch: str, folder: Path, total: int) -> int:
+def _compile(sources: list[_Source], arch: str, folder: Path, total: int) -> int:
     """Returns the number of new entries."""
     start, at_first, done = time.perf_counter(), _entries(folder), set[str]()
     interval, end = (0.5, "\r") if sys.stderr.isatty() else (5, "\n")
-    # The library shares out each call's kernels. Calls run together, so none leaves cores idle.
-    with _interrupted_at_once(), concurrent.futures.ThreadPoolExecutor(len(calls)) as workers:
-        pending = {workers.submit(_kernels, call, "precompile", arch) for call in calls}
+    # The library shares out each source's kernels. Sources go in turn, since they have many alike.
+    with _interrupted_at_once(), concurrent.futures.ThreadPoolExecutor(1) as worker:
+        pending = {worker.submit(_kernels, source, "precompile", arch) for source in sources}
         while pending:
             finished, pending = concurrent.futures.wait(pending, interval)
             done.update(*(future.result() for future in finished))
@@ -147,8 +182,8 @@ def _compile(calls: list[Call], arch: str, folder: Path, total: int) -> int:
 def run(options: argparse.Namespace) -> None:
     arch = options.arch
     _require_architecture(arch)
-    calls, purpose = _calls(options)
-    names = dict.fromkeys(name for call in calls for name in _kernels(call, "list", arch))
+    sources, purpose = _sources(options)
+    names = dict.fromkeys(name for source in sources for name in _kernels(source, "list", arch))
     if options.list:
         print(*names, sep="\n")
         return
@@ -157,7 +192,7 @@ def run(options: argparse.Namespace) -> None:
     print(f"compiling for {purpose}", file=sys.stderr)
     library.set_hosts_cuda(options.cuda or 0)
     try:
-        added = _compile(calls, arch, Path(folder), len(names))
+        added = _compile(sources, arch, Path(folder), len(names))
     finally:
         library.set_hosts_cuda(0)
     print(f"{len(names)} kernels for {arch} are in {Path(folder).absolute()}; {added} are new")

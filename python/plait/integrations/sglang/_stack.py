@@ -13,34 +13,25 @@ from plait.integrations._engine import Announcer, has_pdl
 from plait.integrations.sglang._layers import layer_of, recurrent_modules
 from plait.integrations.sglang._memory import offloads_weights, reason_for_no_log, side_states_of
 from plait.integrations.sglang._metadata import checkpoints, parents, paths
+from plait.integrations.sglang._options import name_of, pool_options
 
 _logger = logging.getLogger("sglang.plait")
-
-#: No request has it. A graph's capture and some padding name it, and other padding -1.
-_RESERVED_SLOT = 0
 
 
 def _pool_over(state_pool: Any, layers: list[plait.Layer]) -> plait.Pool:
     states, sides = state_pool.mamba_cache.temporal, side_states_of(state_pool)
-    options: dict[str, Any] = {"log_length": 0}
+    state_format = sides.state_format if sides else name_of(states.dtype)
+    if state_format == "byte_planes":
+        states = states.view(torch.int8).view(*states.shape[:3], -1, states.shape[-1])
+    config, rounds = get_exec().mamba, 0
+    if config.enable_mamba_cache_stochastic_rounding and isinstance(layers[0], plait.Mamba2Layer):
+        rounds = config.mamba_cache_philox_rounds or 10  # Its 0 means the default.
+    options = pool_options(state_format, rounds, states.device)
     if sides:
-        options = {name: tensor.unbind(1) for name, tensor in sides.tensors.items()}
-        options |= {"state_format": sides.state_format, "max_tokens": sides.max_tokens}
-        if sides.state_format == "byte_planes":
-            states = states.view(torch.int8).view(*states.shape[:3], -1, states.shape[-1])
-    config = get_exec().mamba
-    if (
-        config.enable_mamba_cache_stochastic_rounding
-        and isinstance(layers[0], plait.Mamba2Layer)
-        and states.dtype != torch.float32
-        and options.get("state_format") != "byte_planes"
-    ):
-        options["rand_seed"] = torch.randint(2**62, (1,), device=states.device)
-        options["philox_rounds"] = config.mamba_cache_philox_rounds or 10  # Its 0 is the default.
-    return plait.Pool(
-        layers, states=states.unbind(), conv_states=state_pool.mamba_cache.conv[0].unbind(),
-        pad_slot_id=_RESERVED_SLOT, **options,
-    )  # fmt: skip
+        options |= {name: tensor.unbind(1) for name, tensor in sides.tensors.items()}
+    options |= {"max_tokens": sides.max_tokens} if sides else {"log_length": 0}
+    windows = state_pool.mamba_cache.conv[0]
+    return plait.Pool(layers, states=states.unbind(), conv_states=windows.unbind(), **options)
 
 
 class Stack:
