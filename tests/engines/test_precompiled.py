@@ -5,11 +5,10 @@ import importlib.util
 import pytest
 from models import Mamba2, Request
 
-from harness import BF16
+from harness import BF16, F16
 from listing import watch
-from plait._model_calls import calls_of
-from plait._precompile import _kernels
-from plait.integrations import _serving
+from plait._caller_layers import CALLERS, Slots
+from plait.integrations._engine import Announcer
 from plait.models import Model
 from plait.models.shapes import DeltaRuleShape, Mamba2Shape
 
@@ -31,36 +30,65 @@ def described(name, layer):
     )  # fmt: skip
 
 
-def serve_on_vllm(layer, drafts):
-    serve = tests.serve_drafts if drafts else tests.serve_mixed_batches
-    serve(tests.make_engine(layer, BF16, drafts=drafts))
-    engine = tests.make_engine(layer, BF16, drafts=drafts, prefix_caching=True)
-    engine.step((request := engine.request(), 140))
-    engine.step((request, 1))
+def serve_on_vllm(layer, slots, monkeypatch):
+    from vllm.model_executor.layers.mamba import mamba_utils
+
+    drafts = slots.max_tokens - 1
+
+    def engine(connector=None, **options):
+        config = tests.make_config(BF16, drafts, **options)
+        config.mamba_config.enable_stochastic_rounding = slots.philox_rounds > 0
+        if connector:
+            config.kv_transfer_config = tests.with_connector(connector).kv_transfer_config
+        if slots.state_format == "float16":
+            config.cache_config.mamba_ssm_cache_dtype = "float16"
+        return tests.Engine(layer, config)
+
+    (tests.serve_drafts if drafts else tests.serve_mixed_batches)(engine())
+    caching = engine(prefix_caching=True)
+    caching.step((request := caching.request(), 140))
+    caching.step((request, 1))
+    for order in ("SD", "DS") if slots.may_lack_log and not drafts else ():
+        monkeypatch.setattr(mamba_utils, "get_conv_state_layout", lambda order=order: order)
+        tests.serve_mixed_batches(engine("NixlConnector"))
 
 
-def serve_on_sglang(layer, drafts):
-    tests.serve_mixed_batches(tests.Engine(layer, BF16))
-    engine = tests.Engine(layer, BF16)
-    engine.extend({(request := engine.request()): 140}, {request: 64})
+def serve_on_sglang(layer, slots, monkeypatch):
+    drafts = slots.max_tokens * (slots.max_tokens > 1)
+    rounding = {"enable_mamba_cache_stochastic_rounding": slots.philox_rounds > 0}
+    dtypes = (BF16, F16) if slots.state_format == "float16" else (BF16,)
+    for no_log in (False, True) if slots.may_lack_log else (False,):
+        with tests.server_args(drafts, enable_lmcache=no_log, **rounding):
+            tests.serve_mixed_batches(engine := tests.Engine(layer, *dtypes))
+            engine.extend({(request := engine.request()): 140}, {request: 64})
+            engine.decode(request, tracked=[request])
     for trees in ([tests.CHAIN], [tests.BUSH, tests.CHAIN]) if drafts else ():
-        with tests.server_args(drafts=1 + drafts, tree=len(trees) > 1):
-            tests.serve_drafts(tests.Engine(layer, BF16), trees)
+        with tests.server_args(
+            drafts, len(trees) > 1, enable_page_major_kv_layout=True, **rounding
+        ):
+            tests.serve_drafts(tests.Engine(layer, *dtypes), trees)
 
 
-@pytest.mark.parametrize("drafts", [0, 5])
-@pytest.mark.parametrize("name", tests.MODELS)
-def test_the_list_has_all_that_the_engine_can_need(name, drafts, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "slots"),
+    [
+        *((name, Slots("float32", tokens)) for name in tests.MODELS for tokens in (1, 6)),
+        ("nemotron", Slots("byte_planes", 6)),
+        ("nemotron", Slots("float16", 1, philox_rounds=10)),
+        ("qwen3.5", Slots("int16", 1)),
+    ],
+    ids=str,
+)
+def test_the_list_has_all_that_the_engine_can_need(name, slots, monkeypatch):
     layer = tests.MODELS[name]()
-    calls = calls_of(ENGINE, described(name, layer), drafts)
-    kernels = {kernel for call in calls for kernel in _kernels(call, "list", "sm_90")}
+    pairs = CALLERS[ENGINE](described(name, layer), slots)
+    kernels = {kernel for ours, pool in pairs for kernel in ours.kernels(pool, "sm_90")}
+    monkeypatch.setenv("PLAIT_STATE_FORMAT", slots.state_format)
     # Its first call of each kind is explained for the log, which the watch would make a real one.
-    monkeypatch.setattr(
-        _serving._Layer, "_run", lambda _, op, *args, **options: op(*args, **options)
-    )
+    monkeypatch.setattr(Announcer, "run", lambda _, work, call, *args, **kw: call(*args, **kw))
     monkeypatch.setattr(Request, "check", lambda *_: None)  # The engines' own tests check values.
     seen = watch(monkeypatch, run=True)
-    (serve_on_vllm if ENGINE == "vllm" else serve_on_sglang)(layer, drafts)
-    assert seen.planned and seen.listed <= kernels
-    # With drafts, vLLM's list also has steps without any, and with and without the norm.
-    assert seen.listed == kernels or (ENGINE == "vllm" and drafts)
+    (serve_on_vllm if ENGINE == "vllm" else serve_on_sglang)(layer, slots, monkeypatch)
+    assert seen.planned and seen.planned <= seen.listed <= kernels
+    # vLLM's list also has Mamba-2 without its gate.
+    assert seen.listed == kernels or (ENGINE == "vllm" and isinstance(layer, Mamba2))

@@ -11,7 +11,7 @@ from unittest import mock
 import models
 import pytest
 import torch
-from models import SHARDED, DeltaRule, Mamba2, Nemotron3Nano, Qwen35, on_ranks
+from models import SHARDED, DeltaRule, Mamba2, Nemotron3Nano, Qwen35, on_ranks, record_gpu_plans
 from sglang.kernels.ops.mamba import mamba_state_scatter_triton
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
 from sglang.srt.layers.attention import attention_registry, hybrid_linear_attn_backend
@@ -25,9 +25,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang_engine import Engine, as_rank, configurator, links, path_to, server_args
 from torch._dynamo.testing import CompileCounterWithBackend
 
-import plait
 from harness import BF16, F16, F32, run_python
-from plait.integrations._engine import Announcer
 from plait.integrations.sglang._metadata import parents, paths
 
 MODELS = {
@@ -422,13 +420,7 @@ def test_stochastic_rounding(drafts):
 @pytest.mark.parametrize("make", [lambda: Nemotron3Nano(8), Qwen35])
 def test_real_sizes_get_the_fastest_gpu_plans(make, monkeypatch):
     monkeypatch.setattr(qwen3_5, "_GDN_FUSED_QKVZBA_RATIOS", ())  # Only a GPU imports that kernel.
-    plans = []
-
-    def run(_, work, call, *args, **options):
-        plans.append(plait.explain(call, *args, target="sm_90", **options))
-        call(*args, **options)
-
-    monkeypatch.setattr(Announcer, "run", run)
+    plans = record_gpu_plans(monkeypatch)
     with server_args(drafts=6, tree=True):
         engine = Engine(make(), BF16)
         a = engine.request()
