@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import plait
 from plait.bench import reference
-from plait.integrations import _serving
+from plait.integrations._engine import Announcer
 
 HIDDEN = 48
 # fp32 layers differ from float64 by their sums' roundings. In bf16, the projection, the
@@ -213,11 +213,11 @@ def on_ranks(ranks, run):
 
 def record_gpu_plans(monkeypatch):
     """A list that receives what each of the plug-in's calls would do on an H100."""
-    plans, run = [], _serving._Layer._run
+    plans, run = [], Announcer.run
 
-    def recording(layer, op, *args, **options):
-        plans.append(plait.explain(op, *args, target="sm_90", **options))
-        return run(layer, op, *args, **options)
+    def recording(announcer, work, call, *args, **options):
+        plans.append(plait.explain(call, *args, target="sm_90", **options))
+        return run(announcer, work, call, *args, **options)
 
-    monkeypatch.setattr(_serving._Layer, "_run", recording)
+    monkeypatch.setattr(Announcer, "run", recording)
     return plans

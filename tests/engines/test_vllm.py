@@ -1,10 +1,13 @@
-"""The plug-in in the installed vLLM. `Engine.step` checks every output and every other page."""
+"""The plug-in in vLLM's layers. `Engine.step` checks every output and every other page."""
 
 import inspect
 import logging
 import os
+import weakref
+from types import SimpleNamespace
 from unittest import mock
 
+import models
 import pytest
 import torch
 from models import (
@@ -17,8 +20,10 @@ from models import (
     on_ranks,
     record_gpu_plans,
 )
-from vllm_engine import Engine, Platform, be_rank, make_config, make_engine, make_layer
+from vllm_engine import Engine, be_rank, make_config, make_engine, make_layer
+from vllm_on_cpu import Platform
 
+import plait
 from harness import BF16, F32, run_python
 
 MODELS = {
@@ -30,7 +35,7 @@ MODELS = {
     "olmo": lambda: DeltaRule(beta_scale=2),
 }
 both_families = pytest.mark.parametrize("model", ["nemotron", "qwen3.5"], indirect=True)
-# In bf16, a speculating Qwen3.5 hands over its norm too.
+# In bf16, a Gated DeltaNet's forward is vLLM's own.
 both_dtypes = pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 
 
@@ -48,6 +53,19 @@ def model(request):
     return MODELS[request.param]()
 
 
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    from vllm import logger
+
+    from plait.integrations.vllm._served import announcer
+
+    logger.configure_logging(make_config(F32).logging_config)
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
+    announcer.announced.clear()
+    logger._print_warning_once.cache_clear()
+    return caplog
+
+
 def serve_mixed_batches(engine):
     a, b, c, d = (engine.request() for _ in range(4))
     engine.step((a, 70), (b, 2))
@@ -55,6 +73,8 @@ def serve_mixed_batches(engine):
     engine.step((b, 1), (a, 1), (c, 1), (d, 40))  # c's one token is a prompt, in a stale slot.
     engine.step((c, 1), (d, 67), (a, 5))
     engine.step((d, 1), (c, 1), (b, 1), (a, 1))
+    for _ in range(14):  # Past a fold.
+        engine.step((b, 1))
 
 
 def serve_drafts(engine):
@@ -65,6 +85,8 @@ def serve_drafts(engine):
     engine.step((a, 1), (b, 3, 2), (c, 4, 4), (d, 30))
     engine.step((b, 4, 1), (c, 1, 1), (d, 11))
     engine.step((d, 4, 3), (c, 4, 1), (b, 2, 1), (a, 3, 3))
+    for accepted in (4, 3, 4, 4):  # Past a fold.
+        engine.step((a, 4, accepted))
 
 
 @both_dtypes
@@ -83,16 +105,6 @@ def test_the_longest_drafts(model):
     a = engine.request()
     for work in [(a, 20), (a, 16, 16), (a, 16, 9), (a, 3, 1)]:
         engine.step(work)
-
-
-@both_families
-def test_conv_states_with_channels_first(model, monkeypatch):
-    from vllm.model_executor.layers.mamba import mamba_utils
-
-    monkeypatch.setattr(mamba_utils, "get_conv_state_layout", lambda: "DS")
-    engine = make_engine(model, drafts=3)
-    assert engine.layer.kv_cache[0].shape[-1] == 6
-    serve_drafts(engine)
 
 
 @both_families
@@ -127,30 +139,249 @@ def test_tensor_parallel_ranks(make, ranks):
     on_ranks(ranks, run)
 
 
+@both_families
+def test_a_request_with_drafts_holds_one_page(model):
+    engine = make_engine(model, drafts=3)
+    layer_config = engine.layer.get_kv_cache_config(engine.config)
+    assert layer_config.manager_config.params.num_speculative_blocks == 0
+
+
+def test_drafts_behind_a_short_prompt():
+    engine = make_engine(DeltaRule(), drafts=3)
+    a, b, c = (engine.request() for _ in range(3))
+    engine.step((a, 9), (b, 20))
+    engine.step((a, 4, 2), (c, 4), (b, 1, 1))
+    engine.step((a, 4, 4), (c, 4, 1), (b, 2, 2))
+
+
+@both_families
+def test_drafts_that_nothing_would_accept_are_refused(model):
+    engine = make_engine(model, drafts=3)
+    engine.layer.plait_accepts = False
+    engine.step((a := engine.request(), 9))
+    with pytest.raises(ValueError, match="cannot serve drafts in this model"):
+        engine.step((a, 4, 2))
+
+
+def test_the_norm_is_plaits(model):
+    engine = make_engine(model)
+    engine.layer.norm.forward = None
+    serve_mixed_batches(engine)
+
+
+def test_gates_that_every_rank_projects():
+    engine = make_engine(DeltaRule(), drafts=3)
+    engine.layer.disable_tp_for_ba_proj = True
+    serve_drafts(engine)
+
+
+def test_a_projection_without_z():
+    from vllm.model_executor.layers.mamba import mamba_mixer2
+
+    if not hasattr(mamba_mixer2, "_in_proj_groups"):
+        pytest.skip("this release has one input projection")
+    model, groups = Mamba2(), [("z",), ("x", "B", "C", "dt")]
+    z, rest = model.weights["in_proj.weight"].tensor_split([model.width])
+    split = {"z_proj.weight": z, "x_B_C_dt_proj.weight": rest}
+
+    def load(layer, weights, load=models.load):
+        load(layer, {name: w for name, w in weights.items() if name != "in_proj.weight"} | split)
+
+    with (
+        mock.patch.object(mamba_mixer2, "_in_proj_groups", return_value=groups),
+        mock.patch.object(models, "load", load),
+    ):
+        serve_drafts(make_engine(model, drafts=3))
+
+
+@both_families
+def test_weights_that_move_are_followed(model):
+    engine = make_engine(model)
+    engine.step((a := engine.request(), 9))
+    old = engine.layer.dt_bias.data
+    engine.layer.dt_bias.data = old.clone()
+    old.fill_(torch.nan)
+    engine.step((a, 1))
+
+
+@both_families
+@pytest.mark.parametrize("state_format", ["int16", "float16", "byte_planes"])
+def test_state_formats(model, state_format, monkeypatch):
+    whole = make_engine(model, BF16, drafts=3).pages.shape[-1]
+    monkeypatch.setenv("PLAIT_STATE_FORMAT", state_format)
+    engine = make_engine(model, BF16, drafts=3)
+    serve_drafts(engine)
+    dtype = "int8" if state_format == "byte_planes" else state_format
+    assert engine.layer.bound().pool.states[0].dtype == getattr(torch, dtype)
+    assert engine.pages.shape[-1] != whole
+
+
+def with_connector(name, drafts=0, **extra):
+    config = make_config(F32, drafts)
+    config.kv_transfer_config = SimpleNamespace(kv_connector=name, kv_connector_extra_config=extra)
+    return config
+
+
+@both_families
+@pytest.mark.parametrize("order", ["SD", "DS"])
+def test_a_connector_to_other_servers_gets_vllms_own_pages(model, order, monkeypatch, logged):
+    from vllm.model_executor.layers.mamba import mamba_utils
+
+    monkeypatch.setattr(mamba_utils, "get_conv_state_layout", lambda: order)
+    engine = Engine(model, with_connector("NixlConnector"))
+    assert "without its log, and so gains less, because NixlConnector" in logged.text
+    serve_mixed_batches(engine)
+    # It sends the two states alone, after any step.
+    a, b = engine.request(), engine.request()
+    engine.step((a, 9))
+    engine.step((a, 1))
+    conv_state, state = engine.layer.kv_cache
+    assert conv_state.shape[1 if order == "SD" else 2] == 3
+    for pool in (conv_state, state):
+        pool[b.place[0]] = pool[a.place[0]]
+    b.keep(a.history)
+    engine.step((b, 1))
+
+
+@both_families
+def test_which_connectors_keep_the_log(model, logged, monkeypatch):
+    assert make_layer(model, with_connector("OffloadingConnector", 3)).has_log
+    assert make_layer(model, with_connector("SimpleCPUOffloadConnector")).has_log
+    tiers = with_connector("OffloadingConnector", spec_name="TieringOffloadingSpec")
+    assert not make_layer(model, tiers).has_log
+    assert make_layer(model, with_connector("NixlConnector", 3)).plait_layout is None
+    assert "leaves every layer to vLLM, because drafts need its log" in logged.text
+    monkeypatch.setenv("PLAIT_STATE_FORMAT", "int16")
+    with pytest.raises(ValueError, match=r"is 'int16', but the states must stay vLLM's.*Nixl"):
+        make_layer(model, with_connector("NixlConnector"))
+
+
+@both_families
+def test_the_key_of_compiled_graphs_follows_what_is_traced(model):
+    from vllm import envs
+
+    def key(config):
+        make_layer(model, config)
+        return envs.compile_factors()["PLAIT_VLLM"]
+
+    assert key(make_config(F32, 3)) != key(with_connector("NixlConnector", 3))
+
+
+@both_dtypes
+def test_the_layer_compiles_whole(model, dtype):
+    engine = make_engine(model, dtype, drafts=3)
+    torch.compiler.reset()
+    engine.layer.forward = torch.compile(engine.layer.forward, backend="aot_eager", fullgraph=True)
+    engine.mode = None
+    serve_drafts(engine)
+
+
+@pytest.fixture
+def untested_release(monkeypatch):
+    """vLLM's own kernels need a GPU, so the reference stands in for its layer."""
+    from plait.integrations.vllm import _options, _served
+
+    monkeypatch.setattr(_options, "release", "9.0.0")
+    monkeypatch.setattr(_served, "_compared", set())
+
+    def start(model, their_output):
+        def forward(layer, hidden):
+            if layer.plait_layout:
+                return ours(layer, hidden)
+            pieces = hidden.double().split(next(lengths))
+            for request, tokens in zip(requests, pieces, strict=True):
+                request.keep(tokens)
+            outputs = [model(r.history)[-len(t) :] for r, t in zip(requests, pieces, strict=True)]
+            return their_output(torch.cat(outputs))
+
+        from plait.integrations.vllm._comparison import _BATCHES
+
+        requests, lengths = [models.Request(None) for _ in range(2)], iter(_BATCHES)
+        kind = type(make_layer(model, make_config(F32)))
+        ours = kind.forward
+        monkeypatch.setattr(kind, "forward", forward)
+        return make_engine(model)
+
+    return start
+
+
+@both_families
+def test_an_untested_release_that_agrees_goes_on(model, untested_release, logged):
+    engine = untested_release(model, lambda output: output)
+    assert "It goes on, because its output" in logged.text
+    assert not engine.layer.has_log
+    serve_mixed_batches(engine)
+
+
+@both_families
+def test_an_untested_release_that_differs_stops(model, untested_release):
+    with pytest.raises(ValueError, match=r"is 9.1% from that of vLLM"):
+        untested_release(model, lambda output: output * 1.1)
+
+
+@both_families
+def test_an_untested_release_that_cannot_be_compared_stops(model, untested_release):
+    with pytest.raises(ValueError, match=r"could not compare .* AttributeError"):
+        untested_release(model, lambda output: output.renamed)
+
+
+@both_families
+def test_batch_invariant_mode(model, monkeypatch, request):
+    from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+    request.addfinalizer(lambda: plait.set_batch_invariant(False))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    config = make_config(F32)
+    config.scheduler_config.enable_chunked_prefill = False
+    layer = make_layer(model, config)
+    assert plait.is_batch_invariant() and layer.get_attn_backend().supports_batch_invariance()
+    with pytest.raises(ValueError, match=r"VLLM_BATCH_INVARIANT.*(drafts|speculative)"):
+        make_layer(model, make_config(F32, drafts=3))
+    cuts_are_aligned = hasattr(MambaBase, "get_prefill_chunk_alignment")
+    if cuts_are_aligned:
+        assert make_layer(model, make_config(F32)).get_prefill_chunk_alignment() == 64
+        monkeypatch.setenv("PLAIT_STATE_FORMAT", "int16")
+    with pytest.raises(ValueError, match="in int16" if cuts_are_aligned else "on vLLM 0.35"):
+        make_layer(model, make_config(F32))
+
+
 def test_stochastic_rounding():
-    def state_after_a_step(stochastic, seed):
+    def state_after_a_fold(stochastic, seed):
         torch.manual_seed(0)
         config = make_config(BF16)
         config.cache_config.mamba_ssm_cache_dtype = "float16"
         config.mamba_config.enable_stochastic_rounding = stochastic
         engine = Engine(Mamba2(), config)
         a = engine.request()
-        engine.step((a, 9))
         with mock.patch("torch.randint", return_value=torch.tensor([seed])):
-            engine.step((a, 1))
-        return engine.layer.kv_cache[1][a.place[0]]
+            for length in [9] + [1] * 17:
+                engine.step((a, length))
+        return engine.layer.bound().pool.states[0][a.place[0]]
 
-    assert torch.equal(state_after_a_step(False, 1), state_after_a_step(False, 2))
-    assert not torch.equal(state_after_a_step(True, 1), state_after_a_step(True, 2))
+    assert torch.equal(state_after_a_fold(False, 1), state_after_a_fold(False, 2))
+    assert not torch.equal(state_after_a_fold(True, 1), state_after_a_fold(True, 2))
 
 
 @both_families
-def test_dummy_runs_compile_once_and_leave_the_pages(model, monkeypatch):
-    engine, plans = make_engine(model), record_gpu_plans(monkeypatch)
-    for _ in range(2):
-        assert engine.forward(None, new_tokens(20)).isfinite().all()
-        assert len(plans) == 2
+def test_dummy_runs_prefill_once_and_leave_the_pages(model):
+    engine = make_engine(model, prefix_caching=True)
+    real = plait.Layer.prefill
+    with mock.patch.object(plait.Layer, "prefill", autospec=True, side_effect=real) as prefill:
+        for _ in range(2):
+            assert engine.forward(None, new_tokens(20)).isfinite().all()
+    assert prefill.call_count == 1
     assert (engine.pages == -1).all()
+
+
+@both_families
+def test_dropping_the_cache_frees_its_memory(model):
+    from vllm.v1.worker.utils import clear_layer_kv_caches
+
+    engine = make_engine(model)
+    engine.step((engine.request(), 9))
+    pool = weakref.ref(engine.layer.bound().pool)
+    clear_layer_kv_caches([engine.layer])
+    assert pool() is None
 
 
 @pytest.mark.parametrize("make", [lambda: Nemotron3Nano(8), Qwen35])
@@ -165,17 +396,13 @@ def test_real_sizes_get_the_fastest_gpu_plans(make, drafts, monkeypatch):
 
 
 @both_families
-def test_each_kind_of_work_is_logged_once(model, caplog, monkeypatch):
-    from vllm.logger import configure_logging
-
-    configure_logging(make_config(F32).logging_config)
-    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
+def test_each_kind_of_work_is_logged_once(model, logged):
     serve_drafts(make_engine(model, drafts=3))
     serve_mixed_batches(make_engine(model))
     taken = [
-        line.split(" takes ")[1].split(":")[0] for line in caplog.messages if " takes " in line
+        line.split(" takes ")[1].split(":")[0] for line in logged.messages if " takes " in line
     ]
-    assert taken == ["prefill", "prefill", "drafts", "decode"]
+    assert taken == ["prefill", "drafts", "decode"]
 
 
 def test_overrides_have_the_signatures_of_what_they_replace(model):
@@ -185,9 +412,9 @@ def test_overrides_have_the_signatures_of_what_they_replace(model):
     overridden = [
         name
         for name, method in inspect.getmembers(ours, inspect.isfunction)
-        if method.__module__.startswith("plait.") and name not in ("__init__", "_run")
+        if method.__module__.startswith("plait.") and name != "__init__" and hasattr(theirs, name)
     ]
-    assert overridden
+    assert len(overridden) >= 7
     for name in overridden:
         parameters = [inspect.signature(getattr(c, name)).parameters for c in (ours, theirs)]
         assert list(parameters[0]) == list(parameters[1])

@@ -1,32 +1,14 @@
-"""vLLM's layers, pages and metadata builders, with a stand-in for its scheduler and its GPU."""
+"""One of vLLM's layers, its pages and its metadata builder, with a stand-in for the scheduler."""
 
+import vllm_on_cpu  # noqa: F401
+
+# isort: split
 import contextlib
 import itertools
 from types import SimpleNamespace
 
-import torch
-import vllm.platforms
-
-
-class Platform(vllm.platforms.interface.UnspecifiedPlatform):
-    """Not vLLM's CPU platform, whose layers go around the code that a GPU runs."""
-
-    device_type = device_name = "cpu"
-    dist_backend = "gloo"
-
-    @classmethod
-    def is_pin_memory_available(cls):
-        return False
-
-    @classmethod
-    def current_device(cls):
-        return "cpu"
-
-
-vllm.platforms.current_platform = Platform()
-
-# ruff: noqa: E402  (these read the platform as they are imported)
 import models
+import torch
 from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
@@ -35,6 +17,7 @@ from vllm.model_executor.layers.mamba.gdn.olmo_gdn_linear_attn import (
 )
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+from vllm.utils.math_utils import round_up
 from vllm.v1.attention.backend import CommonAttentionMetadata
 
 from harness import F32, ints
@@ -53,6 +36,7 @@ def make_config(dtype, drafts=0, prefix_caching=False, graphs=False):
             num_speculative_tokens=drafts,
             enable_adaptive_verification=False,
             max_num_new_slots_for_drafting=0,
+            prefill_skip_draft_verification=False,
         )
     cache = config.cache_config
     cache.enable_prefix_caching, cache.mamba_ssm_cache_dtype = prefix_caching, "float32"
@@ -81,7 +65,7 @@ def make_layer(model, config):
 
 class Engine:
     def __init__(self, model, config, spare=20):
-        """Pages have `spare` bytes of padding; vLLM does not promise to align them."""
+        """Pages have `spare` bytes of padding, and only the alignment that the layer asks for."""
         self.model, self.config, self.dtype = model, config, config.model_config.dtype
         self.layer, weights = make_layer(model, config), dict(model.weights)
         if isinstance(self.layer, OlmoHybridGatedDeltaNetAttention):
@@ -89,24 +73,22 @@ class Engine:
                 weights[f"in_proj_ba.{name}_proj.weight"] = half
         models.load(self.layer, weights)
         if isinstance(model, models.DeltaRule):
-            # What the layer's constructor decides on a GPU.
-            self.layer._checkpoint_alignment = 64
-            self.layer.enable_fused_gdn_spec_decode = (
-                self.layer.num_spec and model.beta_scale == 1 and not model.interleaved
-            )
+            self.layer._checkpoint_alignment = 64  # As the layer's constructor decides on a GPU.
+        self.layer.plait_accepts = True
         spec = self.layer.get_kv_cache_config(config).spec
-        self.pages = torch.full((PAGES, 1, 1, spec.page_size_bytes + spare), -1, dtype=torch.int8)
+        size = round_up(spec.page_size_bytes + spare, spec.block_stride_alignment or 1)
+        self.pages = torch.full((PAGES, 1, 1, size), -1, dtype=torch.int8)
         self.layer.bind_kv_cache(self.pages)  # Those bytes are NaN in every dtype.
         with set_current_vllm_config(config):
             builder = self.layer.get_attn_backend().get_builder_cls()
             self.builder = builder(spec, [NAME], config, torch.device("cpu"))
         self.drafts, self.free = self.layer.num_spec, (1 + torch.randperm(PAGES - 1)).tolist()
-        self.accepted, self.decoding = {}, set()
+        self.decoding, self.mode = set(), models.Capturable()
         self.offsets, self.graph = torch.zeros(33, dtype=torch.int32), None
 
     def request(self, cached=None, tokens=0):
         """A new request, or one that found that many tokens of another in the prefix cache."""
-        request = models.Request([self.free.pop() for _ in range(4 + self.drafts)])
+        request = models.Request([self.free.pop() for _ in range(4)])
         if cached:
             request.place[: tokens // BLOCK] = cached.place[: tokens // BLOCK]
             request.keep(cached.history[:tokens])
@@ -136,6 +118,16 @@ class Engine:
             ),
         )
 
+    @staticmethod
+    def _checkpoints(work):
+        """As the scheduler plans them. In vLLM 0.35 the builder does."""
+        planned = {}
+        for row, (request, length, *kept) in enumerate(work):
+            end = (len(request) + length - 1) // BLOCK * BLOCK
+            if not kept and len(request) % BLOCK == 0 and end > len(request):
+                planned[row] = end - len(request), request.place[end // BLOCK - 1]
+        return planned
+
     def forward(self, metadata, hidden, mode=None):
         context = set_forward_context(metadata and {NAME: metadata}, self.config)
         with torch.inference_mode(), context, mode or contextlib.nullcontext():
@@ -143,7 +135,7 @@ class Engine:
 
     def capture(self, batch):
         """Later steps are padded to `batch`, and see this metadata, as a graph's replays do."""
-        dummies = [models.Request([0] * (4 + self.drafts)) for _ in range(batch)]
+        dummies = [models.Request([0] * 4) for _ in range(batch)]
         self.decoding.update(dummies)
         common = self._common(dummies, [1 + self.drafts] * batch, 0)
         self.graph = batch, self.builder.build_for_cudagraph_capture(common)
@@ -163,27 +155,28 @@ class Engine:
         common, options = self._common(requests, lengths, padding), {}
         if self.drafts:
             drafted = [n - 1 if kept else -1 for _, n, *kept in work] + [-1] * padding
-            accepted = [self.accepted.get(request, 1) for request in requests] + [1] * padding
             options = {
-                "num_accepted_tokens": ints(accepted),
+                "num_accepted_tokens": ints([1] * len(drafted)),
                 "num_decode_draft_tokens_cpu": ints(drafted),
             }
+        if self.config.cache_config.enable_prefix_caching:
+            common.mamba_prefill_checkpoints = self._checkpoints(work)
         metadata = self.builder.build(0, common, **options)
         # A piecewise graph adds rows that the metadata does not count.
         hidden = models.new_tokens(common.num_actual_tokens + (0 if self.graph else 3))
         hidden[sum(lengths) :] = torch.nan
         before = self.pages.clone()
-        outputs = self.forward(
-            self.graph[1] if self.graph else metadata, hidden, models.Capturable()
-        )
+        outputs = self.forward(self.graph[1] if self.graph else metadata, hidden, self.mode)
 
         others = sorted(set(range(PAGES)) - {page for r in requests for page in r.place})
         assert torch.equal(self.pages[others], before[others])
         pieces = (tensor[: sum(lengths)].split(lengths) for tensor in (hidden, outputs))
         for (request, length, *kept), tokens, output in zip(work, *pieces, strict=True):
             request.check(self.model, tokens, output)
+            if kept:
+                slot = request.place[self._column(len(request) + length)]
+                self.layer.bound().pool.accept(ints([slot]), ints(kept))
             request.keep(tokens[: kept[0] if kept else length])
-            self.accepted[request] = kept[0] if kept else 1
 
 
 def make_engine(model, dtype=F32, **options):

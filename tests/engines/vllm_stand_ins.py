@@ -7,7 +7,7 @@ import contextlib
 
 import torch
 from vllm.v1.attention.backends import triton_attn
-from vllm.v1.worker import gpu_worker
+from vllm.v1.worker import gpu_worker, mamba_utils
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -59,3 +59,6 @@ class AttentionBackend(triton_attn.TritonAttentionBackend):
     @staticmethod
     def get_impl_cls():
         return Attention
+
+
+mamba_utils._TEMPORAL_TILES = 1  # The interpreter runs a grid's programs one by one.

@@ -69,6 +69,14 @@ def _answers(llm: Any, prompts: list[list[int]], tokens: int, preempt: bool = Fa
     ]
 
 
+def _counts(llm: Any) -> dict[str, int]:
+    metrics = llm.get_metrics()
+    return {
+        name: int(sum(each.value for each in metrics if each.name == metric))
+        for name, metric in _COUNTERS.items()
+    }
+
+
 def _serve(llm: Any, tokens: int) -> Served:
     config, draws = llm.llm_engine.vllm_config, random.Random(0)
     budget = config.scheduler_config.max_num_batched_tokens
@@ -95,12 +103,7 @@ def _serve(llm: Any, tokens: int) -> Served:
     again = [each.prompt + each.tokens + prompt(1 + 8 * i) for i, each in enumerate(turn)]
     answers["Second turns"] = _answers(llm, again, tokens)
     answers["Preempted"] = _answers(llm, [prompt(n) for n in (9, 40, 130, 300)], tokens, True)
-    metrics = llm.get_metrics()
-    counts = {
-        name: int(sum(each.value for each in metrics if each.name == metric))
-        for name, metric in _COUNTERS.items()
-    }
-    return Served(answers, counts, varying)
+    return Served(answers, _counts(llm), varying)
 
 
 def _reference(model: str, options: dict[str, Any]) -> Any:

@@ -1,0 +1,107 @@
+"""Whole models in vLLM's own scheduler and model runner, against transformers. Both are in fp32."""
+
+import vllm_on_cpu  # noqa: F401
+
+# isort: split
+import contextlib
+import random
+
+import pytest
+import torch
+import transformers
+from vllm.distributed import cleanup_dist_env_and_memory
+
+from plait.integrations.vllm.measure import bench, check, engines
+from plait.integrations.vllm.measure.engines import Variant
+
+# Attention is wide, so that a block has few tokens and answers cross several.
+SMALL = {
+    "hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_attention_heads": 4,
+    "num_key_value_heads": 4, "head_dim": 32, "initializer_range": 0.2, "dtype": "float32",
+}  # fmt: skip
+CONFIGS = {
+    "qwen": lambda: transformers.Qwen3_5TextConfig(
+        **SMALL, architectures=["Qwen3_5ForCausalLM"], num_hidden_layers=6,
+        layer_types=["linear_attention", "full_attention", "linear_attention"] * 2,
+        linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=16,
+        linear_value_head_dim=16,
+    ),
+    "nemotron": lambda: transformers.NemotronHConfig(
+        **SMALL, architectures=["NemotronHForCausalLM"], hybrid_override_pattern="M*MM*M",
+        mamba_num_heads=4, mamba_head_dim=16, ssm_state_size=16, n_groups=2, chunk_size=16,
+        num_nextn_predict_layers=0, time_step_min=1e-9,
+    ),
+}  # fmt: skip
+OPTIONS = check._DEFAULTS | {
+    "enforce_eager": True, "kv_cache_memory_bytes": 1 << 25, "max_model_len": 256,
+    "max_num_batched_tokens": 96, "async_scheduling": False, "dtype": "float32",
+}  # fmt: skip
+# A random model would reject nearly all. Its log-probabilities are right whatever is accepted.
+DRAFTS = {
+    "method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2,
+    "rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.9, 0.7, 0.5],
+}  # fmt: skip
+#: A log keeps 16 bits of mantissa. A state that is one token off gives over 0.1.
+LARGEST_GAP = 2e-3
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def folder(request, tmp_path_factory):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[request.param]())
+    for name, weight in model.named_parameters():  # Long memories, so that a wrong state shows.
+        if name.endswith(("A_log", "dt_bias")):
+            weight.data.uniform_(-3, 0)
+        if name.endswith("conv1d.weight"):
+            weight.data.normal_(0, 0.5)
+    model.save_pretrained(path := tmp_path_factory.mktemp(request.param))
+    return str(path)
+
+
+@contextlib.contextmanager
+def started(folder, **options):
+    llm = engines._start(Variant("plait"), folder, OPTIONS | options)
+    try:
+        yield llm
+    finally:
+        llm.llm_engine.engine_core.shutdown()
+        cleanup_dist_env_and_memory()
+
+
+def converse(llm, folder):
+    """Answers cross a block's end, and second turns resume there until they are preempted."""
+    block, draws = llm.llm_engine.vllm_config.cache_config.block_size, random.Random(0)
+    prompts = [draws.choices(range(64), k=n) for n in (block - 3, block - 6, 2 * block + 9)]
+    first = check._answers(llm, prompts, 19)
+    second = check._answers(llm, [each.prompt + each.tokens for each in first], 6, preempt=True)
+    reference = check._reference(folder, {})
+    gaps = [max(check._gaps(reference, answer)) for answer in first + second]
+    assert max(gaps) < LARGEST_GAP, gaps
+    counts = check._counts(llm)
+    assert counts["Preemptions"] > 0
+    return counts, block
+
+
+@pytest.mark.parametrize(
+    ("drafts", "caching"), [(None, True), (DRAFTS, True), (DRAFTS, False)],
+    ids=["cache", "both", "drafts"],
+)  # fmt: skip
+def test_prefix_caching_and_drafts(folder, drafts, caching):
+    with started(folder, speculative_config=drafts, enable_prefix_caching=caching) as llm:
+        counts, block = converse(llm, folder)
+    assert counts["Cached tokens"] >= 4 * block * caching
+    assert (counts["Accepted drafts"] > 0) == bool(drafts)
+
+
+@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_two_ranks(folder, split):
+    with started(folder, speculative_config=DRAFTS, **{split: 2}) as llm:
+        converse(llm, folder)
+
+
+def test_drafts_take_no_room_for_states(folder):
+    fit = []
+    for drafts in (None, DRAFTS):
+        with started(folder, speculative_config=drafts, enable_prefix_caching=False) as llm:
+            fit.append(bench._requests_that_fit(llm, 16))
+    assert fit[1] > 0.6 * fit[0]  # With a state for each draft it would be a third.
