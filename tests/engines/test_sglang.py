@@ -6,6 +6,7 @@ import logging
 import os
 import pkgutil
 import random
+from types import SimpleNamespace
 from unittest import mock
 
 import models
@@ -13,6 +14,7 @@ import pytest
 import torch
 from models import SHARDED, DeltaRule, Mamba2, Nemotron3Nano, Qwen35, on_ranks, record_gpu_plans
 from sglang.kernels.ops.mamba import mamba_state_scatter_triton
+from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
 from sglang.srt.layers.attention import attention_registry, hybrid_linear_attn_backend
 from sglang.srt.layers.attention.linear import gdn_backend
@@ -26,6 +28,7 @@ from sglang_engine import Engine, as_rank, configurator, links, path_to, server_
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from harness import BF16, F16, F32, run_python
+from plait.integrations.sglang._memory import reason_for_no_log
 from plait.integrations.sglang._metadata import parents, paths
 
 MODELS = {
@@ -311,6 +314,24 @@ def test_without_a_log_a_state_and_its_window_are_the_whole_slot(model, reason, 
         for pool in engine.pools:
             pool[:, engine.slot(fork)] = pool[:, engine.slot(a)]
         engine.decode(fork, tracked)
+
+
+@pytest.mark.parametrize(
+    ("fields", "attention", "stages", "reason"),
+    [
+        ({"enable_hierarchical_cache": True, "enable_paged_experts": True}, "MHA", 2, None),
+        ({"disaggregation_mode": "decode", "enable_hierarchical_cache": True}, "MHA", 1, "cache"),
+        ({"disaggregation_mode": "decode", "enable_paged_experts": True}, "MHA", 1, "experts"),
+        ({}, "SSM", 1, None),
+        ({"drafts": 6}, "SSM", 1, "drafts in a model without attention"),
+        ({}, "MHA", 3, "a pipeline stage that has no recurrent layer"),
+    ],
+)
+def test_options_that_leave_no_log_only_together(fields, attention, stages, reason):
+    config = SimpleNamespace(num_hidden_layers=6, attention_arch=AttentionArch[attention])
+    with server_args(**fields):
+        found = reason_for_no_log(config, [1, 4], stages)
+    assert found is None if reason is None else reason in found
 
 
 @both_families

@@ -22,10 +22,12 @@ from plait.integrations.sglang._layers import layer_of, recurrent_modules
 from plait.integrations.sglang._options import name_of
 
 
-def offloads_weights() -> bool:
-    """A layer keeps the addresses of its weights, which offloading changes at each pass."""
+def reason_for_no_layers(modules: int, layers_with_state: int) -> str | None:
+    """Why layers of a kind that plait knows must stay SGLang's, if they must."""
     offload = get_exec().offload
-    return bool(offload.cpu_offload_gb > 0 or offload.offload_group_size > 0)
+    if offload.cpu_offload_gb > 0 or offload.offload_group_size > 0:
+        return "offloaded weights"  # A layer keeps their addresses, which change at each pass.
+    return None if modules == layers_with_state else "states of several kinds"
 
 
 def reason_for_no_log(model_config: Any, layer_ids: list[int], stages: int) -> str | None:
@@ -147,8 +149,10 @@ def slot_layout(configurator: Any) -> SlotLayout | None:
     if not (modules := recurrent_modules(configurator.model, model_config)):
         return None
     params = configurator.mambaish_config.mamba2_cache_params
-    reason = reason_for_no_log(model_config, params.layers, configurator.pp_size)
-    reason = "offloaded weights" if offloads_weights() else reason
+    own_layers = len(configurator._get_mamba_layer_ids_for_req_pool())
+    reason = reason_for_no_layers(len(modules), own_layers) or reason_for_no_log(
+        model_config, params.layers, configurator.pp_size
+    )
     engines = name_of(params.dtype.temporal)
     state_format = chosen_state_format() or engines
     if state_format != engines and (reason or get_disagg().disaggregation_mode == "decode"):

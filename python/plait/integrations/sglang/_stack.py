@@ -11,7 +11,11 @@ from sglang.srt.runtime_context import get_exec, get_spec, max_speculative_num_d
 import plait
 from plait.integrations._engine import Announcer, has_pdl
 from plait.integrations.sglang._layers import layer_of, recurrent_modules
-from plait.integrations.sglang._memory import offloads_weights, reason_for_no_log, side_states_of
+from plait.integrations.sglang._memory import (
+    reason_for_no_layers,
+    reason_for_no_log,
+    side_states_of,
+)
 from plait.integrations.sglang._metadata import checkpoints, parents, paths
 from plait.integrations.sglang._options import name_of, pool_options
 
@@ -123,17 +127,14 @@ def stack_of(backend: Any, runner: Any) -> Stack | None:
     model, state_pool = runner.model, backend.state_pool
     if not (modules := recurrent_modules(model, runner.model_config)):
         return None
-    if runner.is_draft_worker or offloads_weights():
-        reason = "a draft model" if runner.is_draft_worker else "a model with offloaded weights"
-        _logger.warning("plait takes no layer of %s: they stay SGLang's.", reason)
+    if runner.is_draft_worker:
+        _logger.warning("plait takes no layer of a draft model: they stay SGLang's.")
+        return None
+    ids = sorted(backend.state_layer_indices, key=backend.state_layer_indices.get)
+    if reason := reason_for_no_layers(len(modules), len(ids)):
+        _logger.warning("plait takes no layer of a model with %s: they stay SGLang's.", reason)
         return None
     if not hasattr(state_pool, "plait_stack"):
-        ids = sorted(backend.state_layer_indices, key=backend.state_layer_indices.get)
-        if len(ids) != len(modules):
-            raise ValueError(
-                f"plait's plug-in cannot serve a model with {len(modules)} recurrent layers and "
-                f"states for {len(ids)}. Unset PLAIT_SGLANG."
-            )
         layers = {i: layer_of(module, runner.dtype) for i, module in zip(ids, modules, strict=True)}
         state_pool.plait_stack = Stack(state_pool, layers)
         _say_how(state_pool, runner)
