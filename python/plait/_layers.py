@@ -63,7 +63,7 @@ class Layer(LayerHandle):
         """
         if out is None:
             out = self._empty_output(projection)
-        library = library_for(out, projection, z, ba, b, a)
+        library = library_for(out, projection, z, ba, b, a, self)
         library.layer_step(
             self, pool, projection, z, ba, b, a, state_batch_indices, cu_seqlens,
             retrieve_parent_token, out, algorithm, enable_pdl, early_state_load,
@@ -124,7 +124,7 @@ class Layer(LayerHandle):
         """
         if out is None:
             out = self._empty_output(projection)
-        library = library_for(out, projection, z, ba, b, a)
+        library = library_for(out, projection, z, ba, b, a, self)
         lacking = library.layer_prefill(
             self, pool, projection, z, ba, b, a, state_batch_indices, query_start_loc,
             has_initial_state, checkpoint_offsets, checkpoint_indices, out, workspace, algorithm,
