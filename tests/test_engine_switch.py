@@ -47,11 +47,19 @@ def test_another_value_stops_the_engine(engine, monkeypatch):
 
 
 @pytest.mark.parametrize("version", ["0.35.1", "1.0.1.post1", "0.35.0rc1"])
-def test_an_unknown_version_stops_the_engine(engine, install, version, monkeypatch):
+def test_an_unknown_version_without_the_layers_stops(engine, install, version, monkeypatch):
     install(version)
     monkeypatch.setenv(f"PLAIT_{engine.upper()}", "1")
-    with pytest.raises(SystemExit, match=f"is {version}; .* Install {engine}==[0-9.]+, or unset"):
+    with pytest.raises(SystemExit, match=f" {version}.* Install {engine}==[0-9.]+, or unset"):
         register(engine)
+
+
+def test_an_unknown_state_format_stops_the_engine(engine, install, monkeypatch):
+    install("2.0")
+    monkeypatch.setenv(f"PLAIT_{engine.upper()}", "1")
+    monkeypatch.setenv("PLAIT_STATE_FORMAT", "fp16")
+    with pytest.raises(SystemExit, match=r"PLAIT_STATE_FORMAT is 'fp16'; expected .* float16"):
+        switched_on(engine, "2.0")
 
 
 def test_any_build_of_the_known_version_switches_on(engine, install, monkeypatch, caplog):

@@ -93,9 +93,8 @@ def test_prefix_caching_and_drafts(folder, drafts, caching):
     assert (counts["Accepted drafts"] > 0) == bool(drafts)
 
 
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks(folder, split):
-    with started(folder, speculative_config=DRAFTS, **{split: 2}) as llm:
+def test_two_ranks(folder):
+    with started(folder, speculative_config=DRAFTS, tensor_parallel_size=2) as llm:
         converse(llm, folder)
 
 

@@ -175,7 +175,7 @@ class ServedLayer(MambaBase):
             **options,
         )  # fmt: skip
 
-    def _dummy_run(self, tensors: dict[str, torch.Tensor]) -> None:
+    def _dummy_run(self, tensors: dict[str, Any]) -> None:
         """The first is the prefill with the largest workspace, so that vLLM leaves room for it."""
         out, layout, config = tensors["out"], self.plait_layout, self._plait_config
         if not self._plait_warm and layout is not None:

@@ -1,9 +1,10 @@
-"""Times decode and prefill inside vLLM, with and without plait, and counts the requests that fit."""
+"""Times decode and prefill in vLLM, with and without plait, and counts the requests that fit."""
 
 import argparse
 import collections
 import random
 import statistics
+import sys
 import time
 from typing import Any
 from unittest import mock
@@ -90,7 +91,7 @@ def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _profiles(engine: Engine, args: argparse.Namespace) -> list[str]:
     fewest, most = min(args.batches), max(args.batches)
-    work = {f"batch {batch}": (batch, 2, 3 * _SHORT) for batch in (fewest, most)}
+    work = {f"batch {batch}": (batch, 2, 2 * _SHORT + 2) for batch in (fewest, most)}
     work["prompt"] = (1, args.prompt, 1)
     return [
         f"{engine.variant}, {name}: {kernels}"
@@ -121,6 +122,7 @@ def run(args: argparse.Namespace) -> int:
             if not engine.failure:
                 medians = (f"{statistics.median(times[engine, name]):.3f}" for name in work)
                 columns.append([str(engine.variant), *medians, str(fit)])
+                print("Timed", *columns[-1], file=sys.stderr, flush=True)
             if args.profile:
                 notes += _profiles(engine, args)
             if engine.failure:

@@ -1,0 +1,93 @@
+"""The verdicts and messages of vLLM's benchmark and check, with stand-ins for its engines."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from plait.integrations.vllm.measure import bench, check, command
+
+VOCABULARY = 4
+
+
+def run(module, *arguments):
+    return module.run(command._parser().parse_args(arguments))
+
+
+def serve(module, monkeypatch, results):
+    """Each variant gives `results[variant]` to every call, or fails if that is a string."""
+
+    def engine(variant):
+        result = results[str(variant)]
+        failure = result if isinstance(result, str) else ""
+        answer = lambda *_: None if failure else result  # noqa: E731
+        return SimpleEngine(
+            variant=variant, failure=failure, send=answer, receive=answer, call=answer
+        )
+
+    monkeypatch.setattr(module, "in_waves", lambda variants, *_: [list(map(engine, variants))])
+
+
+class SimpleEngine(SimpleNamespace):
+    __hash__ = object.__hash__
+
+
+class Uniform:
+    device = "cpu"
+
+    def __call__(self, ids, use_cache):
+        return SimpleNamespace(logits=torch.zeros(*ids.shape, VOCABULARY))
+
+
+def served(gap, varying=None):
+    exact = -torch.tensor(VOCABULARY).log().item()
+    answer = check.Answer([1, 2], [3, 0], [{3: exact + gap}, {0: exact - gap}])
+    return check.Served({"Mixed batches": [answer]}, {"Preemptions": 2}, varying)
+
+
+@pytest.mark.parametrize(
+    ("ours", "status", "message"),
+    [
+        (served(0.0109), 0, "| All, mean gap | 0.01000 | 0.01090 |"),
+        (served(0.0111), 1, "plait has a mean gap of over 1.1 times vllm's"),
+        (served(float("nan")), 1, "plait has a mean gap of over"),
+        (served(0.01, varying=3), 1, "plait gives 3 requests other bits alone"),
+        ("no room", 1, "plait failed: no room"),
+    ],
+)
+def test_the_checks_verdict(ours, status, message, monkeypatch, capsys):
+    serve(check, monkeypatch, {"vllm": served(0.01), "plait": ours})
+    monkeypatch.setattr(check, "_reference", lambda *_: Uniform())
+    assert run(check, "check", "model") == status
+    assert message in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("failing", "status"), [("replay", 0), ("plait", 1)])
+def test_the_benchmark_names_a_variant_that_fails(failing, status, monkeypatch, capsys):
+    serve(bench, monkeypatch, {"vllm": 4, "replay": 2, "plait": 2, failing: "not supported"})
+    assert run(bench, "bench", "model", "--batches", "8") == status
+    printed = capsys.readouterr().out
+    assert "| Batch 8, ms a token | 4.000 | 2.000 |" in printed
+    assert f"{failing} failed: not supported" in printed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            ["bench", "m", "--variants", "stock"],
+            "'stock' does not start with vllm, replay or plait",
+        ),
+        (["bench", "m", "--variants", "vllm:int16"], "no format of vllm: float32"),
+        (["bench", "m", "--variants", "plait", "plait"], "names one twice"),
+        (["bench", "m", "--batches", "0"], "'0' is not a whole number above 0"),
+        (["bench", "m", "--options", "[]"], "is not a JSON object"),
+        (["bench", "m", "--options", "{a}"], "is not JSON"),
+        (["bench", "m", "--together", "2"], "must give kv_cache_memory_bytes"),
+        (["check", "m", "--variants", "plait", "vllm"], "must start with one of vLLM's"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        command.main(arguments)
+    assert message in capsys.readouterr().err
