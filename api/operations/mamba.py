@@ -12,7 +12,7 @@ from api.declare import (
 from api.operations.common import WORKSPACE, algorithm, out
 from api.operations.conv import CONV_WINDOWS, LAYER_CONV
 from api.operations.norm import layer_norm
-from api.operations.sequences import PREFILL_OPTIONS, STATE_STORAGE, STEP_OPTIONS
+from api.operations.sequences import PREFILL_OPTIONS, STATE_STORAGE, STEP_OPTIONS, WINDOW_RULES
 
 _STATE = written("state", "`[slots, heads, head_dim, dstate]`, updated in place.")
 _Z = tensor("z", "Shaped like `x`.", None)
@@ -61,6 +61,14 @@ UPDATE = Operation(
         Nested("step", STEP_OPTIONS),
         Nested("storage", STATE_STORAGE),
         algorithm("simple", "vertical", "horizontal"),
+        Argument(
+            "pad_reads_zero",
+            FLAG,
+            "A sequence that reads `pad_slot_id` gets the output of a zero state, as in "
+            "FlashInfer, and not zeros. It still writes no state. Not with `log`.",
+            False,
+            since=2,
+        ),
     ],
     positional="state x dt A B C D",
     allocate='empty_like("x", x)',
@@ -74,7 +82,9 @@ LAYER_STEP = Operation(
 
     It is `causal_conv1d_update`, `selective_state_update` and `gated_rms_norm` in one call. `...`
     is as for `selective_state_update`.
-    """,
+
+"""
+    + WINDOW_RULES,
     [
         _STATE,
         written(

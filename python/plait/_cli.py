@@ -11,7 +11,7 @@ from pathlib import Path
 import plait
 from plait._native import library
 from plait.models._built_in import NAMES
-from plait.models.shapes import CACHE_DTYPES, DTYPES
+from plait.models.shapes import CACHE_DTYPES, DTYPES, STATE_FORMATS
 
 #: Each module of `plait.bench` that has a workload, and the options that only some of them take.
 _BENCHMARKS = {
@@ -19,12 +19,14 @@ _BENCHMARKS = {
     "prefill": {"state", "batch", "length"},
     "delta-decode": {"state", "batch", "tokens"},
     "deferred": {"state", "batch", "tokens", "length"},
+    "pool": {"state", "batch", "tokens", "length"},
     "delta-prefill": {"state", "batch", "length"},
     "layer": {"state", "batch", "tokens"},
     "conv": {"batch", "length"},
     "attention": {"cache", "batch", "tokens", "length"},
     "norm": {"tokens"},
 }
+_SMALL_FORMATS = ("byte_planes", "int16", "float16", "bfloat16", "int8")
 _MODEL_HELP = f"a config.json, its folder, a hub id, or {', '.join(NAMES)}"
 
 
@@ -73,8 +75,22 @@ def _bench(options: argparse.Namespace) -> None:
     for foreign in sorted(set().union(*_BENCHMARKS.values()) - _BENCHMARKS[options.op]):
         if getattr(options, foreign):
             raise ValueError(f"--{foreign} does not apply to --op {options.op}")
+    for state in options.state or ():
+        if state not in DTYPES and options.op != "pool":
+            raise ValueError(
+                f"--state is {state}; for --op {options.op}, expected one of {', '.join(DTYPES)}"
+            )
     _require("bench", "torch", *["matplotlib"] * bool(options.plot))
     from plait.bench.command import run
+
+    run(options)
+
+
+def _accuracy(options: argparse.Namespace) -> None:
+    _require("accuracy", "torch")
+    if importlib.util.find_spec("transformers") is None:
+        raise RuntimeError("accuracy needs transformers: pip install transformers")
+    from plait._accuracy import run
 
     run(options)
 
@@ -123,6 +139,7 @@ def _add_precompile(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("--model", required=True, help=_MODEL_HELP)
     add("--arch", required=True, type=_architecture, help="such as sm_90")
+    add("--cuda", type=int, choices=(12, 13), help="of the hosts' driver; by default the newest")
     add("--tp", type=_count(1024), default=1, metavar="N", help="tensor-parallel ranks")
     callers = "loop", "transformers", "vllm", "sglang"
     add("--caller", choices=callers, default="loop", help="by default the serving example's loop")
@@ -133,15 +150,41 @@ def _add_precompile(command: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="print the kernels' names, and compile nothing")
 
 
+def _add_accuracy(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=_accuracy)
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a transformers model's folder or hub id")
+    add("--text", required=True, type=Path, metavar="FILE", help="UTF-8 text for it to predict")
+    add(
+        "--format",
+        nargs="+",
+        choices=_SMALL_FORMATS,
+        default=["byte_planes"],
+        help="of the states; by default byte_planes",
+    )
+    add(
+        "--tokens",
+        type=_count(1 << 20),
+        default=4096,
+        metavar="N",
+        help="the most to predict, from the text's start; by default 4096",
+    )
+    add("--bytes", action="store_true", help="a token is a byte, and there is no tokenizer")
+    add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="plait", description=plait.__doc__)
     parser.add_argument("--version", action="version", version=f"plait {plait.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{info,precompile,bench}")
+    commands = parser.add_subparsers(required=True, metavar="{info,precompile,accuracy,bench}")
     info = commands.add_parser("info", help="show the devices, the compiler and the kernel cache")
     info.set_defaults(run=_info)
 
     _add_precompile(
         commands.add_parser("precompile", help="compile a model's kernels, on any host")
+    )
+    _add_accuracy(
+        commands.add_parser("accuracy", help="measure a state format on a model and a text")
     )
 
     bench = commands.add_parser("bench", help="check and time an operation")
@@ -156,7 +199,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=("cpu", "cuda"), help="by default the GPU, if there is one")
     add("--model", nargs="+", help=_MODEL_HELP)
     add("--tp", type=_count(1024), metavar="N", help="takes one of N ranks' share of a config")
-    add("--state", nargs="+", choices=DTYPES, help="state dtypes")
+    add("--state", nargs="+", choices=STATE_FORMATS, help="state dtypes, or a pool's formats")
     add("--cache", nargs="+", choices=CACHE_DTYPES, help="KV cache dtypes")
     add("--batch", nargs="+", type=_count(4096), metavar="N", help="batch sizes")
     add("--tokens", nargs="+", type=_count(1 << 16), metavar="T", help="new tokens of a sequence")
