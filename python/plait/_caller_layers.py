@@ -97,7 +97,7 @@ def _sglang(model: Model, slots: Slots) -> Iterator[LayerAndPool]:
     with_log = {"logs": own.logs, "state_scales": own.state_scales, "max_tokens": slots.max_tokens}
     options = sglang.pool_options(slots.state_format, slots.philox_rounds, torch.device("cpu"))
     for dtype in dict.fromkeys([model.dtype, "bf16"]):  # Its windows are bf16 by default.
-        memory = {"states": own.states, "conv_states": [_window(model, dtype)]}
+        memory: dict[str, Any] = {"states": own.states, "conv_states": [_window(model, dtype)]}
         for log in (with_log, {"log_length": 0}) if slots.may_lack_log else (with_log,):
             yield LayerAndPool(layer, plait.Pool([layer], **memory, **log, **options))
 

@@ -75,7 +75,7 @@ def loop_calls(model: Model, drafts: int) -> Iterator[Call]:
     )
     log, width = new(ROWS, *log_shape), shape.conv_channels + heads * rows
     yield functools.partial(plait.reset_states, state, window, slots, slots, log=log)
-    options = w | {
+    options: dict[str, Any] = w | {
         "norm_before_gate": model.norm_before_gate, "gate_activation": model.gate_activation,
         "state_batch_indices": slots, "log": log, "num_accepted_tokens": slots if drafts else None,
         "enable_pdl": True, "early_state_load": True,
