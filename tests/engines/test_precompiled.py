@@ -12,6 +12,7 @@ from plait.integrations._engine import Announcer
 from plait.models import Model
 from plait.models.shapes import DeltaRuleShape, Mamba2Shape
 
+FAMILIES = {"olmo": "olmo_hybrid", "qwen3-next": "qwen3_next"}
 ENGINE = "vllm" if importlib.util.find_spec("vllm") else "sglang"
 tests = importlib.import_module(f"test_{ENGINE}")
 _plug_in, _as_on_one_gpu = tests._plug_in, getattr(tests, "_as_on_one_gpu", None)
@@ -23,7 +24,7 @@ def described(name, layer):
     else:
         shape = DeltaRuleShape(layer.key_heads, layer.heads, layer.key_dim, layer.value_dim)
     return Model(
-        family="olmo_hybrid" if name == "olmo" else name, hidden_size=1, vocab_size=1, blocks=(),
+        family=FAMILIES.get(name, name), hidden_size=1, vocab_size=1, blocks=(),
         recurrence=shape, attention=None, conv_width=4, conv_bias=mamba2,
         normed=getattr(layer, "normed", True), norm_before_gate=not mamba2, dtype="bf16",
         state="fp32", gate_activation=getattr(layer, "gate", "silu"),
