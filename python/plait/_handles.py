@@ -97,7 +97,8 @@ def _allocated(constructor: str, arguments: dict[str, Any]) -> dict[str, Any]:
     """The memory of `slots`, from the weights' own framework, which then accounts for it."""
     empty = _Handle()
     empty._open(constructor, **arguments | {"slots": 0})
-    layers, memory = arguments["layers"], {"slots": None}
+    layers = arguments["layers"]
+    memory: dict[str, Any] = {"slots": None}
     weight, slots = layers[0]._kept["conv_weight"], int(arguments["slots"])
     for name in _LISTS:
         if found := library.pool_tensor(empty, name):
