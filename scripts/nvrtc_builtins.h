@@ -42,3 +42,8 @@ float fmaxf(float, float);
 float fabsf(float);
 float ceilf(float);
 float __fmul_rn(float, float);
+float sqrtf(float);
+unsigned __reduce_max_sync(unsigned, unsigned);
+unsigned __reduce_or_sync(unsigned, unsigned);
+float __shfl_sync(unsigned, float, int, int);
+float __shfl_down_sync(unsigned, float, int, int);
