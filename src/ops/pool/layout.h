@@ -47,7 +47,7 @@ struct Layout {
   /// A step sees the state to 8 bits, so what it works out is kept to no more.
   constexpr bool coarse() const { return state == DType::int8 || state == DType::bfloat16; }
   constexpr int key_parts() const { return input == DType::bfloat16 ? 1 : 2; }
-  constexpr int value_parts() const { return !delta_rule ? key_parts() : 2 - int{coarse()}; }
+  constexpr int value_parts() const { return !delta_rule ? key_parts() : 2 - (coarse() ? 1 : 0); }
   /// KDA logs the base-2 logarithms of its decays.
   constexpr DType log_decay_dtype() const { return coarse() ? DType::float16 : DType::float32; }
 
@@ -96,7 +96,7 @@ struct Cursor {
   u32 path;
 
   static PLAIT_INLINE Cursor of(Layout s, u32 word, u32 path) {
-    const auto field = [&](int i, int most) { return lesser<int>(word >> 5 * i & 31, most); };
+    const auto field = [&](int i, int most) { return lesser(static_cast<int>(word >> 5 * i & 31), most); };
     return {field(0, s.length),     field(1, s.ring_entries() - 1),
             field(2, s.max_tokens), field(3, s.ring_columns() - 1),
             (word >> 20 & 1) != 0,  path};

@@ -207,7 +207,7 @@ class Fold {
     own = max_or_nan(own, __shfl_xor_sync(whole_warp, own, 8));
     own = max_or_nan(own, __shfl_xor_sync(whole_warp, own, 16));
     const RowScale found = c.planes ? planes_scale(own) : RowScale::of(c.state, own);
-    const int own_row = row + int{second};
+    const int own_row = row + (second ? 1 : 0);
     if (lane_id() < 8 && b_.exists(own_row))
       store_float<c.scale_dtype()>(b_.scale(head, b_.channel_of(own_row)), found.scale);
     const float other = __shfl_xor_sync(whole_warp, found.inverse, 4);

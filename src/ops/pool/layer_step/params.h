@@ -71,7 +71,7 @@ struct Config : Layout {
   constexpr int probe_sets() const { return planes ? block_heads : 1; }
   constexpr int probe_element_bytes() const { return scaled() ? 1 : 2; }
   /// The part of a probe that meets 16 bytes of a row.
-  constexpr int probe_piece() const { return 16 / size_of(state) * probe_element_bytes(); }
+  constexpr int probe_piece() const { return 16 / greater(size_of(state), 1) * probe_element_bytes(); }
   /// Of the numbers that are worked out in fp32 for a product with the log.
   constexpr int derived_parts() const { return coarse() ? 1 : 2; }
   /// Of the keys in shared memory. KDA's have been multiplied by their later decays.
