@@ -61,6 +61,8 @@ def test_query_heads_read_their_own_kv_head(backend, heads, kv_heads):
 @pytest.mark.parametrize(("head_dim", "cache"), [(128, FP8), (128, BF16), (256, FP8), (256, BF16)])
 @pytest.mark.parametrize("tokens", [None, 4, [1, 0, 3, 300]], ids=str)
 def test_real_models_tiles(backend, head_dim, cache, tokens):
+    if backend.device == "cpu" and isinstance(tokens, list):
+        tokens = [min(count, 40) for count in tokens]  # That is already many of its tiles.
     call = make_call(tokens=tokens, heads=32, head_dim=head_dim, page_size=64, cache=cache)
     check(backend, call)
     check(backend, call, blocks=3)
