@@ -15,6 +15,8 @@ from api.declare import (
 )
 from api.generators.prose import comment
 
+_STATIC = "readability-static-accessed-through-instance"
+
 
 def _field(a: Argument) -> str:
     kind = a.kind.c_optional if a.optional else a.kind.c
@@ -42,7 +44,7 @@ def _constructor(made: Constructor) -> str:
     result = made.result.cpp.lower()
     return (
         f"{_struct(made)}{comment(made.doc)}plait_status plait_make_{made.name}("
-        f"const plait_{made.name}_args* args, plait_{result}** {result});\n"
+        f"const plait_{made.name}_args* args, plait_{result}** made);\n"
     )
 
 
@@ -89,7 +91,9 @@ def files(families: Sequence[Family]) -> dict[str, str]:
     source = "\n".join(
         [
             '#include "c_api/entry.h"\n\nnamespace plait::c_api {\n',
+            f"// NOLINTBEGIN({_STATIC}): some of a Reader's\n// overloads are static.\n",
             *map(_definitions, [*constructors, *operations]),
+            f"// NOLINTEND({_STATIC})\n",
             "}  // namespace plait::c_api\n",
         ]
     )

@@ -46,7 +46,7 @@ plait_status plait_mamba2_layer_init(plait_mamba2_layer_args* args, size_t struc
 /// A Mamba-2 layer. Its projection holds z, x, B, C and dt, and its channels are x, B and C.
 ///
 /// It keeps views of the weights, and so sees what is later written into them.
-plait_status plait_make_mamba2_layer(const plait_mamba2_layer_args* args, plait_layer** layer);
+plait_status plait_make_mamba2_layer(const plait_mamba2_layer_args* args, plait_layer** made);
 
 typedef struct plait_gated_delta_net_layer_args {
   uint64_t struct_size;
@@ -93,7 +93,7 @@ plait_status plait_gated_delta_net_layer_init(plait_gated_delta_net_layer_args* 
 /// The log of its decay is `-exp(A_log) * softplus(a + dt_bias)`. It keeps views of the weights,
 /// and so sees what is later written into them.
 plait_status plait_make_gated_delta_net_layer(const plait_gated_delta_net_layer_args* args,
-                                              plait_layer** layer);
+                                              plait_layer** made);
 
 typedef struct plait_kda_layer_args {
   uint64_t struct_size;
@@ -138,7 +138,7 @@ plait_status plait_kda_layer_init(plait_kda_layer_args* args, size_t struct_size
 ///
 /// The log of its decay is `-exp(A_log) * softplus(a + dt_bias)`. It keeps views of the weights,
 /// and so sees what is later written into them.
-plait_status plait_make_kda_layer(const plait_kda_layer_args* args, plait_layer** layer);
+plait_status plait_make_kda_layer(const plait_kda_layer_args* args, plait_layer** made);
 
 typedef struct plait_pool_args {
   uint64_t struct_size;
@@ -180,7 +180,7 @@ plait_status plait_pool_init(plait_pool_args* args, size_t struct_size);
 /// in each list that the format has, all with the same strides. A slot of that memory must be
 /// cleared, copied into, or prefilled without an initial state before anything else. A pool of 0
 /// slots tells the shapes and dtypes, and the bytes that a slot needs.
-plait_status plait_make_pool(const plait_pool_args* args, plait_pool** pool);
+plait_status plait_make_pool(const plait_pool_args* args, plait_pool** made);
 
 typedef struct plait_causal_conv1d_update_args {
   uint64_t struct_size;

@@ -3,6 +3,9 @@
 
 namespace plait::c_api {
 
+// NOLINTBEGIN(readability-static-accessed-through-instance): some of a Reader's
+// overloads are static.
+
 static void set_defaults(plait_mamba2_layer_args& args) {
   args.conv_activation = "silu";
   args.norm_eps = 1e-06;
@@ -776,5 +779,7 @@ static void read(Reader& in, const plait_pool_settle_args& from, PoolSettleArgs&
 }
 
 PLAIT_C_OPERATION(pool_settle, PoolSettleArgs)
+
+// NOLINTEND(readability-static-accessed-through-instance)
 
 }  // namespace plait::c_api

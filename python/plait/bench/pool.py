@@ -139,7 +139,8 @@ class Workload:
 
     def _step(self, layer: int, slots: torch.Tensor, **options: Any) -> torch.Tensor:
         options |= {} if self.mamba else self.gates
-        return self.made[layer].step(self.pool, self.projection, slots, out=self.out, **options)
+        self.made[layer].step(self.pool, self.projection, slots, out=self.out, **options)
+        return self.out
 
     def plait(self, **options: Any) -> Call:
         def call(i: int) -> torch.Tensor:

@@ -201,6 +201,7 @@ class Head {
     Workers::sync_block();
     for_thread(s_.dstate, [&](int n) {
       float sum = 0;
+      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): every warp has set its own.
       for (int warp = 0; warp < Workers::warps(); ++warp) sum += scratch.roots[warp][n];
       const float root = sum / (0.822F * static_cast<float>(s_.head_dim));
       const RowScale found = column_scale(root * root * root * root);

@@ -1,6 +1,8 @@
 // Views of part of a tensor, for passing a layer's tensors on to other operations.
 #pragma once
 
+#include <bit>
+
 #include "core/base.h"
 #include "plait/tensor.h"
 
@@ -43,8 +45,7 @@ class Arena {
 
   /// For tensors that are only planned with. No memory lies there, so they overlap none.
   static Arena nowhere(Device device, int which = 1) {
-    return {reinterpret_cast<void*>(i64{which} << 58),
-            device};  // NOLINT(performance-no-int-to-ptr)
+    return {std::bit_cast<void*>(i64{which} << 58), device};
   }
 
  private:

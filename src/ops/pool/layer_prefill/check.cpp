@@ -65,7 +65,7 @@ class Composer {
             c_.input,
             layer_.device,
             {tokens_, width},
-            {view.stride[1] / size_of(c_.input), 1}};
+            {view.stride[1] / greater(size_of(c_.input), 1), 1}};
   }
 
   ConvFilter filter() const {

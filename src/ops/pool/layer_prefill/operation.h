@@ -14,6 +14,7 @@
 namespace plait::pool::prefill {
 
 struct Problem {
+  std::variant<ssd::Problem, delta_prefill::Op::Problem> scan;
   Device device;
   plait::prefill::Algorithm algorithm;
   bool dependent;
@@ -24,7 +25,6 @@ struct Problem {
   std::optional<Gather> gather;
   std::optional<Slots> slots;
   conv_prefill::Problem conv;
-  std::variant<ssd::Problem, delta_prefill::Op::Problem> scan;
   std::optional<norm::Problem> norm;
   std::optional<Pads> pads;
 };

@@ -183,7 +183,7 @@ class CpuStep {
   }
 
   void run_row(const Head& head, int row, int in_line) {
-    std::array<float, 2 * most_tokens> sums;
+    std::array<float, 2UL * most_tokens> sums;
     std::array<float, most_entries> logged;
     std::array<float, most_tokens> fresh;
     const float scale = head.read_stored(row, row_);

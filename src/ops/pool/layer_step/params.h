@@ -71,7 +71,9 @@ struct Config : Layout {
   constexpr int probe_sets() const { return planes ? block_heads : 1; }
   constexpr int probe_element_bytes() const { return scaled() ? 1 : 2; }
   /// The part of a probe that meets 16 bytes of a row.
-  constexpr int probe_piece() const { return 16 / greater(size_of(state), 1) * probe_element_bytes(); }
+  constexpr int probe_piece() const {
+    return 16 / greater(size_of(state), 1) * probe_element_bytes();
+  }
   /// Of the numbers that are worked out in fp32 for a product with the log.
   constexpr int derived_parts() const { return coarse() ? 1 : 2; }
   /// Of the keys in shared memory. KDA's have been multiplied by their later decays.
@@ -169,6 +171,7 @@ struct Drafts {
   PLAIT_INLINE u32 path(bool tree, int token) const {
     if (!tree) return (2U << token) - 1;
     u32 found = 0;
+    // NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): tokens are below 16.
     for (; token >= 0; token = parent(tree, token)) found |= 1U << token;
     return found;
   }
