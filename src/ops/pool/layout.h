@@ -96,7 +96,9 @@ struct Cursor {
   u32 path;
 
   static PLAIT_INLINE Cursor of(Layout s, u32 word, u32 path) {
-    const auto field = [&](int i, int most) { return lesser(static_cast<int>(word >> 5 * i & 31), most); };
+    const auto field = [&](int i, int most) {
+      return lesser(static_cast<int>(word >> 5 * i & 31), most);
+    };
     return {field(0, s.length),     field(1, s.ring_entries() - 1),
             field(2, s.max_tokens), field(3, s.ring_columns() - 1),
             (word >> 20 & 1) != 0,  path};
