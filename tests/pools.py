@@ -217,7 +217,8 @@ class Engine:
 
     def assert_close(self, result, expected):
         if expected.any():
-            assert relative_error(result.cpu(), expected) < self.bound
+            error = relative_error(result.cpu(), expected)
+            assert error < self.bound, f"off by {error:.2g}"
         else:
             assert not result.any()
 

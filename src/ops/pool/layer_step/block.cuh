@@ -107,13 +107,6 @@ struct Block {
     return copy;
   }
 
-  /// This thread's place among those that load.
-  static PLAIT_INLINE u32 loader() {
-    const u32 place = threadIdx.x - (c.threads() - c.loaders());
-    __builtin_assume(place < c.loaders());
-    return place;
-  }
-
   PLAIT_INLINE void open(u32 slot) {
     memory = slot_of(p.memory, p.strides, slot);
     memory.state += layer_head(0) * p.strides.state[1];

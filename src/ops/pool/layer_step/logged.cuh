@@ -93,48 +93,54 @@ class Sequence {
   Indices::Raw slot_{}, first_{}, end_{}, parent_{};
 };
 
-/// The first stage, for a warp that `convolves`, `loads`, or both. Small loads go before the state,
-/// which they would otherwise queue behind; but a block that folds has the most left to do.
-template <bool convolves, bool loads, auto c>
-PLAIT_INLINE void load_and_convolve(Block<c>& b, u32 cursor) {
+/// The first stage. Returns whether the block has work.
+///
+/// Each of the slot, the cursor and the log needs the one before, and all else is requested in
+/// their shadows. Small loads go before the state, which they would otherwise queue behind; but a
+/// block that folds has the most left to do.
+template <auto c>
+PLAIT_INLINE bool load_and_convolve(Block<c>& b) {
+  const Sequence<c> sequence(b);
   Convolution<c> convolution(b);
   HeadGates<c> head_gates;
   ChannelGates<c> channel_gates;
-  Scales<c> scales;
-  if (convolves) convolution.for_fetched([&](auto& channels) { channels.fetch_weights(b); });
-  if (loads) {
-    scales.fetch(b);
-    head_gates.fetch_weights(b);
-  }
+  convolution.for_fetched([&](auto& channels) { channels.fetch_weights(b); });
+  head_gates.fetch_weights(b);
   channel_gates.fetch_weights(b);
+  init_barriers(b);
+  issue_loads_now();
+  if (!sequence.open(b)) return false;
+
+  const u32 cursor = load_bits<DType::int32>(b.tile_cursor(0));
+  Scales<c> scales;
+  scales.fetch(b);
+  Output<c>::join_cluster(b);
   issue_loads_now();
 
   b.cursor = Cursor::of(c, uniform(pin_register(cursor)), 0);
-  if (convolves) convolution.for_fetched([&](auto& channels) { channels.fetch_past(b); });
-  if (loads) {
-    if (c.order != 2 && b.folds()) request_state(b);
-    head_gates.fetch_log(b);
-    request_log(b);
-    if (c.planes && b.folds()) prefetch_low_plane(b);
-    if ((b.p.early || c.order == 1) && !(c.order != 2 && b.folds())) request_state(b);
-  }
+  const bool state_last = size_of(c.state) == 1 && !b.p.early && !b.folds();
+  if (b.folds()) request_state(b);
+  if (c.planes && b.folds()) prefetch_low_plane(b);
+  convolution.for_fetched([&](auto& channels) { channels.fetch_past(b); });
+  head_gates.fetch_log(b);
+  request_log(b);
+  if (!b.folds() && !state_last) request_state(b);
 
   if (b.p.early) wait_for_previous_kernel();
-  if (convolves) convolution.for_fetched([&](auto& channels) { channels.fetch_tokens(b); });
+  convolution.for_fetched([&](auto& channels) { channels.fetch_tokens(b); });
+  head_gates.fetch_tokens(b);
   channel_gates.fetch_tokens(b);
-  if (loads) {
-    head_gates.fetch_tokens(b);
-    request_factors(b);
-    if (!(b.p.early || c.order == 1) && !(c.order != 2 && b.folds())) request_state(b);
-    commit_copies();
-  }
+  request_factors(b);
+  if (state_last) request_state(b);
+  commit_copies();
   issue_loads_now();
 
-  if (loads) scales.write(b);
-  if (convolves) convolution.run(b);
-  if (loads) head_gates.run(b);
+  scales.write(b);
+  convolution.run(b);
+  head_gates.run(b);
   channel_gates.run(b);
-  if (loads) wait_for_own_copies();
+  wait_for_own_copies();
+  return true;
 }
 
 template <Config c>
@@ -144,19 +150,9 @@ PLAIT_INLINE void logged(const Params& p) {
   Shared<c>& s = b.shared;
   if (!p.early) wait_for_previous_kernel();
   if (p.dependent) release_next_kernel();
-  if (!Sequence<c>(b).open(b)) {
+  if (!load_and_convolve(b)) {
     wait_for_previous_kernel();
     return Sequence<c>::zero_others(b);
-  }
-
-  const u32 cursor = load_bits<DType::int32>(b.tile_cursor(0));
-  Output<c>::prepare(b);
-  if constexpr (c.loader_warps() == c.warps) {
-    load_and_convolve<true, true>(b, cursor);
-  } else if (uniform_warp_id() < c.warps - c.loader_warps()) {
-    load_and_convolve<true, false>(b, cursor);
-  } else {
-    load_and_convolve<false, true>(b, cursor);
   }
   __syncthreads();
 

@@ -2,7 +2,6 @@
 // group, or of the block's part of one.
 #pragma once
 
-#include "device/bulk_copy.cuh"
 #include "device/cluster.cuh"
 #include "device/reduce.cuh"
 #include "ops/pool/layer_step/block.cuh"
@@ -13,13 +12,9 @@ template <auto c>
 class Output {
  public:
   /// Every thread of a live block calls this first.
-  static PLAIT_INLINE void prepare(const Block<c>& b) {
+  static PLAIT_INLINE void join_cluster(const Block<c>& b) {
     if constexpr (c.norm_blocks > 1) {
-      if (thread_id() == 0) {
-        b.shared.squares_sent.init(1);
-        b.shared.squares_sent.arrive_expect_tx(8 * c.norm_blocks * b.tokens());
-        fence_barrier_init();
-      }
+      if (thread_id() == 0) b.shared.squares_sent.arrive_expect_tx(8 * c.norm_blocks * b.tokens());
       arrive_in_cluster();
     }
   }

@@ -32,12 +32,10 @@ struct Config : Layout {
   int conv_channels;  ///< For each thread.
   int norm_blocks;    ///< That share a norm group, as a cluster; 0 if a second launch takes it.
   bool bulk;          ///< TMA loads the state.
-  bool streaming;     ///< It is the first to leave L2.
-  int order;
 
   PLAIT_FIELDS(Layout(*this), conv_weight, conv_bias, A, D, dt_bias, silu, l2_norm, bounded, norm,
                alignment, dense, philox_rounds, tree, aligned, tokens, block_heads, head_parts,
-               warps, resident, conv_channels, norm_blocks, bulk, streaming, order)
+               warps, resident, conv_channels, norm_blocks, bulk)
 
   constexpr int threads() const { return 32 * warps; }
   constexpr int blocks_per_sm() const { return resident; }
@@ -51,12 +49,6 @@ struct Config : Layout {
   constexpr int conv_items() const { return (2 * columns() + block_rows()) / conv_channels; }
   /// Half a warp has each head's gates.
   constexpr int gate_warps() const { return ceil_div(block_heads, 2); }
-  /// The last warps load all but the convolution's operands. If none can be spared, all do.
-  constexpr int loader_warps() const {
-    const int spare = warps - ceil_div(conv_items(), 32);
-    return spare >= gate_warps() ? spare : warps;
-  }
-  constexpr int loaders() const { return 32 * loader_warps(); }
   /// Each token reads the state with C, and in the delta rule with B too.
   constexpr int token_probes() const { return delta_rule ? 2 : 1; }
   constexpr int probes() const { return token_probes() * tokens; }

@@ -63,12 +63,9 @@ bool cut_group(Config& c, int wanted, int most, int cluster, const Target& targe
 }
 
 void share_out(Config& c, bool one_wave, const Target& target, const Tuning& tune) {
-  // Enough for the convolution to have warps of its own, and for none to have many tiles.
-  c.conv_channels = 4;
-  const int least = greater(ceil_div(c.conv_items(), 32) + c.gate_warps(), c.block_tiles() / 2);
-  c.warps = greater(tune("warps", one_wave ? 8 : clamped(least, 4, 8)), c.gate_warps());
-  c.conv_channels = 2;
-  c.conv_channels = tune("channels", c.loader_warps() < c.warps ? 2 : 4);
+  const int warps = one_wave ? 8 : clamped(c.block_tiles() / 2, 4, 8);
+  c.warps = greater(tune("warps", warps), c.gate_warps());
+  c.conv_channels = tune("channels", 2 * c.dstate + c.block_rows() > 2 * c.threads() ? 4 : 2);
   if (!c.aligned) c.conv_channels = 1;
   const bool lean =
       c.tokens <= 4 && c.columns() <= 128 && c.width() <= 4 && c.input != DType::float32;
@@ -77,8 +74,6 @@ void share_out(Config& c, bool one_wave, const Target& target, const Tuning& tun
   c.resident = clamped(lesser(by_memory, by_registers), 1, 16);
   c.bulk = tune("bulk", 1) != 0 && target.arch >= 90 && c.dense && c.alignment == 16 &&
            c.columns() == c.dstate;
-  c.streaming = c.bulk;
-  c.order = tune("order", 0);
 }
 
 Launch plan_finish(const Config& planned, const Params& p, const Target& target) {

@@ -8,27 +8,31 @@
 namespace plait::pool::step {
 
 template <auto c>
+PLAIT_INLINE void init_barriers(const Block<c>& b) {
+  if constexpr (c.bulk || c.norm_blocks > 1) {
+    if (thread_id() != 0) return;
+    b.shared.state_loaded.init(1);
+    b.shared.squares_sent.init(1);
+    fence_barrier_init();
+  }
+}
+
+template <auto c>
 PLAIT_INLINE void request_state(const Block<c>& b) {
   Shared<c>& s = b.shared;
   if constexpr (c.bulk) {
     const int bytes = lesser(c.part_rows(), b.rows_from(0)) * c.row_bytes();
-    if (b.loader() != 0) return;
-    s.state_loaded.init(1);
-    fence_barrier_init();
+    if (threadIdx.x != 0) return;
     s.state_loaded.arrive_expect_tx(c.block_heads * bytes);
 #pragma unroll
     for (int head = 0; head < c.block_heads; ++head) {
-      char* to = s.state[head * c.part_rows()];
-      if constexpr (c.streaming) {
-        bulk_load_streaming(to, b.state_row(head, b.first_channel), bytes, s.state_loaded);
-      } else {
-        bulk_load(to, b.state_row(head, b.first_channel), bytes, s.state_loaded);
-      }
+      bulk_load_streaming(s.state[head * c.part_rows()], b.state_row(head, b.first_channel), bytes,
+                          s.state_loaded);
     }
   } else {
     constexpr int chunks = c.row_bytes() / 16;
 #pragma unroll 4
-    for (u32 i = b.loader(); i < c.block_rows() * chunks; i += c.loaders()) {
+    for (u32 i = threadIdx.x; i < c.block_rows() * chunks; i += c.threads()) {
       const u32 row = i / chunks;
       const int offset = static_cast<int>(i % chunks) * 16;
       copy_chunk<c.alignment>(shared_address(&s.state[row][offset]),
@@ -43,8 +47,8 @@ PLAIT_INLINE void request_state(const Block<c>& b) {
 template <auto c>
 PLAIT_INLINE void request_log(const Block<c>& b) {
   Shared<c>& s = b.shared;
-  const u32 member = b.loader() % 8;
-  for_turns<most_entries, c.loaders() / 8>(b.loader() / 8, [&](int /*turn*/, int e) {
+  const u32 member = threadIdx.x % 8;
+  for_turns<most_entries, c.threads() / 8>(threadIdx.x / 8, [&](int /*turn*/, int e) {
     const bool live = e < b.cursor.count;
     const char* entry = b.entry(e < c.length ? e : 0, 16 * member);
     const auto copy = [&](const void* to, const char* from) {
@@ -70,7 +74,7 @@ PLAIT_INLINE void request_log(const Block<c>& b) {
 template <auto c>
 PLAIT_INLINE void prefetch_low_plane(const Block<c>& b) {
   constexpr int lines = c.row_bytes() / 128;
-  for_turns<c.block_rows() * lines, c.loaders()>(Block<c>::loader(), [&](int /*turn*/, u32 i) {
+  for_turns<c.block_rows() * lines, c.threads()>(threadIdx.x, [&](int /*turn*/, u32 i) {
     const u32 row = i / lines;
     if (b.exists(row))
       prefetch_line(b.state_row(b.head_of(row), c.head_dim + b.channel_of(row)) + i % lines * 128);
@@ -82,7 +86,7 @@ template <DType dtype, auto c, class Address>
 PLAIT_INLINE void request_by_row(const Block<c>& b, char* to, u32 worker, Address address) {
   constexpr int size = size_of(dtype);
   constexpr int alignment = c.aligned ? 4 * size : size;
-  for_turns<c.block_rows() * size / 16, c.loaders()>(worker, [&](int /*turn*/, int chunk) {
+  for_turns<c.block_rows() * size / 16, c.threads()>(worker, [&](int /*turn*/, int chunk) {
     const u32 row = chunk * 16 / size;
     const int bytes = c.head_dim % tile_rows == 0 ? 16 : b.rows_from(row) * size;
     copy_chunk<alignment>(shared_address(to + 16L * chunk), address(row), bytes, b.memory.log);
@@ -95,14 +99,14 @@ PLAIT_INLINE void request_factors(const Block<c>& b) {
   if constexpr (c.norm_blocks > 0 && c.norm.gated) {
 #pragma unroll
     for (int t = 0; t < c.tokens; ++t) {
-      const u32 worker = ((b.loader() + (t + 1) * warp_size) % c.loaders());
+      const u32 worker = ((threadIdx.x + (t + 1) * warp_size) % c.threads());
       if (!b.has_token(t)) break;
       request_by_row<c.input>(b, b.shared.z[t], worker,
                               [&](u32 row) { return b.input(b.p.inputs.z, t, b.group_row(row)); });
     }
   }
   if constexpr (c.norm_blocks > 0 && c.norm.normed) {
-    request_by_row<c.norm.weight>(b, b.shared.norm_weights, b.loader(), [&](u32 row) {
+    request_by_row<c.norm.weight>(b, b.shared.norm_weights, threadIdx.x, [&](u32 row) {
       const u32 index = b.layer_row(row);
       return b.p.weights.norm.at(index / c.norm.size) +
              i64{index % c.norm.size} * size_of(c.norm.weight);
@@ -128,7 +132,7 @@ class Scales {
 
   PLAIT_INLINE void write(const Block<c>& b) {
     Shared<c>& s = b.shared;
-    if (b.loader() == 0) {
+    if (threadIdx.x == 0) {
       s.state_address = b.memory.state;
       s.scales_address = b.memory.scales;
     }
@@ -149,19 +153,18 @@ class Scales {
 
   template <class Visit>
   static PLAIT_INLINE void for_rows(Visit visit) {
-    for_turns<c.block_rows(), c.loaders()>(Block<c>::loader(), visit);
+    for_turns<c.block_rows(), c.threads()>(threadIdx.x, visit);
   }
 
   template <class Visit>
   static PLAIT_INLINE void for_columns(Visit visit) {
-    for_turns<column_count, c.loaders()>(Block<c>::loader(), [&](int turn, u32 i) {
-      visit(turn, i / c.columns(), i % c.columns());
-    });
+    for_turns<column_count, c.threads()>(
+        threadIdx.x, [&](int turn, u32 i) { visit(turn, i / c.columns(), i % c.columns()); });
   }
 
-  Elements<only_if(c.scaled(), c.scale_dtype()), 1> rows_[ceil_div(c.block_rows(), c.loaders())];
-  Elements<c.D, 1> D_[ceil_div(c.block_rows(), c.loaders())];
-  Elements<only_if(c.planes, bf16), 1> columns_[greater(ceil_div(column_count, c.loaders()), 1)];
+  Elements<only_if(c.scaled(), c.scale_dtype()), 1> rows_[ceil_div(c.block_rows(), c.threads())];
+  Elements<c.D, 1> D_[ceil_div(c.block_rows(), c.threads())];
+  Elements<only_if(c.planes, bf16), 1> columns_[greater(ceil_div(column_count, c.threads()), 1)];
 };
 
 }  // namespace plait::pool::step
