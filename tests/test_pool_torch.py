@@ -12,7 +12,7 @@ import plait.torch_ops
 from harness import captured, ints
 from listing import METHODS
 from plait._native import library
-from pools import Model, Spec, memory_of
+from pools import Model, Spec
 from test_torch_ops import NO_GRADIENTS, compiled
 
 pytestmark = pytest.mark.usefixtures("quick_inductor")
@@ -63,8 +63,10 @@ class Server:
         return [*outputs, layers[0].step(pool, state_batch_indices=forks, **requests["drafts"])]
 
     def assert_same_memory(self, other):
-        for mine, theirs in ((self.pool, other.pool), (self.plain, other.plain)):
-            torch.testing.assert_close(memory_of(mine), memory_of(theirs), rtol=0, atol=0)
+        """A log's unused bytes may be anything. Its others show in the outputs."""
+        for pools in ((self.pool, other.pool), (self.plain, other.plain)):
+            lists = ([pool.states, pool.conv_states, pool.state_scales] for pool in pools)
+            torch.testing.assert_close(*lists, rtol=0, atol=0)
 
 
 def assert_serves_as_eager(run, server, eager, requests):
