@@ -47,3 +47,4 @@ unsigned __reduce_max_sync(unsigned, unsigned);
 unsigned __reduce_or_sync(unsigned, unsigned);
 float __shfl_sync(unsigned, float, int, int);
 float __shfl_down_sync(unsigned, float, int, int);
+unsigned __shfl_xor_sync(unsigned, unsigned, int);
