@@ -51,7 +51,7 @@ class DiagonalBlock {
     const u32 row = reread_thread_id() % 16;
     float x[16];
 #pragma unroll
-    for (int j = 0; j < 16; ++j) x[j] = static_cast<float>(j == row);
+    for (int j = 0; j < 16; ++j) x[j] = static_cast<float>(static_cast<u32>(j) == row);
 #pragma unroll
     for (int i = 15; i > 0; --i) {
 #pragma unroll
