@@ -205,6 +205,10 @@ class Engine:
         self.pool = (pool or plait.Pool)(made, slots, **options)
         state_format = options.get("state_format", "float32")
         self.bound = FORMAT_ERRORS[state_format] + INPUT_ERRORS[spec.dtype]
+        if (
+            device != "cpu"
+        ):  # Tensor cores take the queries to 16 bits too, as the log has the keys.
+            self.bound += FORMAT_ERRORS["float32"]
         #: For each slot, each layer's history; and while it has drafts, those after each.
         self.slots = [[model.empty() for model in self.models] for _ in range(slots)]
         self.drafts = {}
