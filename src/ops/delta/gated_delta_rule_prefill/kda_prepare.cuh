@@ -7,7 +7,6 @@
 #pragma once
 
 #include "device/elements.cuh"
-#include "device/reduce.cuh"
 #include "ops/delta/gated_delta_rule_prefill/invert.cuh"
 #include "ops/delta/gated_delta_rule_prefill/kda_ring.cuh"
 
@@ -26,6 +25,7 @@ struct KdaScratch {
     DiagonalBlock N;
   };
   alignas(8) float rates[kda_chunk];  ///< beta, times the scale of k.
+  float own_scores[kda_chunk];
 };
 
 /// The base-2 logarithms of one head's decays, for a lane's four channels.
@@ -103,38 +103,20 @@ class KdaPreparer {
   PLAIT_INLINE int own_tokens() const { return length_ - static_cast<int>(first_own()); }
 
   // What does not exist is zero.
-  template <class Row, class Fetch>
-  PLAIT_INLINE void fetch_rows(Row (&rows)[8], const char* address, i64 stride, int panel,
-                               Fetch fetch) const {
-    address += (token_ + first_own()) * stride;
-    if (c.dstate % tile_size == 0 && length_ == kda_chunk) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i, address += stride) fetch(rows[i] = {}, address);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i, address += stride) {
-      rows[i] = {};
-      if (exists(panel) && i < own_tokens()) fetch(rows[i], address);
-    }
-  }
-
-  PLAIT_INLINE void fetch_inputs(Inputs (&rows)[8], const View<3>& view, int panel) const {
-    fetch_rows(rows, view.at(0, group()) + 2L * channel(panel), view.stride[0], panel,
-               [](Inputs& row, const char* from) {
-                 const Chunk chunk = load_chunk<lesser(c.alignment, 8)>(from, 8);
-                 row = {{chunk.word[0], chunk.word[1]}};
-               });
-  }
-
   PLAIT_INLINE void fetch_decays(int panel) {
     const View<4>& view = p_.gates.decay;
     const i64 along = c.dense_decays ? size_of(c.gates.decay) : view.stride[3];
-    fetch_rows(decays_, view.at(0, 0, head_) + channel(panel) * along, view.stride[1], panel,
-               [&](auto& row, const char* from) {
-                 if constexpr (c.dense_decays) return row.fetch(from);
-                 row.gather(from, along);
-               });
+    const char* address = view.at(0, token_ + first_own(), head_) + channel(panel) * along;
+#pragma unroll
+    for (int i = 0; i < 8; ++i, address += view.stride[1]) {
+      decays_[i] = {};
+      if (!exists(panel) || i >= own_tokens()) continue;
+      if constexpr (c.dense_decays) {
+        decays_[i].fetch(address);
+      } else {
+        decays_[i].gather(address, along);
+      }
+    }
     const View<2>& bias = p_.gates.dt_bias;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -152,27 +134,33 @@ class KdaPreparer {
       for (int offset = 0; offset < bytes; offset += 256)
         prefetch_line(first + lesser(offset + lane_id() % 2 * 128, bytes - 1));
     };
+    const prefill::Unit<c> unit(0);
+    const int channel = unit.channel + lane_id() % c.units * tile_size;
+    if (channel < c.head_dim) prefetch_line(p_.x.at(token, head_) + 2L * channel);
     lines(p_.B.at(token, group()), 2 * c.dstate);
     if (!c.summary) lines(p_.C.at(token, group()), 2 * c.dstate);
     if (c.dense_decays)
       lines(p_.gates.decay.at(0, token, head_), c.dstate * size_of(c.gates.decay));
   }
 
-  PLAIT_INLINE void request_values(KdaStage<c>& stage) const {
+  // `channels` of a head, from `first` on. What does not exist is zero.
+  template <int strips>
+  PLAIT_INLINE void request(Strip<> (&to)[strips], const View<3>& view, u32 head, int first,
+                            int channels) const {
+    const u32 chunk = lane_id() % 8;
+    const u32 token = lane_id() / 8;
+    const char* fallback = view.at(token_, head);
+    const char* from = fallback + token * view.stride[0] + 2L * (first + 8 * chunk);
+#pragma unroll 1
+    for (u32 row = token; row < kda_chunk; row += 4, from += 4 * view.stride[0]) {
 #pragma unroll
-    for (int i = 0; i < c.units; ++i) {
-      const prefill::Unit<c> unit(i);
-      const u32 chunk = lane_id() % 8;
-      const char* first = p_.x.at(token_, head_);
-      const char* from = first + lane_id() / 8 * p_.x.stride[0] + 2L * (unit.channel + 8 * chunk);
-#pragma unroll
-      for (int token = lane_id() / 8, turn = 0; turn < 4; ++turn, token += 4) {
-        const bool live = token < length_ && static_cast<int>(8 * chunk) < unit.channels;
-        copy_chunk<c.alignment>(stage.v[i].address(token, chunk), from, live ? 16 : 0, first);
-        from += 4 * p_.x.stride[0];
+      for (int i = 0; i < strips; ++i) {
+        const int own = first + i * tile_size + static_cast<int>(8 * chunk);
+        const bool live = static_cast<int>(row) < length_ && own < channels;
+        copy_chunk<c.alignment>(to[i].address(row, chunk), from + 128L * i, live ? 16 : 0,
+                                fallback);
       }
     }
-    commit_copies();
   }
 
   PLAIT_INLINE void prepare(KdaStage<c>& stage, int phase, int end) {
@@ -185,25 +173,70 @@ class KdaPreparer {
     }
     prefetch(end);
     if (phase > 0) stage.empty.wait(phase - 1);
-    request_values(stage);
+    // k and q wait in the places of K+ and Q+.
+    request(stage.from_start[0], p_.B, group(), 0, c.dstate);
+    if constexpr (!c.summary) request(stage.from_start[1], p_.C, group(), 0, c.dstate);
+    request(stage.v, p_.x, head_, prefill::Unit<c>(0).channel, c.head_dim);
+    commit_copies();
 
     Products products;
-    float squares[8] = {};
 #pragma unroll 1
     for (int panel = 0; panel < c.panels(); ++panel) {
-      decay_panel(stage, panel, squares);
+      float sums[8][4];
+      sum_decays(sums);
+      if (panel + 1 < c.panels()) fetch_decays(panel + 1);
+      if (panel == 0) {
+        wait_for_own_copies();
+        __syncwarp();
+        measure(stage, betas);
+      }
+      __syncwarp();
+      decay_panel(stage, panel, sums);
       __syncwarp();
       multiply(products);
-      __syncwarp();
     }
-    if constexpr (!c.summary) {
-      team_sums<16>(squares, [&](int i, float sum) {
-        stage.query_scales[first_own() + i] = p_.gates.scale * delta::unit_scale(c.gates, sum);
-      });
-    }
-    solve(stage, products, betas);
-    wait_for_own_copies();
+    __syncwarp();
+    solve(stage, products);
     stage.full.arrive();
+  }
+
+  // All that needs no decay, and so no rounding: the norms, and each token's own q . k.
+  template <class Betas>
+  PLAIT_INLINE void measure(KdaStage<c>& stage, Betas& betas) const {
+    float products[3][2][2][2] = {};  // Of k . k, q . q and q . k, for each eight tokens.
+#pragma unroll
+    for (int step = 0; step < 4 * c.panels(); ++step) {
+      u32 rows[2][4];
+#pragma unroll
+      for (int which = 0; which < (c.summary ? 1 : 2); ++which) {
+        ldmatrix<false>(rows[which], stage.from_start[which][step / 4].address(
+                                         lane_id() % 16, step % 4 * 2 + lane_id() / 16));
+      }
+#pragma unroll
+      for (int i = 0; i < (c.summary ? 2 : 6); ++i) {
+        const u32* right = rows[i / 2 % 2] + i % 2;
+        auto& sums = products[i / 2][i % 2];
+        multiply_add<c.input>(sums[0], sums[1], rows[i < 2 ? 0 : 1], right[0], right[2]);
+      }
+    }
+    const int row = lane_id() / 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto own = [&](int i) {
+        return selected(row % 2 == 0, products[i][half][half][0], products[i][half][half][1]);
+      };
+      const int token = 8 * half + row;
+      // A key of zeros writes nothing, but its scale of 1,000 could overflow fp16 on the way.
+      const float scale = c.gates.l2_norm && own(0) == 0 ? 0 : delta::unit_scale(c.gates, own(0));
+      betas[half].pin();
+      const float beta = token < length_ ? p_.gates.beta_of(c.gates, betas[half][0]) : 0;
+      if (lane_id() % 4 != row / 2) continue;
+      stage.key_scales[token] = scale;
+      scratch_.rates[token] = beta * scale;
+      if (c.summary) continue;
+      stage.query_scales[token] = p_.gates.scale * delta::unit_scale(c.gates, own(1));
+      scratch_.own_scores[token] = own(2);
+    }
   }
 
   template <class Strip>
@@ -242,16 +275,8 @@ class KdaPreparer {
     }
   }
 
-  PLAIT_INLINE void decay_panel(KdaStage<c>& stage, int panel, float (&squares)[8]) {
-    Inputs keys[8];
-    Inputs queries[8];
-    fetch_inputs(keys, p_.B, panel);
-    if (!c.summary) fetch_inputs(queries, p_.C, panel);
-    issue_loads_now();
-    float sums[8][4];
-    sum_decays(sums);
-    if (panel + 1 < c.panels()) fetch_decays(panel + 1);
-
+  // It uses `sums` up.
+  PLAIT_INLINE void decay_panel(KdaStage<c>& stage, int panel, float (&sums)[8][4]) const {
     const bool second = first_own() > 0;
     float from_start[4];
     float to_middle[4];
@@ -271,22 +296,18 @@ class KdaPreparer {
     Floats<2>::of({second ? whole[2] : whole[0], second ? whole[3] : whole[1]})
         .write(&stage.decays[n / 16 * 16 + n % 8 * 2 + n / 8 % 2 * 2]);
 
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      keys[i].pin();
-      if (!c.summary) queries[i].pin();
+    const auto decay_token = [&](int i, const float(&sum)[4], const Inputs(&given)[2]) {
       float left[2][4];
       float right[4];
       float middle[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const float exponent = shift + sums[i][j];
+        const float exponent = shift + sum[j];
         const float decay = power_of_2(exponent);
-        left[0][j] = keys[i][j] * decay;
-        left[1][j] = queries[i][j] * decay;
-        right[j] = keys[i][j] * power_of_2(-exponent);
+        left[0][j] = given[0][j] * decay;
+        left[1][j] = given[1][j] * decay;
+        right[j] = given[0][j] * power_of_2(-exponent);
         middle[j] = right[j] * to_middle[j];
-        if (c.gates.l2_norm) squares[i] = fmaf(queries[i][j], queries[i][j], squares[i]);
       }
 #pragma unroll
       for (int which = 0; which < (c.summary ? 1 : 2); ++which) {
@@ -300,6 +321,20 @@ class KdaPreparer {
         keep_factor(
             i, middle, [](auto& to) -> auto& { return to.to_middle; });
       publish(stage.to_end[panel], i, right, to_end);
+    };
+    // Four at a time, or the loops of the block's warps would not fit the cache of instructions.
+#pragma unroll 1
+    for (int first = 0; first < 8; first += 4) {
+      Inputs given[4][2];
+#pragma unroll
+      for (int i = 0; i < (c.summary ? 4 : 8); ++i) {
+        given[i % 4][i / 4] =
+            Inputs::read(own_place(stage.from_start[i / 4][panel], first_own() + first + i % 4));
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) decay_token(first + i, sums[i], given[i]);
+#pragma unroll
+      for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = sums[4 + i / 4][i % 4];
     }
   }
 
@@ -333,25 +368,9 @@ class KdaPreparer {
     }
   }
 
-  template <class Betas>
-  PLAIT_INLINE void solve(KdaStage<c>& stage, const Products& products, Betas& betas) const {
+  PLAIT_INLINE void solve(KdaStage<c>& stage, const Products& products) const {
     const int row = lane_id() / 4;
     const int column = lane_id() % 4 * 2;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float* pair = products.keys[2L * half];
-      const float squares = selected(row % 2 == 0, pair[0], pair[1]);
-      // A key of zeros writes nothing, but its scale of 1,000 could overflow fp16 on the way.
-      const float scale = c.gates.l2_norm && squares == 0 ? 0 : delta::unit_scale(c.gates, squares);
-      betas[half].pin();
-      const float beta = 8 * half + row < length_ ? p_.gates.beta_of(c.gates, betas[half][0]) : 0;
-      if (column == row / 2 * 2) {
-        stage.key_scales[8 * half + row] = scale;
-        scratch_.rates[8 * half + row] = beta * scale;
-      }
-    }
-    __syncwarp();
-
     Block N{};
     Chunk M{};
 #pragma unroll
@@ -365,8 +384,11 @@ class KdaPreparer {
         N.value[i + i / 2][j] =
             products.keys[i][j] * unshift * -stage.key_scales[own_row] * rates[j];
         if (c.summary) continue;
-        scores[j] = selected(i == 1 || column + j <= row,
-                             products.scores[i][j] * unshift * stage.query_scales[own_row], 0);
+        const float earlier =
+            selected(i == 1 || column + j < row, products.scores[i][j] * unshift, 0);
+        const float score =
+            selected(i != 1 && column + j == row, scratch_.own_scores[own_row], earlier);
+        scores[j] = score * stage.query_scales[own_row];
       }
       if (!c.summary) M.word[i == 0 ? 0 : i + 1] = narrow<c.input>(scores[0], scores[1]);
     }
