@@ -159,7 +159,7 @@ class Engine:
                 "num_accepted_tokens": ints([1] * len(drafted)),
                 "num_decode_draft_tokens_cpu": ints(drafted),
             }
-        if self.config.cache_config.enable_prefix_caching:
+        if hasattr(common, "mamba_prefill_checkpoints"):
             common.mamba_prefill_checkpoints = self._checkpoints(work)
         metadata = self.builder.build(0, common, **options)
         # A piecewise graph adds rows that the metadata does not count.
