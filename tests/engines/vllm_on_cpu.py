@@ -15,9 +15,8 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
 )
 
-# ruff: noqa: E402  (vLLM reads the environment and the platform as it is imported)
-import torch
-import vllm.platforms
+
+import vllm.platforms  # Only now: vLLM reads the environment as it is imported.
 
 
 class Platform(vllm.platforms.interface.UnspecifiedPlatform):

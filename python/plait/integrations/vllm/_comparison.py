@@ -52,16 +52,17 @@ def compare_with_vllm(layer: Any, config: Any, device: torch.device) -> None:
             ours = _outputs(layer, config, device)
     except Exception as error:
         raise ValueError(
-            f"plait could not compare {layer.prefix} with that of vLLM {release}: {error!r}. {advice}"
+            f"plait could not compare {layer.prefix} with that of vLLM {release}: {error!r}. "
+            f"{advice}"
         ) from error
     for one, other in zip(ours, theirs, strict=True):
         gap, size = (one - other).norm(), other.norm()
         if not gap <= _TOLERANCE * size:
             raise ValueError(
-                f"plait's output of {layer.prefix} is {gap / size:.1%} from that of vLLM {release}; "
-                f"expected at most {_TOLERANCE:.0%}. {advice}"
+                f"plait's output of {layer.prefix} is {gap / size:.1%} from that of vLLM "
+                f"{release}; expected at most {_TOLERANCE:.0%}. {advice}"
             )
     logger.warning(
-        "plait was not tested with vLLM %s. It goes on, because its output of %s agrees with vLLM's.",
+        "plait was not tested with vLLM %s. It goes on, because its output of %s agrees.",
         release, layer.prefix,
     )  # fmt: skip

@@ -41,7 +41,9 @@ def _why_no_log(config: Any) -> str | None:
 def _honour_batch_invariance(config: Any, state_format: str, max_tokens: int) -> None:
     # Where the batch decides on a prompt's cuts, they must fall between the scan's chunks, and
     # the state must not be rounded there.
-    cut = config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
+    cut = (
+        config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching
+    )
     aligned = hasattr(MambaBase, "get_prefill_chunk_alignment")
     cuts = "VLLM_BATCH_INVARIANT with chunked prefill or prefix caching"
     refused = {

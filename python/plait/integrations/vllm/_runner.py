@@ -43,12 +43,16 @@ def _align_block_size(original: Callable[..., None], cls: type, config: Any, bac
     if not _any_log(config):
         return original(cls, config, backend)
     specs = [
-        MambaSpec(shapes=tuple(each.get_state_shape()), dtypes=each.get_state_dtype(), block_size=-1)
+        MambaSpec(
+            shapes=tuple(each.get_state_shape()), dtypes=each.get_state_dtype(), block_size=-1
+        )
         for each in _recurrent_layers(config)
     ]
     model = config.model_config
     model_class, _ = ModelRegistry.resolve_model_cls(model.architecture, model_config=model)
-    with mock.patch.object(model_class, "get_mamba_specs_from_config", lambda _: specs, create=True):
+    with mock.patch.object(
+        model_class, "get_mamba_specs_from_config", lambda _: specs, create=True
+    ):
         return original(cls, config, backend)
 
 

@@ -43,7 +43,9 @@ class Served:
     varying: int | None
 
 
-def _answers(llm: Any, prompts: list[list[int]], tokens: int, preempt: bool = False) -> list[Answer]:
+def _answers(
+    llm: Any, prompts: list[list[int]], tokens: int, preempt: bool = False
+) -> list[Answer]:
     from vllm import SamplingParams
 
     sampling = SamplingParams(

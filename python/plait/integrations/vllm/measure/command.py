@@ -43,8 +43,8 @@ def _parser() -> argparse.ArgumentParser:
         added.add_argument(
             "--variants", nargs="+", type=_variant, default=list(map(Variant.parse, variants)),
             metavar="VARIANT",
-            help="vllm, replay (its --use-replayssm) or plait, each with an optional :FORMAT of its "
-            f"states, as in plait:byte_planes (default: {' '.join(variants)})",
+            help="vllm, replay (its --use-replayssm) or plait, each with an optional :FORMAT of "
+            f"its states, as in plait:byte_planes (default: {' '.join(variants)})",
         )  # fmt: skip
         added.add_argument(
             "--options", type=_options, default={}, metavar="JSON",
