@@ -139,7 +139,7 @@ def test_texts_with_positions_and_offsets_are_each_as_if_alone(device, family):
     ids=str,
 )
 def test_half_precision_is_as_close_to_float64_as_stock(device, family, dtype):
-    ours, theirs, _ = errors(model_of(family, dtype=dtype), device)
+    ours, theirs, _ = errors(model_of(family, dtype=dtype), device, LENGTHS * 3)
     # Most of either error comes from the other layers' roundings, which fall at random.
     assert ours < 1.25 * theirs
 

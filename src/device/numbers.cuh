@@ -89,7 +89,9 @@ PLAIT_INLINE void bytes_to_float16(u32 bytes, u32& first, u32& second) {
 /// The 16-bit integer whose bytes are number `index` of `high` and of `low`.
 PLAIT_INLINE int joined_bytes(u32 high, u32 low, int index) {
   int joined = 0;  // A selector's fourth bit repeats that byte's sign.
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(joined) : "r"(low), "r"(high), "r"(0xcc40 + 0x1111 * index));
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(joined)
+      : "r"(low), "r"(high), "r"(0xcc40 + 0x1111 * index));
   return joined;
 }
 

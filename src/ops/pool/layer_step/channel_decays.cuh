@@ -65,8 +65,9 @@ PLAIT_INLINE void decay_probes(const Block<c>& b) {
       if (lane_id() == 0) s.fresh_weights[0][j][from] = sum;
     }
     for_channels([&](int turn, int n) {
-      for_parts<bf16, c.staged_parts()>(
-          probe[turn], [&](int part, const auto& rounded) { rounded.write(&s.decayed[part][j][n]); });
+      for_parts<bf16, c.staged_parts()>(probe[turn], [&](int part, const auto& rounded) {
+        rounded.write(&s.decayed[part][j][n]);
+      });
     });
   }
 }

@@ -93,7 +93,8 @@ class ChannelGates {
   PLAIT_INLINE void fetch_weights(const Block<c>& b) {
     if (c.per_channel) A_.fetch(b.p.weights.A.at(b.layer_head(0)));
     for_channels([&](int turn, int n) {
-      if (exists(n)) bias_[turn].fetch(b.p.weights.dt_bias.at(b.layer_head(0), static_cast<u32>(n)));
+      if (exists(n))
+        bias_[turn].fetch(b.p.weights.dt_bias.at(b.layer_head(0), static_cast<u32>(n)));
     });
   }
 
@@ -117,8 +118,7 @@ class ChannelGates {
         a_[turn][t].pin();
         const float exact = log_decay(c, b.p.weights, a_[turn][t][0], A_[0], bias_[turn][0]);
         const auto kept = Elements<dtype, 1>::of({exists(n) ? exact : 0});
-        if (b.first_channel == 0)
-          kept.store(b.appended(t, b.gate_at(0) + n * size_of(dtype)));
+        if (b.first_channel == 0) kept.store(b.appended(t, b.gate_at(0) + n * size_of(dtype)));
         b.shared.decays[t][n] = power_of_2(kept[0]);
       }
     });

@@ -143,6 +143,16 @@ PLAIT_INLINE bool load_and_convolve(Block<c>& b) {
   return true;
 }
 
+/// Once every thread has read the old one. The last warp has the least to do then.
+template <auto c>
+PLAIT_INLINE void move_cursors(const Block<c>& b) {
+  for_turns<c.block_tiles(), c.threads()>(
+      c.threads() - 1 - thread_id(), [&](int /*turn*/, int tile) {
+        const Cursor next = b.cursor.after(c, b.tokens(), b.drafts.live(c.tree));
+        Floats<2>{{next.word(), next.path}}.store(b.tile_cursor(tile));
+      });
+}
+
 template <Config c>
 PLAIT_INLINE void logged(const Params& p) {
   static_assert(sizeof(Shared<c>) <= c.shared_bytes());
@@ -156,6 +166,7 @@ PLAIT_INLINE void logged(const Params& p) {
   }
   __syncthreads();
 
+  move_cursors(b);
   if constexpr (c.per_channel) {
     decay_keys(s);
     decay_probes(b);
@@ -169,12 +180,6 @@ PLAIT_INLINE void logged(const Params& p) {
   __syncthreads();
 
   Output<c>::write(b);
-  // The last warp is the first to have no output.
-  for_turns<c.block_tiles(), c.threads()>(
-      c.threads() - 1 - thread_id(), [&](int /*turn*/, int tile) {
-        const Cursor next = b.cursor.after(c, b.tokens(), b.drafts.live(c.tree));
-        Floats<2>{{next.word(), next.path}}.store(b.tile_cursor(tile));
-      });
   if (is_packed(p)) Sequence<c>::zero_others(b);
   if (b.folds()) {
     b.memory.state = s.state_address;

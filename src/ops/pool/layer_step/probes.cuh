@@ -31,8 +31,9 @@ struct Scores {
     for (int n = 0; n < width - 8; n += 16) {
       Parts<bf16, parts> a[4];
       Parts<bf16, parts> b[4];
-      ldmatrix<false>(
-          a, [&](int part) { return shared_address(&left[part][left_row][lane / 16 * 8]) + 2 * n; });
+      ldmatrix<false>(a, [&](int part) {
+        return shared_address(&left[part][left_row][lane / 16 * 8]) + 2 * n;
+      });
       ldmatrix<false>(b, [&](int part) {
         return shared_address(&right[part][right_row][lane / 8 % 2 * 8]) + 2 * n;
       });

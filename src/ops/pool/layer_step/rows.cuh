@@ -63,10 +63,11 @@ class Tile {
 #pragma unroll
       for (int part = 0; part < c.value_parts(); ++part) {
         const u32 own = values_[quad].part[part] & kept;
-        const u32 pair = __byte_perm(own, __shfl_xor_sync(whole_warp, own, 4), odd ? 0x3276 : 0x5410);
+        const u32 pair =
+            __byte_perm(own, __shfl_xor_sync(whole_warp, own, 4), odd ? 0x3276 : 0x5410);
         if (live)
-          store_bits<DType::int32>(entries[quad] + b.layout().value_at(part) + 2L * (row_ + (odd ? 7 : 0)),
-                                   pair);
+          store_bits<DType::int32>(
+              entries[quad] + b.layout().value_at(part) + 2L * (row_ + (odd ? 7 : 0)), pair);
       }
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
@@ -209,7 +210,8 @@ class Tile {
         for (int later = quad; later < quads; ++later) {
           const int t = token(later);
           add_fresh(sums_[later], paths[later], from, fresh_weight(s, t, from), fresh);
-          add_fresh(recalled[later], paths[later], from, fresh_weight(s, c.tokens + t, from), fresh);
+          add_fresh(recalled[later], paths[later], from, fresh_weight(s, c.tokens + t, from),
+                    fresh);
         }
       }
 #pragma unroll
@@ -226,7 +228,8 @@ class Tile {
 /// A warp takes a few tiles at a time, so that their latencies overlap.
 template <auto c>
 PLAIT_INLINE void run_rows(const Block<c>& b) {
-  constexpr int together = lesser(ceil_div(c.block_tiles(), c.warps), c.tokens == 1 ? 4 : (c.tokens == 4 ? 2 : 1));
+  constexpr int together =
+      lesser(ceil_div(c.block_tiles(), c.warps), c.tokens == 1 ? 4 : (c.tokens == 4 ? 2 : 1));
   char* entries[c.token_quads()];
 #pragma unroll
   for (int quad = 0; quad < c.token_quads(); ++quad) {
