@@ -249,13 +249,16 @@ def test_a_graph_replays_with_new_indices_and_allocates_nothing(family):
 )
 def test_random_shapes(backend, tokens, groups, ratio, rows, columns, width):
     shape = (groups * ratio, rows, columns, groups)
-    check(backend, Mamba2, Mamba2.make_call((2, tokens), shape, conv_width=width))
+    calls = {Mamba2: Mamba2.make_call((2, tokens), shape, conv_width=width)}
     shape = (groups, groups * ratio, columns + 7, rows + 7)
-    check(
-        backend,
-        DeltaRule,
-        DeltaRule.make_call((2, tokens), shape, conv_width=width, interleaved=True),
-    )
+    calls[DeltaRule] = DeltaRule.make_call((2, tokens), shape, conv_width=width, interleaved=True)
+    for family, call in calls.items():
+        try:
+            check(backend, family, call)
+        except ValueError as error:
+            # A forced cluster refuses a group that it cannot hold, which the default then serves.
+            assert backend.algorithm == "cluster" and "one cluster" in str(error)
+            check(Backend(backend.device), family, call)
 
 
 @pytest.mark.parametrize(

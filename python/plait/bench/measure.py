@@ -21,7 +21,7 @@ class Result:
     times: dict[str, float] = dataclasses.field(default_factory=dict)
     errors: dict[str, float] = dataclasses.field(default_factory=dict)
     peers: list[str] = dataclasses.field(default_factory=list)
-    #: The reason, for each peer without a time.
+    #: The reason, for each contender without a time.
     not_run: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
@@ -62,9 +62,14 @@ def measure(row: Row, device: torch.device, peers: bool) -> Result:
     workload = row.workload(device)
     result = Result(row, workload.bytes_moved, workload.floor())
     for name, call in workload.contenders():
-        result.times[name], result.errors[name] = _checked_time(
-            workload, name, call, workload.tolerance
-        )
+        try:
+            result.times[name], result.errors[name] = _checked_time(
+                workload, name, call, workload.tolerance
+            )
+        except ValueError as refusal:  # A forced algorithm may not serve the row's sizes.
+            if name == "plait":
+                raise
+            result.not_run[name] = str(refusal)
     for name, settings in workload.peers().items() if peers else ():
         try:
             result.times[name], result.errors[name] = _best_setting(workload, name, settings())

@@ -43,10 +43,10 @@ bool can_take_two_units(Algorithm algorithm, const Config& c) {
 
 // Microseconds for 64 tokens, with one unit to a block or with two.
 double scan_time(const Config& c, int units) {
-  return (c.gates.per_channel ? std::array{2.3, 3.4} : std::array{1.65, 3.1})[units - 1];
+  return (c.gates.per_channel ? std::array{3.9, 5.8} : std::array{1.65, 3.1})[units - 1];
 }
 double summary_time(const Config& c, int units) {
-  return (c.gates.per_channel ? std::array{1.8, 2.5} : std::array{1.25, 1.8})[units - 1];
+  return (c.gates.per_channel ? std::array{3.05, 4.25} : std::array{1.25, 1.8})[units - 1];
 }
 
 // The first segment and the summaries, which run side by side and should end together.

@@ -63,7 +63,7 @@ bool cut_group(Config& c, int wanted, int most, int cluster, const Target& targe
 }
 
 void share_out(Config& c, bool one_wave, const Target& target, const Tuning& tune) {
-  const int warps = one_wave ? 8 : clamped(c.block_tiles() / 2, 4, 8);
+  const int warps = one_wave ? 8 : clamped(round_up(c.block_tiles() / 2, 2), 4, 8);
   c.warps = greater(tune("warps", warps), c.gate_warps());
   c.conv_channels = tune("channels", 2 * c.dstate + c.block_rows() > 2 * c.threads() ? 4 : 2);
   if (!c.aligned) c.conv_channels = 1;
