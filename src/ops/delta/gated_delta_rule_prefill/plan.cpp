@@ -122,7 +122,8 @@ int segments_of(Algorithm algorithm, const Problem& problem, const Target& targe
   const double gain = time(1) / time(best);
   // Among several sequences there may be no long one, and the launches would cost 11 us for
   // nothing.
-  if (sequences > 1 && gain < 1.5 && even_time(problem, target) < 150) return 1;
+  const double brief = problem.config.gates.per_channel ? 250 : 150;
+  if (sequences > 1 && gain < 1.5 && even_time(problem, target) < brief) return 1;
   // Even sequences that do as well side by side stay whole.
   if (sequences >= gain) best = lesser(best, sequences);
   return best >= least_segments ? best : 1;
