@@ -248,4 +248,5 @@ def test_the_readmes_example_runs(device):
     readme = (Path(__file__).parents[1] / "README.md").read_text()
     names = {}
     exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1].replace("cuda", device), names)
-    assert names["y"].shape == names["x"].shape and names["state"].any()
+    assert names["y"].shape == (2, 4, 4096) and names["y"].isfinite().all()
+    assert names["pool"].states[0][names["slots"]].any()

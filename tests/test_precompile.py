@@ -16,6 +16,7 @@ from plait.bench import memory
 from plait.integrations.transformers import enable
 from plait.models import read_model
 from plait.models._built_in import NAMES
+from plait.models.shapes import KDA
 from released import serving_layers as released_layers
 from serving_example import CONFIGS, layers
 from transformers_models import build, left_padded, logits_in_pieces
@@ -180,7 +181,7 @@ def test_an_engines_list_follows_its_options(caller, capsys):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_benchmarks_names(name, capsys):
     kernels = listed(capsys, name)
-    assert any("attention" in kernel for kernel in kernels) == (name != "kimi-linear")
+    assert any("attention" in kernel for kernel in kernels) == (name not in KDA)
     assert any("fused" in kernel for kernel in kernels) == (name not in ("zamba2", "gpt-oss"))
     assert any("sinks = DType::bfloat16" in kernel for kernel in kernels) == (name == "gpt-oss")
 

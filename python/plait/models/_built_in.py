@@ -39,6 +39,7 @@ def _qwen(family: str, value_heads: int, attention: tuple[int, int, int]) -> dic
     return {"model_type": family, "linear_num_value_heads": value_heads} | _attention(*attention)
 
 
+_KIMI_K3 = {"num_heads": 96, "gate_lower_bound": -5}
 #: Each name's config, and the number of ranks that the name stands for one of.
 _CONFIGS: dict[str, tuple[dict[str, Any], int]] = {
     "nemotron-3-nano": (_nemotron("nemotron-3-nano"), 1),
@@ -56,6 +57,8 @@ _CONFIGS: dict[str, tuple[dict[str, Any], int]] = {
     "qwen3.5-122b-tp8": (_qwen("qwen3_5_moe", 64, (32, 2, 256)), 8),
     "olmo-hybrid": ({"model_type": "olmo_hybrid"}, 1),
     "kimi-linear": ({"model_type": "kimi_linear"}, 1),
+    "kimi-k3-tp8": ({"model_type": "kimi_linear", "linear_attn_config": _KIMI_K3}, 8),
+    "glm-5.3-flash": ({"model_type": "glm5_next"}, 1),
 }
 #: The names of which plait knows only the attention.
 ATTENTION_ONLY = [name for name in NAMES if name not in _CONFIGS]

@@ -45,9 +45,11 @@ DELTA_RULE = {
     "qwen3.5-122b-tp8": DeltaRuleShape(2, 8, 128, 128),
     "olmo-hybrid": DeltaRuleShape(30, 30, 96, 192),
     "kimi-linear": DeltaRuleShape(32, 32, 128, 128),
+    "kimi-k3-tp8": DeltaRuleShape(12, 12, 128, 128),
+    "glm-5.3-flash": DeltaRuleShape(64, 64, 128, 128),
 }
 #: Those that decay each key channel apart.
-KDA = {"kimi-linear"}
+KDA = {"kimi-linear", "kimi-k3-tp8", "glm-5.3-flash"}
 
 
 class AttentionShape(NamedTuple):
