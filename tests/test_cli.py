@@ -209,7 +209,7 @@ def test_bench_plots_a_folders_kda_model_whatever_its_name(tmp_path, capsys):
     sizes = ["--op", "prefill", "--length", "9", "--device", "cpu"]
     assert main(["bench", "--model", str(folder), *sizes, "--json", "--plot", str(plot)]) == 0
     row = json.loads(capsys.readouterr().out)["rows"][0]
-    inputs_and_out, decays, beta, state = 4 * 9 * 32 * 2, 9 * 32 * 4, 9 * 2 * 4, 2 * 16 * 16 * 4
+    inputs_and_out, decays, beta, state = 4 * 9 * 32 * 2, 9 * 32 * 2, 9 * 2 * 2, 2 * 16 * 16 * 4
     moved = inputs_and_out + decays + beta + state
     assert row["gb_per_s"] == pytest.approx(moved / row["us"]["plait"] / 1e3)
     assert folder.name in plot.read_text()
