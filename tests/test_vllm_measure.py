@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from plait.integrations.vllm.measure import bench, check, command
+from plait.integrations.vllm.measure import bench, check, command, engines, worker
 
 VOCABULARY = 4
 
@@ -57,6 +57,7 @@ def served(gap, varying=None):
 )
 def test_the_checks_verdict(ours, status, message, monkeypatch, capsys):
     serve(check, monkeypatch, {"vllm": served(0.01), "plait": ours})
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")  # To be put back.
     monkeypatch.setattr(check, "_reference", lambda *_: Uniform())
     assert run(check, "check", "model") == status
     assert message in capsys.readouterr().out
@@ -71,6 +72,27 @@ def test_the_benchmark_names_a_variant_that_fails(failing, status, monkeypatch, 
     assert f"{failing} failed: not supported" in printed
 
 
+def test_a_variant_names_its_format_and_its_attention():
+    variant = engines.Variant.parse("plait:int16+flash_attn")
+    assert variant == engines.Variant("plait", "int16", "FLASH_ATTN")
+    assert str(variant) == "plait:int16+FLASH_ATTN"
+
+
+def test_kernels_that_overlap_count_once():
+    assert worker.covered([(8, 9), (0, 5), (1, 2), (4, 6)]) == 7
+
+
+def test_a_steps_profile_leaves_out_the_prefill(monkeypatch):
+    def kernel_times(llm, batch, prompt, answer):
+        calls = {"nvjet_a": [3.0], "a_gemm": [5.0], "void step": [9.0] * answer}
+        return 5000 + 250 * answer, calls
+
+    monkeypatch.setattr(bench, "_kernel_times", kernel_times)
+    assert bench._decode_profile(None, 8) == (
+        "in a step, the GPU is busy for 0.250 ms; step 18 x 9.0 us; matrix products 2 x 4.0 us"
+    )
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -79,6 +101,8 @@ def test_the_benchmark_names_a_variant_that_fails(failing, status, monkeypatch, 
             "'stock' does not start with vllm, replay or plait",
         ),
         (["bench", "m", "--variants", "vllm:int16"], "no format of vllm: float32"),
+        (["bench", "m", "--variants", "vllm+"], "names no attention back end"),
+        (["bench", "m", "--variants", "vllm+plait"], "expected it to start with plait"),
         (["bench", "m", "--variants", "plait", "plait"], "names one twice"),
         (["bench", "m", "--batches", "0"], "'0' is not a whole number above 0"),
         (["bench", "m", "--options", "[]"], "is not a JSON object"),

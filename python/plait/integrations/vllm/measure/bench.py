@@ -7,7 +7,6 @@ import statistics
 import sys
 import time
 from typing import Any
-from unittest import mock
 
 from plait.integrations.vllm.measure.engines import Engine, in_waves, print_table, random_tokens
 
@@ -48,33 +47,35 @@ def _prefill_ms(llm: Any, prompt: int) -> float:
 
 
 def _requests_that_fit(llm: Any, context: int) -> int:
-    """By vLLM's own count of the blocks that each holds."""
-    from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
-
-    core = llm.llm_engine.engine_core.engine_core
-    with mock.patch.object(core.vllm_config.model_config, "max_model_len", context):
-        caches = core.scheduler.kv_cache_config
-        return int(get_max_concurrency_for_kv_cache_config(core.vllm_config, caches))
+    return int(min(llm.collective_rpc("requests_that_fit", args=(context,))))
 
 
-def _top_kernels(llm: Any, batch: int, prompt: int, answer: int) -> str:
-    import torch
+def _kernel_times(llm: Any, batch: int, prompt: int, answer: int) -> Any:
+    """The first rank's."""
+    llm.collective_rpc("start_timing_kernels")
+    _seconds(llm, batch, prompt, answer)
+    return llm.collective_rpc("stop_timing_kernels")[0]
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        _seconds(llm, batch, prompt, answer)
-    totals: collections.Counter[str] = collections.Counter()
-    calls: collections.Counter[str] = collections.Counter()
-    for event in profile.key_averages():
-        is_product = "nvjet" in event.key or "gemm" in event.key.lower()
-        name = "matrix products" if is_product else event.key.removeprefix("void ")[:48]
-        totals[name] += event.device_time_total
-        calls[name] += event.count
-    if not (whole := totals.total()):
-        return "no kernel ran in the engine's own process"
-    return f"{whole / 1e3:.0f} ms; " + "; ".join(
-        f"{name} {spent / whole:.1%} ({calls[name]} x {spent / calls[name]:.1f} us)"
-        for name, spent in totals.most_common(8)
+
+def _top_kernels(busy_us: float, calls: dict[str, list[float]]) -> str:
+    merged: dict[str, list[float]] = collections.defaultdict(list)
+    for kernel, times in calls.items():
+        is_product = "nvjet" in kernel or "gemm" in kernel.lower()
+        merged["matrix products" if is_product else kernel.removeprefix("void ")[:48]] += times
+    ranked = sorted(merged.items(), key=lambda item: -sum(item[1]))
+    return f"the GPU is busy for {busy_us / 1e3:.3f} ms; " + "; ".join(
+        f"{name} {len(times)} x {statistics.fmean(times):.1f} us" for name, times in ranked[:8]
     )
+
+
+def _decode_profile(llm: Any, batch: int) -> str:
+    """A step's busy time, which is short of the wall clock's where the host is the limit."""
+    (short, _), (long, calls) = (_kernel_times(llm, batch, 2, n) for n in (2, 2 + _SHORT))
+    return f"in a step, {_top_kernels((long - short) / _SHORT, calls)}"
+
+
+def _prefill_profile(llm: Any, prompt: int) -> str:
+    return _top_kernels(*_kernel_times(llm, 1, prompt, 1))
 
 
 def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -91,12 +92,14 @@ def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _profiles(engine: Engine, args: argparse.Namespace) -> list[str]:
     fewest, most = min(args.batches), max(args.batches)
-    work = {f"batch {batch}": (batch, 2, 2 * _SHORT + 2) for batch in (fewest, most)}
-    work["prompt"] = (1, args.prompt, 1)
+    work: dict[str, tuple[Any, int]] = {
+        f"batch {batch}": (_decode_profile, batch) for batch in (fewest, most)
+    }
+    work["prompt"] = _prefill_profile, args.prompt
     return [
         f"{engine.variant}, {name}: {kernels}"
-        for name, sizes in work.items()
-        if (kernels := engine.call(_top_kernels, *sizes))
+        for name, call in work.items()
+        if (kernels := engine.call(*call))
     ]
 
 

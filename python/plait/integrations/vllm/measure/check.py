@@ -139,6 +139,8 @@ def _gaps(reference: Any, answer: Answer) -> list[float]:
 
 
 def run(args: argparse.Namespace) -> int:
+    # The scheduler then steps when it is told to, so that every variant gets the same batches.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     options, results, problems = _DEFAULTS | args.options, {}, []
     for wave in in_waves(args.variants, args.together, args.model, options):
         for engine in wave:

@@ -44,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
             "--variants", nargs="+", type=_variant, default=list(map(Variant.parse, variants)),
             metavar="VARIANT",
             help="vllm, replay (its --use-replayssm) or plait, each with an optional :FORMAT of "
-            f"its states, as in plait:byte_planes (default: {' '.join(variants)})",
+            "its states and +BACKEND for its attention, as in plait:byte_planes+PLAIT "
+            f"(default: {' '.join(variants)})",
         )  # fmt: skip
         added.add_argument(
             "--options", type=_options, default={}, metavar="JSON",
@@ -62,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     timed.add_argument("--batches", nargs="+", type=_positive, default=[1, 16, 96], metavar="N")
     timed.add_argument("--prompt", type=_positive, default=8192, help="its tokens (default: 8192)")
     timed.add_argument("--rounds", type=_positive, default=3, help="for a median (default: 3)")
-    timed.add_argument("--profile", action="store_true", help="also lists the top kernels")
+    timed.add_argument("--profile", action="store_true", help="also times the GPU's kernels")
     checked = command("check", check.__doc__, ["vllm", "plait"])
     checked.add_argument("--tokens", type=_positive, default=64, help="of an answer (default: 64)")
     return parser

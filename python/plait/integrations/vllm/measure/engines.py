@@ -14,35 +14,44 @@ from typing import Any
 from plait.integrations._switch import STATE_FORMATS
 
 _VLLM_FORMATS = ("float32", "bfloat16", "float16")
+_QUERIES = "plait.integrations.vllm.measure.worker.Queries"
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
     kernels: str
     state_format: str = ""
+    #: One of vLLM's names for its attention back ends.
+    attention: str = ""
 
     @classmethod
     def parse(cls, text: str) -> "Variant":
-        kernels, colon, state_format = text.partition(":")
+        recurrence, plus, attention = text.partition("+")
+        kernels, colon, state_format = recurrence.partition(":")
         if kernels not in ("vllm", "replay", "plait"):
             raise ValueError(f"{text!r} does not start with vllm, replay or plait")
         formats = STATE_FORMATS if kernels == "plait" else _VLLM_FORMATS
         if colon and state_format not in formats:
             raise ValueError(f"{text!r} has no format of {kernels}: {', '.join(formats)}")
-        return cls(kernels, state_format)
+        if plus and not attention.isidentifier():
+            raise ValueError(f"{text!r} names no attention back end after its +")
+        if attention.upper() == "PLAIT" and kernels != "plait":
+            raise ValueError(f"{text!r} has plait's attention; expected it to start with plait")
+        return cls(kernels, state_format, attention.upper())
 
     def __str__(self) -> str:
-        return f"{self.kernels}:{self.state_format}".removesuffix(":")
+        recurrence = f"{self.kernels}:{self.state_format}".removesuffix(":")
+        return f"{recurrence}+{self.attention}".removesuffix("+")
 
 
 def _start(variant: Variant, model: str, options: dict[str, Any]) -> Any:
     on = variant.kernels == "plait"
     os.environ.update(
-        PLAIT_VLLM=str(int(on)),
-        PLAIT_STATE_FORMAT=variant.state_format if on else "",
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",  # So that its scheduler and kernels can be seen.
+        PLAIT_VLLM=str(int(on)), PLAIT_STATE_FORMAT=variant.state_format if on else ""
     )
-    options = {"skip_tokenizer_init": True} | options
+    options = {"skip_tokenizer_init": True, "worker_extension_cls": _QUERIES} | options
+    if variant.attention:
+        options["attention_backend"] = variant.attention
     if variant.kernels == "replay":
         options["use_replayssm"] = True
     if variant.state_format and not on:
@@ -52,14 +61,9 @@ def _start(variant: Variant, model: str, options: dict[str, Any]) -> Any:
     from vllm import LLM
 
     llm = LLM(model, **options)
-    if on and not any(llm.collective_rpc(_runs_plait)):
+    if on and not any(llm.collective_rpc("runs_plait")):
         raise ValueError("no layer of the model runs on plait")
     return llm
-
-
-def _runs_plait(worker: Any) -> bool:
-    layers = worker.vllm_config.compilation_config.static_forward_context.values()
-    return any(getattr(layer, "plait_layout", None) for layer in layers)
 
 
 def _serve(pipe: Connection, variant: Variant, model: str, options: dict[str, Any]) -> None:
