@@ -6,6 +6,7 @@ nothing about what a pool holds: a state is right if every later step that start
 
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 
 import torch
@@ -122,6 +123,62 @@ class DeltaRule:
         return y.flatten(1) @ w["out_proj.weight"].T
 
 
+class Kda:
+    """Its weights have the names of Kimi's checkpoints. A low-rank projection has an `a` and a `b`
+    factor; `low_rank` lists those, of the decay's `f` and the output gate's `g`."""
+
+    heads, head_dim, eps, gate = 8, 16, 1e-5, "sigmoid"
+
+    def __init__(self, family="kimi-linear"):
+        self.family, self.width = family, self.heads * self.head_dim
+        self.low_rank = {"kimi-k3": "f", "bailing": ""}.get(family, "fg")
+        self.lower_bound = None if family == "kimi-linear" else -5.0
+        self.weights = w = {
+            "b_proj": _random(self.heads, HIDDEN, scale=0.2),
+            "A_log": _random(self.heads, scale=0.2),
+            "dt_bias": _random(self.width).round() - 5,  # Slow, so that old tokens count.
+            "o_norm": _random(self.head_dim),
+            "o_proj": _random(HIDDEN, self.width, scale=0.1),
+        }
+        # Large, so that SiLU keeps q . k from 0, where the norm would magnify the inputs' rounding.
+        for name in "qkv":
+            w[f"{name}_conv1d"] = _random(self.width, 1, 4, scale=1.5)
+        for name in "qkvfg":
+            if name in self.low_rank:
+                w[f"{name}_a_proj"] = _random(self.head_dim, HIDDEN, scale=0.2)
+                w[f"{name}_b_proj"] = _random(self.width, self.head_dim, scale=self.head_dim**-0.5)
+            else:
+                w[f"{name}_proj"] = _random(self.width, HIDDEN, scale=0.2)
+
+    def project(self, hidden, name):
+        w = self.weights
+        if name in self.low_rank:
+            return hidden @ w[f"{name}_a_proj"].T @ w[f"{name}_b_proj"].T
+        return hidden @ w[f"{name}_proj"].T
+
+    def __call__(self, hidden):
+        w, by_head = self.weights, (len(hidden), self.heads, self.head_dim)
+        qkv = {
+            name: _convolved(self.project(hidden, name), w[f"{name}_conv1d"], None).reshape(by_head)
+            for name in "qkv"
+        }
+        y, _ = reference.delta_rule_scan(
+            torch.zeros(self.heads, self.head_dim, self.head_dim), **qkv,
+            a=self.project(hidden, "f").view(by_head), b=self.project(hidden, "b"),
+            A_log=w["A_log"], dt_bias=w["dt_bias"].view(by_head[1:]),
+            lower_bound=self.lower_bound, use_qk_l2norm=True,
+        )  # fmt: skip
+        z = self.project(hidden, "g").view(by_head)
+        y = reference.gated_rms_norm(
+            y, w["o_norm"], z, None, self.eps, self.gate, norm_before_gate=True
+        )
+        return y.flatten(1) @ w["o_proj"].T
+
+
+class KimiLinear(Kda):
+    heads, head_dim = 32, 128
+
+
 class Nemotron3Nano(Mamba2):
     heads, head_dim, dstate = 64, 64, 128
 
@@ -131,15 +188,20 @@ class Qwen35(DeltaRule):
 
 
 SHARDED = {"8 groups": lambda: Mamba2(8), "1 group": lambda: Mamba2(1), "delta rule": DeltaRule}
+KDA = {name: functools.partial(Kda, name) for name in ("kimi-linear", "kimi-k3", "glm5", "bailing")}
 
 
 def load(layer, weights):
-    """Through the engine's own loaders, which shard and convert."""
+    """Through the engine's own loaders, which shard and convert. A list has a weight's parts."""
     parameters = dict(layer.named_parameters())
     assert parameters.keys() == weights.keys()
     for name, parameter in parameters.items():
         loader = getattr(parameter, "weight_loader", lambda ours, given: ours.data.copy_(given))
-        loader(parameter, weights[name].to(parameter.dtype))
+        if isinstance(weights[name], list):
+            for index, part in enumerate(weights[name]):
+                loader(parameter, part.to(parameter.dtype), index)
+        else:
+            loader(parameter, weights[name].to(parameter.dtype))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,14 @@ from types import SimpleNamespace
 
 import models
 import torch
-from sglang.srt.configs.mamba_utils import Mamba2CacheParams, Mamba2StateDType, Mamba2StateShape
+from sglang.srt.configs.kimi_linear import KimiLinearConfig
+from sglang.srt.configs.mamba_utils import (
+    KimiLinearCacheParams,
+    KimiLinearStateShape,
+    Mamba2CacheParams,
+    Mamba2StateDType,
+    Mamba2StateShape,
+)
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.configs.nemotron_h import NemotronHConfig
 from sglang.srt.configs.qwen3_next import Qwen3NextConfig
@@ -16,6 +23,7 @@ from sglang.srt.layers.attention.hybrid_linear_attn_backend import (
     Mamba2AttnBackend,
 )
 from sglang.srt.layers.attention.linear.gdn_backend import GDNAttnBackend
+from sglang.srt.layers.attention.linear.kda_backend import KDAAttnBackend
 from sglang.srt.layers.attention.linear.utils import LinearAttnBackends, LinearAttnKernelBackend
 from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
@@ -24,7 +32,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.model_executor.model_runner import ModelRunner
-from sglang.srt.models import qwen3_5, qwen3_next
+from sglang.srt.models import kimi_linear, qwen3_5, qwen3_next
 from sglang.srt.runtime_context import (
     get_context,
     get_model,
@@ -65,7 +73,21 @@ def server_args(drafts=0, tree=False, **fields):
     )
 
 
+def _config_and_backend(model):
+    if isinstance(model, models.Kda):
+        return KimiLinearConfig, KDAAttnBackend
+    if isinstance(model, models.Mamba2):
+        return NemotronHConfig, Mamba2AttnBackend
+    return Qwen3NextConfig, GDNAttnBackend
+
+
 def _cache_params(model, dtype, state_dtype):
+    dtypes = Mamba2StateDType(conv=dtype, temporal=state_dtype)
+    if isinstance(model, models.Kda):
+        shape = KimiLinearStateShape.create(
+            tp_world_size=get_parallel().tp_size, num_heads=model.heads, head_dim=model.head_dim
+        )
+        return KimiLinearCacheParams(shape=shape, layers=LAYERS, dtype=dtypes)
     if isinstance(model, models.Mamba2):
         sizes = model.groups, model.heads, model.head_dim, model.dstate
     else:
@@ -76,12 +98,11 @@ def _cache_params(model, dtype, state_dtype):
         conv_kernel=4,
         **dict(zip(["n_groups", "num_heads", "head_dim", "state_size"], sizes, strict=True)),
     )
-    dtypes = Mamba2StateDType(conv=dtype, temporal=state_dtype)
     return Mamba2CacheParams(shape=shape, layers=LAYERS, dtype=dtypes)
 
 
 def _model_config(model, params, **fields):
-    family = NemotronHConfig if isinstance(model, models.Mamba2) else Qwen3NextConfig
+    family, _ = _config_and_backend(model)
     config = type("Config", (family,), {"mamba2_cache_params": params})()
     vars(config).update(mamba_chunk_size=CHUNK, **fields)
     return SimpleNamespace(
@@ -136,9 +157,35 @@ def _layer(model, params, layer_id):
         return MambaMixer2(
             params, models.HIDDEN, True, False, model.groups, model.eps, use_rms_norm=model.normed
         )
+    if isinstance(model, models.Kda):
+        sizes = {"head_dim": model.head_dim, "num_heads": model.heads, "short_conv_kernel_size": 4}
+        return kimi_linear.KimiDeltaAttention(
+            layer_id, models.HIDDEN,
+            SimpleNamespace(linear_attn_config=sizes, dtype=params.dtype.conv),
+            no_kda_lora=not model.low_rank, safe_gate=True, lower_bound=model.lower_bound,
+            reduce_results=False,
+        )  # fmt: skip
     config = SimpleNamespace(**model.config, model_type="qwen", torch_dtype=params.dtype.conv)
     layer = qwen3_next.Qwen3GatedDeltaNet if model.interleaved else qwen3_5.Qwen3_5GatedDeltaNet
     return layer(config, layer_id)
+
+
+def weights_of(model):
+    """SGLang merges KDA's."""
+    if not isinstance(model, models.Kda):
+        return model.weights
+    w = model.weights
+    merged = {
+        "A_log": w["A_log"].view(1, 1, -1, 1), "dt_bias": w["dt_bias"],
+        "o_norm.weight": w["o_norm"], "o_proj.weight": w["o_proj"],
+        "qkv_conv1d.weight": [w[f"{part}_conv1d"] for part in "qkv"],
+    }  # fmt: skip
+    if not model.low_rank:
+        return merged | {"fused_qkvbfg_proj.weight": [w[f"{part}_proj"] for part in "qkvbfg"]}
+    return merged | {
+        "fused_qkvbfg_a_proj.weight": [w[f"{part}_proj"] for part in (*"qkvb", "f_a", "g_a")],
+        "fused_fg_b_proj.weight": [w["f_b_proj"], w["g_b_proj"]],
+    }
 
 
 def links(parents):
@@ -161,13 +208,12 @@ class Engine:
         with models.default_dtype(dtype):
             self.layers = {layer_id: _layer(model, params, layer_id) for layer_id in LAYERS}
         for layer in self.layers.values():
-            models.load(layer, model.weights)
+            models.load(layer, weights_of(model))
         config = _model_config(model, params, **hf_config)
         runner = self.runner = _runner(self.layers.values(), config, dtype)
         triton = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
         with get_model().override(linear_attn_backends=triton):
-            backend = Mamba2AttnBackend if isinstance(model, models.Mamba2) else GDNAttnBackend
-            self.backend = backend(runner)
+            self.backend = _config_and_backend(model)[1](runner)
         self.hybrid = HybridLinearAttnBackend(self.backend, self.backend, full_attn_layers=[])
         self.slot_of = runner.req_to_token_pool.req_index_to_mamba_index_mapping
         self.state_pool = self.backend.state_pool
@@ -212,6 +258,8 @@ class Engine:
                 if isinstance(layer, MambaMixer2):
                     outputs.append(torch.empty_like(hidden))
                     self.backend.forward(layer, hidden, outputs[-1], layer_id, batch, None, True)
+                elif isinstance(self.model, models.Kda):
+                    outputs.append(self.all_reduce(layer(hidden, None, batch, None)))
                 else:
                     outputs.append(self.all_reduce(layer(hidden, batch)))
         return torch.stack(outputs)
@@ -306,7 +354,7 @@ class Engine:
             extend_start_loc=ints([0, *itertools.accumulate(lengths[:-1])]), **fields,
         )  # fmt: skip
 
-    def draft(self, work, tracked=None):
+    def draft(self, work, tracked=None, padding=0):
         """`work` maps a request to its drafts' parents, and the last token that is accepted.
 
         `tracked` maps a request to the last token that is cached. Returns a function that commits
@@ -322,7 +370,7 @@ class Engine:
         track = self.slot_of[[fork.place for fork in forks.values()]].long() if tracked else None
         results = self._run(
             ForwardMode.TARGET_VERIFY, list(work), [self.drafts] * len(work), list(work),
-            spec_info=spec_info, mamba_track_indices=track,
+            padding, spec_info=spec_info, mamba_track_indices=track,
         )  # fmt: skip
         for (request, (tree, last)), (tokens, outputs) in zip(work.items(), results, strict=True):
             for leaf in set(range(self.drafts)) - set(tree):
@@ -347,3 +395,18 @@ class Engine:
 
     def verify(self, work, tracked=None):
         return self.draft(work, tracked)()
+
+    def verify_ragged(self, work):
+        """`work` maps a request to the length of its chain, and how many tokens are accepted."""
+        lengths = [length for length, _ in work.values()]
+        layout = SimpleNamespace(qo_indptr_device=ints([0, *itertools.accumulate(lengths)]))
+        spec_info = SimpleNamespace(draft_token_num=self.drafts, ragged_verify_layout=layout)
+        results = self._run(
+            ForwardMode.TARGET_VERIFY, list(work), lengths, list(work), 2, spec_info=spec_info,
+            ragged_verify_layout=layout,
+        )  # fmt: skip
+        for (request, (_, kept)), (tokens, outputs) in zip(work.items(), results, strict=True):
+            request.check(self.model, tokens, outputs)
+            request.keep(tokens[:kept])
+        lasts = torch.tensor([kept - 1 for _, kept in work.values()])
+        self.hybrid.update_mamba_state_after_mtp_verify(lasts, None, None, self.runner.model)

@@ -12,7 +12,17 @@ from unittest import mock
 import models
 import pytest
 import torch
-from models import SHARDED, DeltaRule, Mamba2, Nemotron3Nano, Qwen35, on_ranks, record_gpu_plans
+from models import (
+    KDA,
+    SHARDED,
+    DeltaRule,
+    Kda,
+    Mamba2,
+    Nemotron3Nano,
+    Qwen35,
+    on_ranks,
+    record_gpu_plans,
+)
 from sglang.kernels.ops.mamba import mamba_state_scatter_triton
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
@@ -36,8 +46,11 @@ MODELS = {
     "falcon": lambda: Mamba2(groups=1, normed=False),
     "qwen3.5": DeltaRule,
     "qwen3-next": lambda: DeltaRule(interleaved=True),
+    "kimi-linear": KDA["kimi-linear"],
+    "bailing": KDA["bailing"],
 }
 both_families = pytest.mark.parametrize("model", ["nemotron", "qwen3.5"], indirect=True)
+each_family = pytest.mark.parametrize("model", ["nemotron", "qwen3.5", "bailing"], indirect=True)
 CHAIN, FAN, BUSH = [-1, 0, 1, 2, 3, 4], [-1, 0, 0, 0, 0, 0], [-1, 0, 0, 1, 2, 1]
 
 
@@ -93,14 +106,14 @@ def test_drafts(model, trees, graph):
         serve_drafts(engine, trees)
 
 
-@both_families
+@each_family
 def test_padded_replays_of_captured_metadata(model):
     engine = Engine(model)
     engine.capture(5)
     serve_mixed_batches(engine)
 
 
-@both_families
+@each_family
 def test_pools_strided_in_one_buffer(model):
     with server_args(drafts=6, enable_page_major_kv_layout=True):
         engine = Engine(model)
@@ -108,7 +121,7 @@ def test_pools_strided_in_one_buffer(model):
         serve_drafts(engine, [CHAIN])
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize("host_plan", [False, True])
 def test_requests_resume_from_checkpoints(model, host_plan):
     engine = Engine(model)
@@ -119,7 +132,7 @@ def test_requests_resume_from_checkpoints(model, host_plan):
     engine.decode(*engine.decode(a, b, c, d, tracked=[b, d]))
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize("graph", [False, True])
 def test_decode_checkpoints_at_every_place_in_the_log(model, graph):
     engine = Engine(model)
@@ -147,7 +160,7 @@ def test_checkpoints_among_the_drafts(model, tree, graph):
             engine.extend(dict.fromkeys(forks, 3))
 
 
-@both_families
+@each_family
 def test_a_tree_is_accepted_after_other_batches_as_in_a_pipeline(model):
     with server_args(drafts=6, tree=True):
         engine = Engine(model)
@@ -209,7 +222,7 @@ def test_a_step_that_paged_experts_run_again_counts_once(model, monkeypatch):
     engine.decode(a)
 
 
-@both_families
+@each_family
 def test_a_decode_server_takes_states_from_a_peer_without_logs(model):
     with server_args(drafts=6, disaggregation_mode="prefill"):
         peer = Engine(model)
@@ -231,7 +244,7 @@ def test_a_decode_server_takes_states_from_a_peer_without_logs(model):
     assert engine.backend.plait.has_log and not peer.backend.plait.has_log
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize("seed", range(3))
 def test_random_orders_of_all_kinds_of_work(model, seed):
     luck = random.Random(seed)
@@ -277,7 +290,7 @@ def test_state_formats(model, state_format, dtype, bits, page_major, monkeypatch
         engine.decode(*engine.decode(fork, tracked=[fork]))
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize(("drafts", "state_format"), [(0, ""), (6, ""), (0, "byte_planes")])
 def test_the_budget_counts_what_is_allocated(model, drafts, state_format, monkeypatch):
     monkeypatch.setenv("PLAIT_STATE_FORMAT", state_format)
@@ -301,7 +314,7 @@ NO_LOG = {
 }
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize("reason", NO_LOG)
 def test_without_a_log_a_state_and_its_window_are_the_whole_slot(model, reason, caplog):
     with server_args(**NO_LOG[reason]):
@@ -368,7 +381,7 @@ def test_a_format_that_cannot_be_served_is_refused(fields, reason, monkeypatch):
         Engine(Mamba2())
 
 
-@both_families
+@each_family
 def test_offloaded_weights_leave_the_layers_to_the_engine(model, caplog):
     with server_args(cpu_offload_gb=1):
         engine = Engine(model)
@@ -386,7 +399,7 @@ def test_weights_that_are_loaded_again_are_seen(model):
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-@pytest.mark.parametrize("make", SHARDED.values(), ids=SHARDED)
+@pytest.mark.parametrize("make", [*SHARDED.values(), Kda], ids=[*SHARDED, "kda"])
 def test_tensor_parallel_ranks(make, ranks):
     def run(rank, all_reduce):
         with server_args(drafts=6, tree=True), as_rank(rank, ranks, all_reduce):
@@ -395,7 +408,7 @@ def test_tensor_parallel_ranks(make, ranks):
     on_ranks(ranks, run)
 
 
-@both_families
+@each_family
 def test_steps_under_torch_compile(model):
     with server_args(drafts=6, tree=True):
         engine = Engine(model)
@@ -403,7 +416,10 @@ def test_steps_under_torch_compile(model):
         engine.extend({a: 9, b: 20})
         torch.compiler.reset()
         backend = CompileCounterWithBackend("aot_eager")
-        for owner in [engine.backend] if isinstance(model, Mamba2) else engine.layers.values():
+        owners = [engine.backend] if isinstance(model, Mamba2) else engine.layers.values()
+        if isinstance(model, Kda):  # Triton's interpreter cannot run a traced norm.
+            owners = [layer.attn for layer in owners]
+        for owner in owners:
             owner.forward = torch.compile(owner.forward, backend=backend, dynamic=False)
         engine.verify({a: (BUSH, 5), b: (FAN, 2)})
         engine.decode(a, b)
@@ -452,7 +468,7 @@ def test_real_sizes_get_the_fastest_gpu_plans(make, monkeypatch):
     assert not [note for plan in plans for note in plan.notes]
 
 
-@both_families
+@each_family
 def test_each_kind_of_work_is_logged_once(model, caplog):
     with caplog.at_level(logging.INFO, "sglang.plait"), server_args(drafts=6, tree=True):
         serve_drafts(Engine(model), [BUSH])
@@ -493,6 +509,39 @@ def test_every_hook_is_applied_and_has_its_targets_signature():
 def test_what_it_cannot_serve_is_refused_at_load(model, fields, message):
     with server_args(**fields), pytest.raises(ValueError, match=f"{message}.*unset PLAIT_SGLANG"):
         Engine(model)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"drafts": 17}, "KDA and over 16 tokens in a step"),
+        ({"enable_deterministic_inference": True}, "--enable-deterministic-inference"),
+    ],
+)
+def test_kda_that_it_cannot_serve_stays_the_engines(fields, reason, caplog):
+    with server_args(**fields):
+        engine = Engine(Kda())
+    assert engine.backend.plait is None and len(engine.pools) == 2
+    assert f"plait takes no layer of a model with {reason}" in caplog.text
+
+
+def test_ragged_drafts():
+    with server_args(drafts=6):
+        engine = Engine(Kda())
+        a, b, c = (engine.request() for _ in range(3))
+        engine.extend({a: 9, b: 20, c: 2})
+        engine.verify_ragged({a: (6, 4), b: (1, 1), c: (3, 3)})
+        engine.verify_ragged({c: (2, 1), a: (5, 5)})
+        engine.decode(a, b, c)
+
+
+@pytest.mark.parametrize("padding", [2, 8])
+def test_drafts_with_rows_of_padding(padding):
+    with server_args(drafts=6):
+        engine = Engine(Kda())
+        engine.extend({(a := engine.request()): 9})
+        engine.draft({a: (CHAIN, 3)}, padding=padding)()
+        engine.decode(a)
 
 
 def test_a_model_that_rounds_beta_is_refused():

@@ -7,21 +7,26 @@ from typing import Any, TypeVar
 
 import torch
 from sglang.srt.layers.attention.linear.utils import verify_scratch_source_rows
-from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec, max_speculative_num_draft_tokens
-from sglang.srt.utils import is_cpu, is_hip, is_npu, is_xpu
+from sglang.srt.runtime_context import max_speculative_num_draft_tokens
 
 from plait.integrations._engine import refuse_options
 from plait.integrations._switch import chosen_state_format
 from plait.integrations.sglang._layers import takes_norm
-from plait.integrations.sglang._memory import SideStates, SlotLayout, side_states_of, slot_layout
+from plait.integrations.sglang._memory import (
+    SideStates,
+    SlotLayout,
+    side_states_of,
+    slot_layout,
+    unserved_options,
+)
 from plait.integrations.sglang._stack import stack_of
 
 _CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _HYBRID = "layers.attention.hybrid_linear_attn_backend.HybridLinearAttnBackend"
 _MAMBA2 = "layers.attention.hybrid_linear_attn_backend.Mamba2AttnBackend"
 _DELTA_RULE = "layers.attention.linear.gdn_backend.GDNAttnBackend"
+_KDA = "layers.attention.linear.kda_backend.KDAAttnBackend"
 _Original = Callable[..., Any]
 _Hook = TypeVar("_Hook", bound=_Original)
 
@@ -94,25 +99,24 @@ def _received(original: _Original, self: Any, decode_req: Any) -> Any:
 @_around(f"{_MAMBA2}.__init__")
 @_around(f"{_DELTA_RULE}.__init__")
 def _start(original: _Original, self: Any, model_runner: Any) -> None:
-    config = get_exec()
-    options = {
-        "--enable-linear-replayssm": config.mamba.enable_linear_replayssm,
-        "--enable-linear-replayssm-spec": config.mamba.enable_linear_replayssm_spec,
-        "--enable-deterministic-inference": config.deterministic.enable_deterministic_inference,
-        "--enable-mis": config.features.enable_mis,
-        "--enable-nvidia-megakernel": config.kernel.enable_nvidia_megakernel,
-        "full CUDA graphs for prefill": check_cuda_graph_backend(Phase.PREFILL, Backend.FULL),
-        "a model with gdn_round_beta_to_input_dtype": getattr(
-            model_runner.model_config.hf_config, "gdn_round_beta_to_input_dtype", False
-        ),
-        "a platform other than NVIDIA's": is_cpu() or is_hip() or is_npu() or is_xpu(),
-    }
+    options = unserved_options(model_runner.model_config)
     refuse_options("PLAIT_SGLANG", max_speculative_num_draft_tokens() or 0, options)
     original(self, model_runner)
     self.plait = stack_of(self, model_runner)
 
 
+@_around(f"{_KDA}.__init__")
+def _start_kda(original: _Original, self: Any, model_runner: Any) -> None:
+    original(self, model_runner)
+    self.plait = stack_of(self, model_runner)
+    if self.plait is not None:
+        self.accept_count = (
+            None  # With it, SGLang's drafts start from copies that its prefill made.
+        )
+
+
 @_around(f"{_DELTA_RULE}.supports_prefill_graph_extend")
+@_around(f"{_KDA}.supports_prefill_graph_extend")
 def _captures_prefill(original: _Original, self: Any) -> bool:
     """That capture goes around forward_extend's metadata."""
     return self.plait is None and original(self)
@@ -223,7 +227,13 @@ def _mamba2(
     return result
 
 
+def _gates(layer: Any, b: torch.Tensor, a: torch.Tensor) -> dict[str, torch.Tensor]:
+    """KDA's models add axes for the heads, or for a batch of one."""
+    return {"b": b.reshape(-1, layer.num_v_heads), "a": a.reshape(-1, layer.dt_bias.numel())}
+
+
 @_around(f"{_DELTA_RULE}.forward_decode")
+@_around(f"{_KDA}.forward_decode")
 def _delta_rule_decode(
     original: _Original,
     self: Any,
@@ -237,10 +247,11 @@ def _delta_rule_decode(
     if not _takes(self, forward_batch):
         return original(self, layer, forward_batch, mixed_qkv, a, b, **kwargs)
     self.state_layer(layer.layer_id)
-    z, gates = None, {"b": b, "a": a}
     if isinstance(mixed_qkv, tuple):  # Qwen3.5 passes its two projections whole, and wants z back.
         qkvz, ba = mixed_qkv
         mixed_qkv, z, gates = qkvz[:, : -layer.v_dim], qkvz[:, -layer.v_dim :], {"ba": ba}
+    else:
+        z, gates = None, _gates(layer, b, a)
     out = mixed_qkv.new_empty(1, len(mixed_qkv), layer.num_v_heads, layer.head_v_dim)
     rows = slice(len(mixed_qkv))
     _decode(self, layer.layer_id, forward_batch, rows, mixed_qkv, **gates, out=out[0].flatten(1))
@@ -248,6 +259,7 @@ def _delta_rule_decode(
 
 
 @_around(f"{_DELTA_RULE}.forward_extend")
+@_around(f"{_KDA}.forward_extend")
 def _delta_rule_extend(
     original: _Original,
     self: Any,
@@ -264,13 +276,18 @@ def _delta_rule_extend(
     m, out = self.forward_metadata, kwargs.get("linear_attn_output")
     if out is None:
         out = mixed_qkv.new_empty(1, len(mixed_qkv), layer.num_v_heads, layer.head_v_dim)
-    tensors = {"projection": mixed_qkv, "b": b, "a": a, "out": out[0].flatten(1)}
-    if forward_batch.forward_mode.is_target_verify():
-        tokens = forward_batch.spec_info.draft_token_num
-        slots = m.mamba_cache_indices[: len(mixed_qkv) // tokens]
-        self.plait.verify(layer.layer_id, m, slots, tokens, **tensors)
-    else:
+    tensors = {"projection": mixed_qkv, **_gates(layer, b, a), "out": out[0].flatten(1)}
+    if not forward_batch.forward_mode.is_target_verify():
         self.plait.prefill(
             layer.layer_id, m, lambda: forward_batch.extend_prefix_lens > 0, **tensors
         )
+    elif forward_batch.ragged_verify_layout is not None:
+        self.plait.verify_ragged(layer.layer_id, m, **tensors)
+    else:
+        tokens = forward_batch.spec_info.draft_token_num
+        sequences = min(len(mixed_qkv) // tokens, len(m.query_start_loc) - 1)
+        if sequences * tokens < len(mixed_qkv):  # A mixture of experts may pad the rows.
+            out[:, sequences * tokens :] = 0
+            tensors = {name: tensor[: sequences * tokens] for name, tensor in tensors.items()}
+        self.plait.verify(layer.layer_id, m, m.mamba_cache_indices[:sequences], tokens, **tensors)
     return out

@@ -8,22 +8,47 @@ import torch
 from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE
 from sglang.srt.distributed.utils import get_pp_indices
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, check_cuda_graph_backend
 from sglang.srt.runtime_context import (
     get_disagg,
     get_exec,
     get_memory,
     max_speculative_num_draft_tokens,
 )
+from sglang.srt.utils import is_cpu, is_hip, is_npu, is_xpu
 
 import plait
 from plait.compat._shared import STEP_TOKENS
 from plait.integrations._switch import chosen_state_format
-from plait.integrations.sglang._layers import layer_of, recurrent_modules
+from plait.integrations.sglang._layers import is_kda, layer_of, recurrent_modules
 from plait.integrations.sglang._options import name_of
 
 
-def reason_for_no_layers(modules: int, layers_with_state: int) -> str | None:
+def unserved_options(model_config: Any) -> dict[str, object]:
+    """Whether each of those is set."""
+    config = get_exec()
+    return {
+        "--enable-linear-replayssm": config.mamba.enable_linear_replayssm,
+        "--enable-linear-replayssm-spec": config.mamba.enable_linear_replayssm_spec,
+        "--enable-deterministic-inference": config.deterministic.enable_deterministic_inference,
+        "--enable-mis": config.features.enable_mis,
+        "--enable-nvidia-megakernel": config.kernel.enable_nvidia_megakernel,
+        "full CUDA graphs for prefill": check_cuda_graph_backend(Phase.PREFILL, Backend.FULL),
+        "a model with gdn_round_beta_to_input_dtype": getattr(
+            model_config.hf_config, "gdn_round_beta_to_input_dtype", False
+        ),
+        "a platform other than NVIDIA's": is_cpu() or is_hip() or is_npu() or is_xpu(),
+    }
+
+
+def reason_for_no_layers(model_config: Any, modules: int, layers_with_state: int) -> str | None:
     """Why layers of a kind that plait knows must stay SGLang's, if they must."""
+    if is_kda(model_config):  # What stops other models does not stop these: it never has.
+        options = unserved_options(model_config)
+        tokens = max_speculative_num_draft_tokens() or 0
+        options[f"KDA and over {STEP_TOKENS} tokens in a step"] = tokens > STEP_TOKENS
+        if reason := next((name for name, given in options.items() if given), None):
+            return reason
     offload = get_exec().offload
     if offload.cpu_offload_gb > 0 or offload.offload_group_size > 0:
         return "offloaded weights"  # A layer keeps their addresses, which change at each pass.
@@ -150,7 +175,7 @@ def slot_layout(configurator: Any) -> SlotLayout | None:
         return None
     params = configurator.mambaish_config.mamba2_cache_params
     own_layers = len(configurator._get_mamba_layer_ids_for_req_pool())
-    reason = reason_for_no_layers(len(modules), own_layers) or reason_for_no_log(
+    reason = reason_for_no_layers(model_config, len(modules), own_layers) or reason_for_no_log(
         model_config, params.layers, configurator.pp_size
     )
     engines = name_of(params.dtype.temporal)
@@ -165,6 +190,6 @@ def slot_layout(configurator: Any) -> SlotLayout | None:
         return None
     # More drafts than a step takes are refused, by name, when the back end starts.
     max_tokens = min(max_speculative_num_draft_tokens() or 1, STEP_TOKENS)
-    layer = layer_of(modules[0], configurator.model_dtype)
+    layer = layer_of(modules[0], model_config, configurator.model_dtype)
     sample = plait.Pool([layer], 0, state_format=state_format, max_tokens=max_tokens)
     return SlotLayout(state_format, max_tokens, sample)

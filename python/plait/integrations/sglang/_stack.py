@@ -35,6 +35,8 @@ def _pool_over(state_pool: Any, layers: list[plait.Layer]) -> plait.Pool:
         options |= {name: tensor.unbind(1) for name, tensor in sides.tensors.items()}
     options |= {"max_tokens": sides.max_tokens} if sides else {"log_length": 0}
     windows = state_pool.mamba_cache.conv[0]
+    if isinstance(layers[0], plait.KdaLayer):
+        windows = windows.mT
     return plait.Pool(layers, states=states.unbind(), conv_states=windows.unbind(), **options)
 
 
@@ -102,6 +104,15 @@ class Stack:
             state_batch_indices=slots, retrieve_parent_token=tree, enable_pdl=self.pdl,
         )  # fmt: skip
 
+    def verify_ragged(self, layer_id: int, m: Any, **tensors: torch.Tensor) -> None:
+        """Chains, packed. Rows that are no request's go on through the model as zeros."""
+        tensors["out"].zero_()
+        self.announcer.run(
+            "ragged drafts", self.layers[layer_id].step, self.pool, **tensors,
+            state_batch_indices=m.mamba_cache_indices[: len(m.query_start_loc) - 1],
+            cu_seqlens=m.query_start_loc,
+        )  # fmt: skip
+
     def accept(
         self,
         slots: torch.Tensor,
@@ -131,12 +142,12 @@ def stack_of(backend: Any, runner: Any) -> Stack | None:
         _logger.warning("plait takes no layer of a draft model: they stay SGLang's.")
         return None
     ids = sorted(backend.state_layer_indices, key=backend.state_layer_indices.get)
-    if reason := reason_for_no_layers(len(modules), len(ids)):
+    if reason := reason_for_no_layers(runner.model_config, len(modules), len(ids)):
         _logger.warning("plait takes no layer of a model with %s: they stay SGLang's.", reason)
         return None
     if not hasattr(state_pool, "plait_stack"):
-        layers = {i: layer_of(module, runner.dtype) for i, module in zip(ids, modules, strict=True)}
-        state_pool.plait_stack = Stack(state_pool, layers)
+        layers = (layer_of(module, runner.model_config, runner.dtype) for module in modules)
+        state_pool.plait_stack = Stack(state_pool, dict(zip(ids, layers, strict=True)))
         _say_how(state_pool, runner)
     stack: Stack = state_pool.plait_stack
     return stack
