@@ -145,7 +145,7 @@ def test_the_list_is_what_transformers_can_need(
         ("--state fp16 --state-format int16", "--state and --state-format were both given"),
         ("--model gpt-oss --state-format int8", "--state-format does not apply to gpt-oss"),
         ("--caller sglang --philox-rounds 5", "--philox-rounds applies only to Mamba-2 in vllm"),
-        ("--model kimi-linear --caller sglang", "whose KDA layers plait does not take"),
+        ("--caller vllm --cache int8", "--cache is int8, which plait does not read in vLLM"),
         ("--caller sglang --cache fp8", "--cache does not apply to --caller sglang"),
         ("--caller transformers --drafts 2", "--drafts does not apply to --caller transformers"),
     ],

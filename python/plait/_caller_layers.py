@@ -4,18 +4,19 @@ Each integration chooses the options, and each layer lists its own kernels.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 import plait
-from plait._function_calls import ROWS, blank_weights, empty
+from plait._function_calls import ROWS, Call, blank_weights, empty, indices
 from plait.integrations.sglang import _options as sglang
 from plait.integrations.transformers import _layout as transformers
 from plait.integrations.vllm import _layout as vllm
 from plait.models import Model
-from plait.models.shapes import DTYPES, Mamba2Shape
+from plait.models.shapes import DTYPES, AttentionShape, Mamba2Shape
 
 
 class LayerAndPool(NamedTuple):
@@ -65,6 +66,12 @@ def _transformers(model: Model, slots: Slots) -> Iterator[LayerAndPool]:
     yield from (LayerAndPool(layer, pool), LayerAndPool(layer, None))
 
 
+def _engines_kda_weights(model: Model) -> dict[str, Any]:
+    """Both keep these in fp32."""
+    weights = blank_weights(model)
+    return {name: weights[name].float() for name in ("conv_weight", "dt_bias")}
+
+
 def _vllm(model: Model, slots: Slots) -> Iterator[LayerAndPool]:
     shape, weights = model.recurrence, blank_weights(model)
     if isinstance(shape, Mamba2Shape):
@@ -73,6 +80,9 @@ def _vllm(model: Model, slots: Slots) -> Iterator[LayerAndPool]:
             vllm.mamba2_layer(weights, shape.head_dim, shape.dstate, gated=gated)
             for gated in (True, False)
         ]
+    elif model.per_channel:
+        weights, dtype = weights | _engines_kda_weights(model), weights["norm_weight"].dtype
+        layers = [vllm.kda_layer(weights, shape.key_dim, dtype, lower_bound=model.lower_bound)]
     else:
         if model.family == "olmo_hybrid":
             weights["A_log"] = empty(model.dtype, shape.value_heads)
@@ -88,16 +98,32 @@ def _vllm(model: Model, slots: Slots) -> Iterator[LayerAndPool]:
                 yield LayerAndPool(layer, plain.pool_over_states(layer, window, pool.states[0]))
 
 
+def vllm_attention_calls(shape: AttentionShape, dtype: str, cache: str) -> Iterator[Call]:
+    """Those of the plug-in's attention back end."""
+    heads, kv_heads, head_dim = shape
+    pages, scale = empty(cache, ROWS, kv_heads, 64, 2 * head_dim), empty("fp32")
+    options = vllm.attention_cache(pages, scale, scale)
+    k, table = empty(dtype, ROWS, kv_heads, head_dim), indices(ROWS, ROWS)
+    yield functools.partial(plait.append_kv, k, k, slot_mapping=indices(ROWS).long(), **options)
+    yield functools.partial(
+        plait.paged_attention, empty(dtype, ROWS, heads, head_dim), page_table=table,
+        seq_lens=indices(ROWS), cu_seqlens=indices(ROWS + 1), **options,
+    )  # fmt: skip
+
+
 def _sglang(model: Model, slots: Slots) -> Iterator[LayerAndPool]:
     if isinstance(model.recurrence, Mamba2Shape):
         layer = _layer(model, **sglang.mamba2_options(blank_weights(model)["norm_weight"]))
     else:
-        layer = _layer(model, **sglang.delta_rule_options())
+        kda = _engines_kda_weights(model) if model.per_channel else {}
+        layer = _layer(model, **kda, dtype=DTYPES[model.dtype], **sglang.delta_rule_options())
     own = plait.Pool([layer], ROWS, state_format=slots.state_format, max_tokens=slots.max_tokens)
     with_log = {"logs": own.logs, "state_scales": own.state_scales, "max_tokens": slots.max_tokens}
     options = sglang.pool_options(slots.state_format, slots.philox_rounds, torch.device("cpu"))
     for dtype in dict.fromkeys([model.dtype, "bf16"]):  # Its windows are bf16 by default.
-        memory: dict[str, Any] = {"states": own.states, "conv_states": [_window(model, dtype)]}
+        window = _window(model, dtype)
+        window = window.mT.contiguous().mT if model.per_channel else window
+        memory: dict[str, Any] = {"states": own.states, "conv_states": [window]}
         for log in (with_log, {"log_length": 0}) if slots.may_lack_log else (with_log,):
             yield LayerAndPool(layer, plait.Pool([layer], **memory, **log, **options))
 

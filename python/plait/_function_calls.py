@@ -23,7 +23,7 @@ def empty(dtype: str, *shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=getattr(torch, (DTYPES | CACHE_DTYPES)[dtype]))
 
 
-def _indices(*shape: int) -> torch.Tensor:
+def indices(*shape: int) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.int32)
 
 
@@ -50,8 +50,8 @@ def blank_weights(model: Model) -> dict[str, Any]:
 def attention_calls(shape: AttentionShape, dtype: str, cache: str, drafts: int) -> Iterator[Call]:
     heads, kv_heads, head_dim = shape
     k_cache, v_cache = empty(cache, 2, ROWS, 64, kv_heads, head_dim)
-    pages = k_cache, v_cache, _indices(ROWS, ROWS), _indices(ROWS)
-    for lead, offsets in (((ROWS, 1 + drafts), None), ((ROWS,), _indices(ROWS + 1))):
+    pages = k_cache, v_cache, indices(ROWS, ROWS), indices(ROWS)
+    for lead, offsets in (((ROWS, 1 + drafts), None), ((ROWS,), indices(ROWS + 1))):
         q, k = (empty(dtype, *lead, count, head_dim) for count in (heads, kv_heads))
         yield functools.partial(plait.append_kv, k, k, *pages, cu_seqlens=offsets)
         yield functools.partial(plait.paged_attention, q, *pages, cu_seqlens=offsets)
@@ -68,7 +68,7 @@ def loop_calls(model: Model, drafts: int) -> Iterator[Call]:
         heads, rows, columns, groups = shape
     else:
         groups, heads, columns, rows = shape
-    state, slots, lead = empty(model.state, ROWS, heads, rows, columns), _indices(ROWS), 1 + drafts
+    state, slots, lead = empty(model.state, ROWS, heads, rows, columns), indices(ROWS), 1 + drafts
     window = new(ROWS, model.conv_width - 1 + drafts, shape.conv_channels).mT
     log_shape = plait.log_shape(
         model.log_kind, heads, rows, columns, groups, window.dtype, length=16 if drafts else 8
@@ -95,6 +95,6 @@ def loop_calls(model: Model, drafts: int) -> Iterator[Call]:
         x, B = new(ROWS, heads, rows), new(ROWS, groups, columns)
         yield functools.partial(
             plait.ssd_prefill, x, new(ROWS, heads), w["A"], B, B, D=w["D"], z=x,
-            dt_bias=w["dt_bias"], dt_softplus=True, query_start_loc=_indices(ROWS + 1),
+            dt_bias=w["dt_bias"], dt_softplus=True, query_start_loc=indices(ROWS + 1),
             initial_states=state, final_states=state, state_batch_indices=slots,
         )  # fmt: skip

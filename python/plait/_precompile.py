@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import plait
-from plait._caller_layers import CALLERS, LayerAndPool, Slots
+from plait._caller_layers import CALLERS, LayerAndPool, Slots, vllm_attention_calls
 from plait._function_calls import ROWS, Call, attention_calls, loop_calls
 from plait._native import instead_of_running, library
 from plait.bench.memory import shortage
@@ -40,15 +40,12 @@ def _model(options: argparse.Namespace) -> Model:
         require_path_or_hub_id(options.model)
         model = read_model(options.model, options.tp)
     caller = options.caller
-    if options.cache and caller != "loop":
+    if options.cache and caller not in ("loop", "vllm"):
         raise ValueError(f"--cache does not apply to --caller {caller}, which attends by itself")
+    if options.cache == "int8" and caller == "vllm":
+        raise ValueError("--cache is int8, which plait does not read in vLLM; expected fp8")
     if options.cache and model.attention is None:
         raise ValueError(f"--cache does not apply: plait computes no attention of {options.model}")
-    if model.per_channel and caller in ("vllm", "sglang"):
-        raise ValueError(
-            f"--caller is {caller}, whose KDA layers plait does not take; "
-            "expected loop or transformers"
-        )
     if options.state and options.state_format:
         raise ValueError("--state and --state-format were both given; expected one")
     if caller == "vllm" and not (options.state or options.state_format):
@@ -123,9 +120,11 @@ def _sources(options: argparse.Namespace) -> tuple[list[_Source], str]:
     sources: list[_Source] = [*CALLERS[options.caller](model, slots)]
     if options.caller == "loop" and not options.state_format:
         sources += loop_calls(model, options.drafts)
+    cache = options.cache or model.dtype
     if options.caller == "loop" and model.attention is not None:
-        cache = options.cache or model.dtype
         sources += attention_calls(model.attention, model.dtype, cache, options.drafts)
+    if options.caller == "vllm" and model.attention is not None and model.dtype != "fp32":
+        sources += vllm_attention_calls(model.attention, model.dtype, cache)
     states = options.state_format or model.state
     return sources, f"--caller {options.caller}, with {model.dtype} weights and {states} states"
 

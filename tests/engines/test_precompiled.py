@@ -3,7 +3,7 @@
 import importlib.util
 
 import pytest
-from models import Mamba2, Request
+from models import Kda, Mamba2, Request
 
 from harness import BF16, F16
 from listing import watch
@@ -21,6 +21,8 @@ _plug_in, _as_on_one_gpu = tests._plug_in, getattr(tests, "_as_on_one_gpu", None
 def described(name, layer):
     if mamba2 := isinstance(layer, Mamba2):
         shape = Mamba2Shape(layer.heads, layer.head_dim, layer.dstate, layer.groups)
+    elif isinstance(layer, Kda):
+        shape = DeltaRuleShape(layer.heads, layer.heads, layer.head_dim, layer.head_dim)
     else:
         shape = DeltaRuleShape(layer.key_heads, layer.heads, layer.key_dim, layer.value_dim)
     return Model(
@@ -28,6 +30,7 @@ def described(name, layer):
         recurrence=shape, attention=None, conv_width=4, conv_bias=mamba2,
         normed=getattr(layer, "normed", True), norm_before_gate=not mamba2, dtype="bf16",
         state="fp32", gate_activation=getattr(layer, "gate", "silu"),
+        per_channel=isinstance(layer, Kda), lower_bound=getattr(layer, "lower_bound", None),
     )  # fmt: skip
 
 

@@ -1,7 +1,6 @@
 """The plug-in in vLLM's layers. `Engine.step` checks every output and every other page."""
 
 import inspect
-import logging
 import os
 import weakref
 from types import SimpleNamespace
@@ -10,9 +9,13 @@ from unittest import mock
 import models
 import pytest
 import torch
+import vllm_fixtures
 from models import (
+    KDA,
     SHARDED,
     DeltaRule,
+    Kda,
+    KimiLinear,
     Mamba2,
     Nemotron3Nano,
     Qwen35,
@@ -26,6 +29,8 @@ from vllm_on_cpu import Platform
 import plait
 from harness import BF16, F32, run_python
 
+_plug_in, logged = vllm_fixtures._plug_in, vllm_fixtures.logged
+
 MODELS = {
     "nemotron": Mamba2,
     "falcon": lambda: Mamba2(groups=1, normed=False),
@@ -33,37 +38,17 @@ MODELS = {
     "qwen3-next": lambda: DeltaRule(interleaved=True),
     "qwen4": lambda: DeltaRule(gate="sigmoid"),
     "olmo": lambda: DeltaRule(beta_scale=2),
-}
+} | KDA
 both_families = pytest.mark.parametrize("model", ["nemotron", "qwen3.5"], indirect=True)
+each_family = pytest.mark.parametrize("model", ["nemotron", "qwen3.5", "kimi-k3"], indirect=True)
+each_kda = pytest.mark.parametrize("model", KDA, indirect=True)
 # In bf16, a Gated DeltaNet's forward is vLLM's own.
 both_dtypes = pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _plug_in():
-    from vllm.plugins import load_general_plugins
-
-    be_rank(0, 1)
-    with mock.patch.dict(os.environ, PLAIT_VLLM="1"):
-        load_general_plugins()
 
 
 @pytest.fixture(params=MODELS)
 def model(request):
     return MODELS[request.param]()
-
-
-@pytest.fixture
-def logged(caplog, monkeypatch):
-    from vllm import logger
-
-    from plait.integrations.vllm._served import announcer
-
-    logger.configure_logging(make_config(F32).logging_config)
-    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
-    announcer.announced.clear()
-    logger._print_warning_once.cache_clear()
-    return caplog
 
 
 def serve_mixed_batches(engine):
@@ -99,7 +84,7 @@ def test_drafts(model, dtype):
     serve_drafts(make_engine(model, dtype, drafts=3))
 
 
-@both_families
+@each_family
 def test_the_longest_drafts(model):
     engine = make_engine(model, drafts=15)
     a = engine.request()
@@ -107,7 +92,7 @@ def test_the_longest_drafts(model):
         engine.step(work)
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_requests_resume_from_checkpoints(model, drafts):
     engine = make_engine(model, drafts=drafts, prefix_caching=True)
@@ -118,7 +103,7 @@ def test_requests_resume_from_checkpoints(model, drafts):
     engine.step((b, 1), (c, 1), (d, 1))
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize(("drafts", "dtype"), [(0, F32), (3, F32), (3, BF16)], ids=str)
 def test_padded_replays_of_captured_metadata(model, drafts, dtype):
     engine = make_engine(model, dtype, drafts=drafts, graphs=True)
@@ -130,7 +115,7 @@ def test_padded_replays_of_captured_metadata(model, drafts, dtype):
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
-@pytest.mark.parametrize("make", SHARDED.values(), ids=SHARDED)
+@pytest.mark.parametrize("make", (SHARDED | KDA).values(), ids=SHARDED | KDA)
 def test_tensor_parallel_ranks(make, ranks):
     def run(rank, all_reduce):
         be_rank(rank, ranks, all_reduce)
@@ -139,7 +124,7 @@ def test_tensor_parallel_ranks(make, ranks):
     on_ranks(ranks, run)
 
 
-@both_families
+@each_family
 def test_a_request_with_drafts_holds_one_page(model):
     engine = make_engine(model, drafts=3)
     layer_config = engine.layer.get_kv_cache_config(engine.config)
@@ -154,7 +139,7 @@ def test_drafts_behind_a_short_prompt():
     engine.step((a, 4, 4), (c, 4, 1), (b, 2, 2))
 
 
-@both_families
+@each_family
 def test_drafts_that_nothing_would_accept_are_refused(model):
     engine = make_engine(model, drafts=3)
     engine.layer.plait_accepts = False
@@ -165,7 +150,7 @@ def test_drafts_that_nothing_would_accept_are_refused(model):
 
 def test_the_norm_is_plaits(model):
     engine = make_engine(model)
-    engine.layer.norm.forward = None
+    getattr(engine.layer, "o_norm" if isinstance(model, Kda) else "norm").forward = None
     serve_mixed_batches(engine)
 
 
@@ -194,7 +179,7 @@ def test_a_projection_without_z():
         serve_drafts(make_engine(model, drafts=3))
 
 
-@both_families
+@each_family
 def test_weights_that_move_are_followed(model):
     engine = make_engine(model)
     engine.step((a := engine.request(), 9))
@@ -204,7 +189,7 @@ def test_weights_that_move_are_followed(model):
     engine.step((a, 1))
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize("state_format", ["int16", "float16", "byte_planes"])
 def test_state_formats(model, state_format, monkeypatch):
     whole = make_engine(model, BF16, drafts=3).pages.shape[-1]
@@ -222,7 +207,7 @@ def with_connector(name, drafts=0, **extra):
     return config
 
 
-@both_families
+@each_family
 @pytest.mark.parametrize("order", ["SD", "DS"])
 def test_a_connector_to_other_servers_gets_vllms_own_pages(model, order, monkeypatch, logged):
     from vllm.model_executor.layers.mamba import mamba_utils
@@ -269,6 +254,8 @@ def test_the_key_of_compiled_graphs_follows_what_is_traced(model):
 
 @both_dtypes
 def test_the_layer_compiles_whole(model, dtype):
+    if getattr(model, "family", "bailing") != "bailing":
+        pytest.skip("vLLM runs these models without torch.compile")
     engine = make_engine(model, dtype, drafts=3)
     torch.compiler.reset()
     engine.layer.forward = torch.compile(engine.layer.forward, backend="aot_eager", fullgraph=True)
@@ -325,7 +312,7 @@ def test_an_untested_release_that_cannot_be_compared_stops(model, untested_relea
         untested_release(model, lambda output: output.renamed)
 
 
-@both_families
+@each_family
 def test_batch_invariant_mode(model, monkeypatch, request):
     from vllm.model_executor.layers.mamba.abstract import MambaBase
 
@@ -335,6 +322,8 @@ def test_batch_invariant_mode(model, monkeypatch, request):
     config.scheduler_config.enable_chunked_prefill = False
     layer = make_layer(model, config)
     assert plait.is_batch_invariant() and layer.get_attn_backend().supports_batch_invariance()
+    if isinstance(model, Kda):  # What it cannot serve of those stays vLLM's.
+        return
     with pytest.raises(ValueError, match=r"VLLM_BATCH_INVARIANT.*(drafts|speculative)"):
         make_layer(model, make_config(F32, drafts=3))
     cuts_are_aligned = hasattr(MambaBase, "get_prefill_chunk_alignment")
@@ -362,7 +351,7 @@ def test_stochastic_rounding():
     assert not torch.equal(state_after_a_fold(True, 1), state_after_a_fold(True, 2))
 
 
-@both_families
+@each_family
 def test_dummy_runs_prefill_once_and_leave_the_pages(model):
     engine = make_engine(model, prefix_caching=True)
     real = plait.Layer.prefill
@@ -373,7 +362,7 @@ def test_dummy_runs_prefill_once_and_leave_the_pages(model):
     assert (engine.pages == -1).all()
 
 
-@both_families
+@each_family
 def test_dropping_the_cache_frees_its_memory(model):
     from vllm.v1.worker.utils import clear_layer_kv_caches
 
@@ -384,18 +373,19 @@ def test_dropping_the_cache_frees_its_memory(model):
     assert pool() is None
 
 
-@pytest.mark.parametrize("make", [lambda: Nemotron3Nano(8), Qwen35])
+@pytest.mark.parametrize("make", [lambda: Nemotron3Nano(8), Qwen35, KimiLinear])
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_real_sizes_get_the_fastest_gpu_plans(make, drafts, monkeypatch):
     engine, plans = Engine(make(), make_config(BF16, drafts), 0), record_gpu_plans(monkeypatch)
     a, b = engine.request(), engine.request()
     engine.step((a, 9))
     engine.step((a, 4, 2) if drafts else (a, 1), (b, 20))
-    assert {"wgmma", "cluster"} <= {plan.algorithm for plan in plans}
+    scan = "mma" if make is KimiLinear else "wgmma"
+    assert {scan, "cluster"} <= {plan.algorithm for plan in plans}
     assert not [note for plan in plans for note in plan.notes]
 
 
-@both_families
+@each_family
 def test_each_kind_of_work_is_logged_once(model, logged):
     serve_drafts(make_engine(model, drafts=3))
     serve_mixed_batches(make_engine(model))
@@ -430,6 +420,51 @@ def test_what_it_cannot_serve_is_refused_at_load(model):
     config = make_config(F32)
     config.cache_config.use_replayssm = True
     assert_refused(config, "--use-replayssm")
+
+
+@each_kda
+def test_kda_that_it_cannot_serve_stays_vllms(model, logged, monkeypatch):
+    from plait.integrations.vllm import _options
+
+    def assert_stays(config, reason):
+        layer = make_layer(model, config)
+        assert not getattr(layer, "plait_layout", None) and len(layer.get_state_shape()) == 2
+        assert f"The KDA layers stay vLLM's. {reason}" in logged.text
+        with (
+            mock.patch.dict(os.environ, PLAIT_STATE_FORMAT="int16"),
+            pytest.raises(ValueError, match=f"is 'int16', but the KDA layers must stay.*{reason}"),
+        ):
+            make_layer(model, make_config(F32, config.num_speculative_tokens))
+
+    assert_stays(make_config(F32, drafts=16), "a speculative step has 17 tokens")
+    with mock.patch.object(Platform, "is_xpu", return_value=True):
+        assert_stays(make_config(F32), "The platform is not NVIDIA's")
+    monkeypatch.setattr(_options, "release", "9.0.0")
+    assert_stays(make_config(F32), "plait was tested with vLLM 0.36.0 and 0.35.0, not 9.0.0")
+
+
+@pytest.mark.parametrize(
+    ("model", "module"),
+    [("kimi-k3", "kimi_k3.nvidia.model"), ("glm5", "glm5next.common.model")],
+    indirect=["model"],
+)
+def test_a_specialized_decode_keeps_vllms_pages(model, module, logged):
+    with mock.patch(f"vllm.models.{module}.specialized_decode_config"):
+        assert make_layer(model, make_config(F32)).plait_layout is None
+    assert "cannot serve vLLM's specialized decode" in logged.text
+    assert make_layer(model, make_config(F32)).has_log
+
+
+def test_bailings_three_convolutions_are_followed():
+    engine = make_engine(model := Kda("bailing"))
+    engine.step((a := engine.request(), 9))
+    old = engine.layer.k_conv1d.weight.data
+    engine.layer.k_conv1d.weight.data = old.clone()
+    old.fill_(torch.nan)
+    engine.step((a, 1))
+    model.weights["v_conv1d"].neg_()
+    engine.layer.v_conv1d.weight.data.neg_()
+    engine.step((engine.request(), 9))
 
 
 def test_other_platforms_are_refused(monkeypatch):

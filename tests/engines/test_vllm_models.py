@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from vllm.distributed import cleanup_dist_env_and_memory
 
 from plait.integrations.vllm.measure import bench, check, engines
@@ -30,6 +31,15 @@ CONFIGS = {
         **SMALL, architectures=["NemotronHForCausalLM"], hybrid_override_pattern="M*MM*M",
         mamba_num_heads=4, mamba_head_dim=16, ssm_state_size=16, n_groups=2, chunk_size=16,
         num_nextn_predict_layers=0, time_step_min=1e-9,
+    ),
+    # Without its latent attention, which vLLM computes on a GPU only.
+    "kimi": lambda: transformers.KimiLinearConfig(
+        **SMALL, architectures=["KimiLinearForCausalLM"], num_hidden_layers=2,
+        first_k_dense_replace=2, pad_token_id=0, bos_token_id=1, eos_token_id=2,
+        linear_attn_config={
+            "kda_layers": [1, 2], "full_attn_layers": [], "num_heads": 4, "head_dim": 16,
+            "short_conv_kernel_size": 4,
+        },
     ),
 }  # fmt: skip
 OPTIONS = check._DEFAULTS | {
@@ -55,6 +65,10 @@ def folder(request, tmp_path_factory):
         if name.endswith("conv1d.weight"):
             weight.data.normal_(0, 0.5)
     model.save_pretrained(path := tmp_path_factory.mktemp(request.param))
+    # transformers saves Kimi's dense layers under the name that its checkpoints give to experts.
+    weights = load_file(file := path / "model.safetensors")
+    renamed = {name.replace("block_sparse_moe", "mlp"): each for name, each in weights.items()}
+    save_file({name: each.clone() for name, each in renamed.items()}, file, {"format": "pt"})
     return str(path)
 
 
@@ -68,18 +82,21 @@ def started(folder, **options):
         cleanup_dist_env_and_memory()
 
 
-def converse(llm, folder):
+def served_gaps(llm, folder):
     """Answers cross a block's end, and second turns resume there until they are preempted."""
     block, draws = llm.llm_engine.vllm_config.cache_config.block_size, random.Random(0)
     prompts = [draws.choices(range(64), k=n) for n in (block - 3, block - 6, 2 * block + 9)]
     first = check._answers(llm, prompts, 19)
     second = check._answers(llm, [each.prompt + each.tokens for each in first], 6, preempt=True)
     reference = check._reference(folder, {})
-    gaps = [max(check._gaps(reference, answer)) for answer in first + second]
-    assert max(gaps) < LARGEST_GAP, gaps
+    return torch.tensor([gap for each in first + second for gap in check._gaps(reference, each)])
+
+
+def converse(llm, folder):
+    assert served_gaps(llm, folder).max() < LARGEST_GAP
     counts = check._counts(llm)
     assert counts["Preemptions"] > 0
-    return counts, block
+    return counts, llm.llm_engine.vllm_config.cache_config.block_size
 
 
 @pytest.mark.parametrize(
@@ -93,9 +110,33 @@ def test_prefix_caching_and_drafts(folder, drafts, caching):
     assert (counts["Accepted drafts"] > 0) == bool(drafts)
 
 
+@pytest.mark.parametrize("folder", ["qwen"], indirect=True)
+def test_the_attention_back_end(folder):
+    """It takes no fp32, so it is held to the stand-in, which computes in that."""
+    options, gaps = {"dtype": "float16", "mamba_ssm_cache_dtype": "float32"}, []
+    for name in ("TRITON_ATTN", "PLAIT"):
+        with started(folder, speculative_config=DRAFTS, attention_backend=name, **options) as llm:
+            layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+            assert [each.backend.name for each in layers if hasattr(each, "impl")] == [name] * 2
+            gaps.append(served_gaps(llm, folder).mean())
+    assert gaps[1] <= check._BOUND * gaps[0]
+
+
 def test_two_ranks(folder):
     with started(folder, speculative_config=DRAFTS, tensor_parallel_size=2) as llm:
         converse(llm, folder)
+
+
+@pytest.mark.parametrize("folder", ["nemotron"], indirect=True)
+def test_the_benchmark_reaches_a_worker_in_another_process(folder, monkeypatch):
+    fit = []
+    for apart in "01":
+        monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", apart)
+        with started(folder) as llm:
+            assert hasattr(llm.llm_engine.engine_core, "engine_core") == (apart == "0")
+            bench._seconds(llm, 2, 4, 2)
+            fit.append(bench._requests_that_fit(llm, 16))
+    assert fit[0] == fit[1] > 0
 
 
 def test_drafts_take_no_room_for_states(folder):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import models
 import torch
+import vllm_kda
 from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
@@ -56,6 +57,8 @@ def make_layer(model, config):
                 model.head_dim, model.eps, use_rms_norm=model.normed,
                 model_config=config.model_config, cache_config=config.cache_config, prefix=NAME,
             )  # fmt: skip
+        if isinstance(model, models.Kda):
+            return vllm_kda.make_layer(model, config, NAME)
         if model.beta_scale == 2:
             return OlmoHybridGatedDeltaNetAttention(SimpleNamespace(**model.config), config, NAME)
         return QwenGatedDeltaNetAttention(
@@ -71,6 +74,8 @@ class Engine:
         if isinstance(self.layer, OlmoHybridGatedDeltaNetAttention):
             for name, half in zip("ba", weights.pop("in_proj_ba.weight").chunk(2), strict=True):
                 weights[f"in_proj_ba.{name}_proj.weight"] = half
+        if isinstance(model, models.Kda):
+            weights = vllm_kda.weights_of(model)
         models.load(self.layer, weights)
         if isinstance(model, models.DeltaRule):
             self.layer._checkpoint_alignment = 64  # As the layer's constructor decides on a GPU.
@@ -82,7 +87,8 @@ class Engine:
         with set_current_vllm_config(config):
             builder = self.layer.get_attn_backend().get_builder_cls()
             self.builder = builder(spec, [NAME], config, torch.device("cpu"))
-        self.drafts, self.free = self.layer.num_spec, (1 + torch.randperm(PAGES - 1)).tolist()
+        self.drafts = config.num_speculative_tokens
+        self.free = (1 + torch.randperm(PAGES - 1)).tolist()
         self.decoding, self.mode = set(), models.Capturable()
         self.offsets, self.graph = torch.zeros(33, dtype=torch.int32), None
 
@@ -131,6 +137,8 @@ class Engine:
     def forward(self, metadata, hidden, mode=None):
         context = set_forward_context(metadata and {NAME: metadata}, self.config)
         with torch.inference_mode(), context, mode or contextlib.nullcontext():
+            if isinstance(self.model, models.Kda):
+                return vllm_kda.forward(self.layer, self.model, hidden.to(self.dtype))
             return self.layer(hidden.to(self.dtype))
 
     def capture(self, batch):

@@ -15,16 +15,15 @@ from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.utils.torch_utils import _encode_layer_name
 
 import plait
+from plait.integrations.vllm._delta_rule import ServedDeltaRule
 from plait.integrations.vllm._layout import Layout, gated_delta_net_layer, mamba2_layer
-from plait.integrations.vllm._served import ServedLayer
-
-_Tensors = dict[str, torch.Tensor]
-
-
-def _rows(tensors: _Tensors, start: int, stop: int) -> _Tensors:
-    if start == 0 and stop == len(tensors["out"]):
-        return tensors
-    return {name: tensor[start:stop] for name, tensor in tensors.items()}
+from plait.integrations.vllm._options import (
+    is_other_platform,
+    is_tested_release,
+    leave_kda_to_vllm,
+    why_untested,
+)
+from plait.integrations.vllm._served import ServedLayer, rows_of
 
 
 class PlaitMambaMixer2(ServedLayer, MambaMixer2):
@@ -69,15 +68,15 @@ class PlaitMambaMixer2(ServedLayer, MambaMixer2):
         if m.num_decodes:
             slots, offsets = m.state_indices_tensor_d[:, 0], m.query_start_loc_d
             slots = slots[:decoded] if offsets is None else slots
-            self._step(_rows(tensors, 0, decoded), slots, offsets)
+            self._step(rows_of(tensors, 0, decoded), slots, offsets)
         if m.num_prefills:
             self._prefill(
-                _rows(tensors, decoded, decoded + m.num_prefill_tokens), m.state_indices_tensor_p,
+                rows_of(tensors, decoded, decoded + m.num_prefill_tokens), m.state_indices_tensor_p,
                 m.query_start_loc_p, m.has_initial_states_p, m.checkpoint_meta,
             )  # fmt: skip
 
 
-class PlaitGatedDeltaNet(ServedLayer, QwenGatedDeltaNetAttention):
+class PlaitGatedDeltaNet(ServedDeltaRule, QwenGatedDeltaNetAttention):
     enable_fused_gdn_spec_decode: bool
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -119,51 +118,12 @@ class PlaitGatedDeltaNet(ServedLayer, QwenGatedDeltaNetAttention):
         if self.plait_layout is None:
             super()._forward_core_fused_norm_packed(mixed_qkvz, ba, core_attn_out)
             return
-        m, tensors = self._metadata(), {"projection": mixed_qkvz, "out": core_attn_out.flatten(1)}
+        tensors = {"projection": mixed_qkvz, "out": core_attn_out.flatten(1)}
         if self.disable_tp_for_ba_proj:  # Every rank then projects all the heads' gates.
             tensors["b"], tensors["a"] = self.split_ba(ba)
         else:
             tensors["ba"] = ba
-        if m is None:
-            self._dummy_run(tensors)
-        elif m.num_spec_decodes and m.num_prefills and not _drafts_come_first(m):
-            self._run_gathered(m, tensors)
-        elif m.num_prefills:
-            stepped = m.num_decode_tokens + m.num_spec_decode_tokens
-            if stepped:
-                self._run_steps(m, _rows(tensors, 0, stepped))
-            self._run_prefills(m, _rows(tensors, stepped, m.num_actual_tokens))
-        else:
-            self._run_steps(m, _rows(tensors, 0, m.num_actual_tokens))
-
-    def _run_steps(self, m: Any, tensors: _Tensors) -> None:
-        if m.num_spec_decodes:
-            self._step(tensors, m.spec_state_indices_tensor[:, 0], m.spec_query_start_loc)
-        else:
-            slots = m.non_spec_state_indices_tensor[: m.num_decode_tokens]
-            self._step(_rows(tensors, 0, len(slots)), slots, None)
-
-    def _run_prefills(self, m: Any, tensors: _Tensors) -> None:
-        self._prefill(
-            tensors, m.prefill_state_indices, m.prefill_query_start_loc,
-            m.prefill_has_initial_state, m.checkpoint,
-        )  # fmt: skip
-
-    def _run_gathered(self, m: Any, tensors: _Tensors) -> None:
-        out = tensors.pop("out")
-        for run, rows in (
-            (self._run_steps, m.spec_token_indx),
-            (self._run_prefills, m.non_spec_token_indx),
-        ):
-            gathered = {name: tensor.index_select(0, rows) for name, tensor in tensors.items()}
-            gathered["out"] = out.new_empty(len(rows), out.shape[1])
-            run(m, gathered)
-            out.index_copy_(0, rows, gathered["out"])
-
-
-def _drafts_come_first(m: Any) -> bool:
-    """They do unless a prompt has as many tokens as a step with drafts, or fewer."""
-    return bool(m.spec_sequence_masks_cpu.numpy()[: m.num_spec_decodes].all())
+        self._run_batch(tensors)
 
 
 class PlaitOlmoGatedDeltaNet(PlaitGatedDeltaNet, OlmoHybridGatedDeltaNetAttention):
@@ -176,3 +136,34 @@ for _theirs, _ours in [
     (OlmoHybridGatedDeltaNetAttention, PlaitOlmoGatedDeltaNet),
 ]:
     PluggableLayer.register_oot(_ours, name=_theirs.__name__)
+
+_KDA_CLASSES = (
+    "KimiGatedDeltaNetAttention", "KimiK3DeltaAttention", "Glm5NextLinearAttention",
+    "BailingMoeV3KimiDeltaAttention",
+)  # fmt: skip
+_vllms_new = PluggableLayer.__new__
+
+
+def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """To register KDA's classes, every server would have to import their whole models."""
+    layer = _vllms_new(cls, *args, **kwargs)
+    if type(layer).__name__ not in _KDA_CLASSES:
+        return layer
+    if not is_tested_release():
+        leave_kda_to_vllm(f"{why_untested()}.")
+    elif is_other_platform():
+        leave_kda_to_vllm("The platform is not NVIDIA's.")
+    else:
+        from plait.integrations.vllm._kda import replacement
+
+        theirs: type = type(layer)
+        return object.__new__(replacement(theirs))
+    return layer
+
+
+PluggableLayer.__new__ = staticmethod(_new)
+
+if is_tested_release():  # Another may lack what this imports.
+    from plait.integrations.vllm._attention_choice import register_attention
+
+    register_attention()

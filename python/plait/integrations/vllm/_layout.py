@@ -1,6 +1,7 @@
 """The layers and pools that vLLM gets. It imports no vLLM, so that kernels can be listed without.
 
-Weights are one rank's, and have the model's dtype. Only `A`, and `A_log` outside Olmo, are fp32.
+Weights are one rank's, and have the model's dtype. Only `A`, `A_log` outside Olmo, and KDA's
+`conv_weight` and `dt_bias` are fp32.
 """
 
 import dataclasses
@@ -68,6 +69,40 @@ def gated_delta_net_layer(
         gate_activation=_activation(gate),
         norm_eps=norm_eps,
     )
+
+
+def kda_layer(
+    weights: _Weights,
+    head_dim: int,
+    dtype: torch.dtype,
+    *,
+    lower_bound: float | None,
+    norm_eps: float = 1e-5,
+) -> plait.Layer:
+    """`weights` has conv_weight, A_log, dt_bias and norm_weight."""
+    return plait.KdaLayer(
+        **weights,  # type: ignore[arg-type]
+        key_dim=head_dim,
+        value_dim=head_dim,
+        lower_bound=lower_bound,
+        gate_activation="sigmoid",
+        norm_eps=norm_eps,
+        dtype=str(dtype).removeprefix("torch."),
+    )
+
+
+def attention_cache(
+    pages: torch.Tensor, k_scale: torch.Tensor, v_scale: torch.Tensor
+) -> dict[str, Any]:
+    """The arguments for `pages` of ``[pages, kv_heads, page_size, 2 * head_dim]``.
+
+    vLLM keeps fp8 as bytes. It has scales for every cache, but applies them to that one alone.
+    """
+    scales = {}
+    if pages.itemsize == 1:
+        pages, scales = pages.view(torch.float8_e4m3fn), {"k_scale": k_scale, "v_scale": v_scale}
+    k_cache, v_cache = pages.chunk(2, -1)
+    return {"k_cache": k_cache, "v_cache": v_cache, "kv_layout": "HND", **scales}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,10 +23,28 @@ def is_tested_release() -> bool:
     return release in _RELEASES
 
 
+def is_other_platform() -> bool:
+    platform = current_platform
+    return bool(platform.is_rocm() or platform.is_xpu() or platform.is_cpu())
+
+
+def why_untested() -> str:
+    return f"plait was tested with vLLM {' and '.join(_RELEASES)}, not {release}"
+
+
+def leave_kda_to_vllm(reason: str) -> None:
+    """What stops other models leaves these running, as with releases that took no KDA layer."""
+    if state_format := chosen_state_format():
+        raise ValueError(
+            f"PLAIT_STATE_FORMAT is {state_format!r}, but the KDA layers must stay vLLM's. {reason}"
+        )
+    logger.warning_once("The KDA layers stay vLLM's. %s", reason)
+
+
 def _why_no_log(config: Any) -> str | None:
     if not is_tested_release():
         # Comparing a layer cannot show how a model runner copies pages and accepts drafts.
-        return f"plait was tested with vLLM {' and '.join(_RELEASES)}, not {release}"
+        return why_untested()
     connector = getattr(config.kv_transfer_config, "kv_connector", None)
     if connector == "OffloadingConnector":
         tiers = config.kv_transfer_config.kv_connector_extra_config.get("spec_name")
@@ -59,12 +77,11 @@ def _honour_batch_invariance(config: Any, state_format: str, max_tokens: int) ->
 def choose_layout(config: Any, state_dtype: torch.dtype, rounds_at_random: bool) -> Layout | None:
     """None if the layer must stay vLLM's. Raises for what cannot be served at all."""
     max_tokens = 1 + config.num_speculative_tokens
-    elsewhere = current_platform.is_rocm() or current_platform.is_xpu() or current_platform.is_cpu()
     engines_format = str(state_dtype).removeprefix("torch.")
     refused = {
         "--use-replayssm": config.cache_config.use_replayssm,
         f"--mamba-ssm-cache-dtype {engines_format}": state_dtype.itemsize == 1,
-        "a platform other than NVIDIA's": elsewhere,
+        "a platform other than NVIDIA's": is_other_platform(),
     }
     refuse_options("PLAIT_VLLM", max_tokens, refused)
     state_format = chosen_state_format() or engines_format

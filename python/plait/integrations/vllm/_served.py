@@ -1,4 +1,4 @@
-"""What both families' layers add to vLLM's: a page with a log, and plait's layer and pool."""
+"""What every family's layer adds to vLLM's: a page with a log, and plait's layer and pool."""
 
 import dataclasses
 import functools
@@ -20,8 +20,17 @@ from plait.integrations.vllm._options import choose_layout, is_tested_release, l
 #: The tokens in a chunk of plait's scans.
 _CHUNK = 64
 
+#: A layer's inputs and `out`, by their names in plait, with a row for each token.
+Tensors = dict[str, torch.Tensor]
+
 announcer = Announcer(logger)
 _compared: set[type] = set()
+
+
+def rows_of(tensors: Tensors, start: int, stop: int) -> Tensors:
+    if start == 0 and stop == len(tensors["out"]):
+        return tensors
+    return {name: tensor[start:stop] for name, tensor in tensors.items()}
 
 
 @functools.cache
@@ -95,13 +104,19 @@ class ServedLayer(MambaBase):
         return (torch.uint8,) if self.has_log else super().get_state_dtype()
 
     def get_kv_cache_spec(self, vllm_config: Any) -> Any:
-        spec = super().get_kv_cache_spec(vllm_config)
-        return dataclasses.replace(spec, block_stride_alignment=16) if self.has_log else spec
+        if not self.has_log:
+            return super().get_kv_cache_spec(vllm_config)
+        # Not the layer's own, which may describe two states.
+        spec = MambaBase.get_kv_cache_spec(self, vllm_config)
+        return dataclasses.replace(spec, block_stride_alignment=16)
 
     def get_attn_backend(self) -> Any:
-        if self.plait_layout and envs.VLLM_BATCH_INVARIANT:
+        if self.plait_layout is None:
+            return super().get_attn_backend()
+        if envs.VLLM_BATCH_INVARIANT:
             return _batch_invariant(self.mamba_type.get_class())
-        return super().get_attn_backend()
+        # Not Kimi K3's own, whose metadata does not tell the prefills from the decodes.
+        return MambaBase.get_attn_backend(self)
 
     def get_prefill_chunk_alignment(self) -> int:
         if self.plait_layout and envs.VLLM_BATCH_INVARIANT:
@@ -140,9 +155,7 @@ class ServedLayer(MambaBase):
         """None in a dummy run, such as the one that measures memory before the pages exist."""
         return (get_forward_context().attn_metadata or {}).get(self.prefix)
 
-    def _step(
-        self, tensors: dict[str, torch.Tensor], slots: torch.Tensor, offsets: torch.Tensor | None
-    ) -> None:
+    def _step(self, tensors: Tensors, slots: torch.Tensor, offsets: torch.Tensor | None) -> None:
         if offsets is not None and not self.plait_accepts:
             raise ValueError(
                 "plait's plug-in cannot serve drafts in this model, whose runner does not tell it "
@@ -158,7 +171,7 @@ class ServedLayer(MambaBase):
 
     def _prefill(
         self,
-        tensors: dict[str, torch.Tensor],
+        tensors: Tensors,
         slots: torch.Tensor,
         offsets: torch.Tensor,
         resumed: torch.Tensor,
