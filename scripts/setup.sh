@@ -27,7 +27,9 @@ install_plait() {
   [ -x "$root/.venv/bin/pip" ] || python3 -m venv "$root/.venv"
   source "$root/.venv/bin/activate"
   echo "Building plait. The first run also downloads PyTorch, which takes minutes." >&2
-  pip install --quiet scikit-build-core cmake ninja >&2
-  pip install --quiet --no-compile --no-build-isolation --config-settings build-dir=build/cmake \
-    "$root[$1]" >&2
+  # uv unpacks PyTorch's gigabytes on every core, where pip uses one.
+  pip install --quiet uv >&2
+  uv pip install --quiet scikit-build-core cmake ninja >&2
+  uv pip install --quiet --no-build-isolation-package plait --reinstall-package plait \
+    --config-settings-package plait:build-dir=build/cmake "$root[$1]" >&2
 }
