@@ -28,9 +28,14 @@ def _random(*shape, scale=1.0):
     return (torch.randn(shape) * scale).bfloat16().double()
 
 
-def _convolved(x, weight, bias):
-    past = x.new_zeros(len(weight), 3)
-    return reference.causal_conv1d(past, x.T, weight[:, 0], bias, "silu")[0].T
+def _convolved(x, weight, bias, dtype):
+    """Its input and output are rounded to `dtype`, in which an engine stores them.
+
+    A delta rule's first output is (q . k) v, normed. Where q . k is near 0, that rounding alone
+    moves it by several per cent, whatever computes it.
+    """
+    past, x = x.new_zeros(len(weight), 3), x.to(dtype).double()
+    return reference.causal_conv1d(past, x.T, weight[:, 0], bias, "silu")[0].T.to(dtype).double()
 
 
 class Mamba2:
@@ -49,12 +54,12 @@ class Mamba2:
             "out_proj.weight": _random(HIDDEN, self.width, scale=0.1),
         } | ({"norm.weight": _random(self.width)} if normed else {})
 
-    def __call__(self, hidden):
+    def __call__(self, hidden, dtype=torch.float64):
         w = self.weights
         z, xBC, dt = (hidden @ w["in_proj.weight"].T).split(
             [self.width, self.channels, self.heads], -1
         )
-        xBC = _convolved(xBC, w["conv1d.weight"], w["conv1d.bias"])
+        xBC = _convolved(xBC, w["conv1d.weight"], w["conv1d.bias"], dtype)
         B, C = xBC[:, self.width :].unflatten(1, (2, self.groups, -1)).unbind(1)
         y = reference.mamba_scan(
             torch.zeros(self.heads, self.head_dim, self.dstate),
@@ -106,11 +111,11 @@ class DeltaRule:
         by_piece = (hidden @ self.weights[name].T).unflatten(1, (pieces, -1))
         return [part.flatten(1) for part in by_piece.split([w // pieces for w in widths], -1)]
 
-    def __call__(self, hidden):
+    def __call__(self, hidden, dtype=torch.float64):
         w, widths = self.weights, [self.keys, self.keys, self.width]
         *qkv, z = self._project(hidden, "in_proj_qkvz.weight", *widths, self.width)
         b, a = self._project(hidden, "in_proj_ba.weight", self.heads, self.heads)
-        q, k, v = _convolved(torch.cat(qkv, 1), w["conv1d.weight"], None).split(widths, 1)
+        q, k, v = _convolved(torch.cat(qkv, 1), w["conv1d.weight"], None, dtype).split(widths, 1)
         q, k = (t.unflatten(1, (self.key_heads, -1)) for t in (q, k))
         y, _ = reference.delta_rule_scan(
             torch.zeros(self.heads, self.value_dim, self.key_dim),
@@ -140,9 +145,8 @@ class Kda:
             "o_norm": _random(self.head_dim),
             "o_proj": _random(HIDDEN, self.width, scale=0.1),
         }
-        # Large, so that SiLU keeps q . k from 0, where the norm would magnify the inputs' rounding.
         for name in "qkv":
-            w[f"{name}_conv1d"] = _random(self.width, 1, 4, scale=1.5)
+            w[f"{name}_conv1d"] = _random(self.width, 1, 4, scale=0.5)
         for name in "qkvfg":
             if name in self.low_rank:
                 w[f"{name}_a_proj"] = _random(self.head_dim, HIDDEN, scale=0.2)
@@ -156,12 +160,13 @@ class Kda:
             return hidden @ w[f"{name}_a_proj"].T @ w[f"{name}_b_proj"].T
         return hidden @ w[f"{name}_proj"].T
 
-    def __call__(self, hidden):
+    def __call__(self, hidden, dtype=torch.float64):
         w, by_head = self.weights, (len(hidden), self.heads, self.head_dim)
         qkv = {
-            name: _convolved(self.project(hidden, name), w[f"{name}_conv1d"], None).reshape(by_head)
+            name: _convolved(self.project(hidden, name), w[f"{name}_conv1d"], None, dtype)
             for name in "qkv"
         }
+        qkv = {name: rows.reshape(by_head) for name, rows in qkv.items()}
         y, _ = reference.delta_rule_scan(
             torch.zeros(self.heads, self.head_dim, self.head_dim), **qkv,
             a=self.project(hidden, "f").view(by_head), b=self.project(hidden, "b"),
@@ -228,7 +233,7 @@ class Request:
         return len(self.history)
 
     def check(self, model, tokens, outputs):
-        expected = model(torch.cat([self.history, tokens]))[len(self) :]
+        expected = model(torch.cat([self.history, tokens]), outputs.dtype)[len(self) :]
         errors = (outputs.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
         assert errors.max() < TOLERANCE[outputs.dtype], f"after {len(self)} tokens: {errors}"
 
