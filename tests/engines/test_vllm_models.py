@@ -85,6 +85,7 @@ def started(folder, **options):
 def served_gaps(llm, folder):
     """Answers cross a block's end, and second turns resume there until they are preempted."""
     block, draws = llm.llm_engine.vllm_config.cache_config.block_size, random.Random(0)
+    block = min(block, 96)  # With neither attention nor a prefix cache, one spans the context.
     prompts = [draws.choices(range(64), k=n) for n in (block - 3, block - 6, 2 * block + 9)]
     first = check._answers(llm, prompts, 19)
     second = check._answers(llm, [each.prompt + each.tokens for each in first], 6, preempt=True)
