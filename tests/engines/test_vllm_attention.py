@@ -22,6 +22,7 @@ from harness import BF16, F16, F32, ints, run_python
 from listing import watch
 from plait._caller_layers import vllm_attention_calls
 from plait._precompile import _kernels
+from plait.bench import reference
 from plait.integrations._engine import Announcer
 from plait.models.shapes import AttentionShape
 
@@ -67,16 +68,11 @@ class Engine:
         return (kv / scales).to(FP8).double() * scales
 
     def _expected(self, q, history):
-        k, v = history.repeat_interleave(HEADS // KV_HEADS, 2).unbind(1)
-        logits = 0.2 * torch.einsum("thd,shd->hts", q.double(), k)
-        if cap := self.options.get("logits_soft_cap"):
-            logits = cap * (logits / cap).tanh()
+        k, v = history.unbind(1)
         age = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-        window = self.options.get("per_layer_sliding_window", len(k))
-        weights = logits.exp() * ((age >= 0) & (age < window))
-        sinks = self.options.get("sinks", torch.full([HEADS], -torch.inf)).double().exp()
-        weights /= weights.sum(-1, keepdim=True) + sinks[:, None, None]
-        return torch.einsum("hts,shd->thd", weights, v)
+        visible = (age >= 0) & (age < self.options.get("per_layer_sliding_window", len(k)))
+        sinks, soft_cap = self.options.get("sinks"), self.options.get("logits_soft_cap")
+        return reference.attention(q, k, v, visible, 0.2, sinks, soft_cap)[0]
 
     def step(self, work, rejected=0):
         """`work` maps a request to its new tokens. A request and three rows of padding follow."""

@@ -24,6 +24,10 @@ def refuse_options(variable: str, draft_tokens: int, options: dict[str, object])
         )
 
 
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def has_pdl(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 

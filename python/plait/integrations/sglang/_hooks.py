@@ -110,9 +110,8 @@ def _start_kda(original: _Original, self: Any, model_runner: Any) -> None:
     original(self, model_runner)
     self.plait = stack_of(self, model_runner)
     if self.plait is not None:
-        self.accept_count = (
-            None  # With it, SGLang's drafts start from copies that its prefill made.
-        )
+        # With it, SGLang's drafts start from copies that its prefill made.
+        self.accept_count = None
 
 
 @_around(f"{_DELTA_RULE}.supports_prefill_graph_extend")

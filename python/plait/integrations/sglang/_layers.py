@@ -9,7 +9,8 @@ from sglang.srt.layers.attention.mamba.mamba import MambaMixer2
 from sglang.srt.layers.radix_linear_attention import RadixLinearAttention
 
 import plait
-from plait.integrations.sglang._options import delta_rule_options, mamba2_options, name_of
+from plait.integrations._engine import name_of
+from plait.integrations.sglang._options import delta_rule_options, mamba2_options
 
 
 def _names_backend(model_config: Any, name: str) -> bool:

@@ -19,9 +19,9 @@ from sglang.srt.utils import is_cpu, is_hip, is_npu, is_xpu
 
 import plait
 from plait.compat._shared import STEP_TOKENS
+from plait.integrations._engine import name_of
 from plait.integrations._switch import chosen_state_format
 from plait.integrations.sglang._layers import is_kda, layer_of, recurrent_modules
-from plait.integrations.sglang._options import name_of
 
 
 def unserved_options(model_config: Any) -> dict[str, object]:
@@ -43,7 +43,7 @@ def unserved_options(model_config: Any) -> dict[str, object]:
 
 def reason_for_no_layers(model_config: Any, modules: int, layers_with_state: int) -> str | None:
     """Why layers of a kind that plait knows must stay SGLang's, if they must."""
-    if is_kda(model_config):  # What stops other models does not stop these: it never has.
+    if is_kda(model_config):  # These must still start, as with releases that took no KDA layer.
         options = unserved_options(model_config)
         tokens = max_speculative_num_draft_tokens() or 0
         options[f"KDA and over {STEP_TOKENS} tokens in a step"] = tokens > STEP_TOKENS

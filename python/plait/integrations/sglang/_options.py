@@ -8,10 +8,6 @@ import torch
 _RESERVED_SLOT = 0
 
 
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def mamba2_options(norm_weight: torch.Tensor | None) -> dict[str, Any]:
     """Without the norm, the gate stays SGLang's too. It always gates first."""
     return {

@@ -9,7 +9,7 @@ from sglang.srt.configs.hybrid_arch import mambaish_config
 from sglang.srt.runtime_context import get_exec, get_spec, max_speculative_num_draft_tokens
 
 import plait
-from plait.integrations._engine import Announcer, has_pdl
+from plait.integrations._engine import Announcer, has_pdl, name_of
 from plait.integrations.sglang._layers import layer_of, recurrent_modules
 from plait.integrations.sglang._memory import (
     reason_for_no_layers,
@@ -17,7 +17,7 @@ from plait.integrations.sglang._memory import (
     side_states_of,
 )
 from plait.integrations.sglang._metadata import checkpoints, parents, paths
-from plait.integrations.sglang._options import name_of, pool_options
+from plait.integrations.sglang._options import pool_options
 
 _logger = logging.getLogger("sglang.plait")
 

@@ -34,6 +34,7 @@ class MetadataBuilder(AttentionMetadataBuilder[Metadata]):
     supports_draft_decode_metadata_update = True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM declares its own abstract."""
         super().__init__(*args, **kwargs)
 
     def build(

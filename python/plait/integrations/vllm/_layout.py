@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import plait
+from plait.integrations._engine import name_of
 
 #: vLLM's null block.
 PAD_SLOT = 0
@@ -87,7 +88,7 @@ def kda_layer(
         lower_bound=lower_bound,
         gate_activation="sigmoid",
         norm_eps=norm_eps,
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=name_of(dtype),
     )
 
 

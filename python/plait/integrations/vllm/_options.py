@@ -9,7 +9,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.platforms import current_platform
 
 import plait
-from plait.integrations._engine import refuse_options
+from plait.integrations._engine import name_of, refuse_options
 from plait.integrations._switch import chosen_state_format, installed_release
 from plait.integrations.vllm import _RELEASES
 from plait.integrations.vllm._layout import Layout
@@ -77,7 +77,7 @@ def _honour_batch_invariance(config: Any, state_format: str, max_tokens: int) ->
 def choose_layout(config: Any, state_dtype: torch.dtype, rounds_at_random: bool) -> Layout | None:
     """None if the layer must stay vLLM's. Raises for what cannot be served at all."""
     max_tokens = 1 + config.num_speculative_tokens
-    engines_format = str(state_dtype).removeprefix("torch.")
+    engines_format = name_of(state_dtype)
     refused = {
         "--use-replayssm": config.cache_config.use_replayssm,
         f"--mamba-ssm-cache-dtype {engines_format}": state_dtype.itemsize == 1,
