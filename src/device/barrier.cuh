@@ -70,7 +70,13 @@ PLAIT_INLINE void sync_threads_as(int id) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "n"(threads) : "memory");
 }
 
-/// The same, and returns whether any of them gave a true `vote`.
+/// Counts towards the `threads` of barrier `id`, and does not wait.
+template <int threads>
+PLAIT_INLINE void arrive_at(int id) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(id), "n"(threads) : "memory");
+}
+
+/// As `sync_threads_as`, and returns whether any thread gave a true `vote`.
 template <int threads>
 PLAIT_INLINE bool sync_threads_and_vote(int id, bool vote) {
   u32 any = vote ? 1 : 0;
