@@ -35,8 +35,8 @@ TokenShape read_token_shape(const char* name, const Tensor& tensor, const char* 
   return s;
 }
 
-Cache check_cache(const Tensor& k_cache, const Tensor& v_cache, std::string_view kv_layout,
-                  Axis head_dim, bool written, Checker& checker) {
+Cache check_pages(const Tensor& k_cache, const Tensor& v_cache, std::string_view kv_layout,
+                  Axis key_dim, Axis value_dim, bool written, Checker& checker) {
   static constexpr std::array layouts{"NHD", "HND"};
   const bool heads_first = choose("kv_layout", kv_layout, layouts) == 1;
   require_rank("k_cache", k_cache, 4, 4,
@@ -47,23 +47,55 @@ Cache check_cache(const Tensor& k_cache, const Tensor& v_cache, std::string_view
   const Axis heads{"kv_heads", k_cache.shape[heads_first ? 1 : 2]};
   require_size("k_cache", "pages", pages.size, 0, std::numeric_limits<int>::max());
   require_size("k_cache", "kv_heads", heads.size, 1, max_heads);
-  if (tokens.size != 1 && (tokens.size < 1 || tokens.size > max_length || tokens.size % 16 != 0)) {
-    fail<ValueError>("k_cache has page_size ", tokens.size, " in kv_layout '", kv_layout,
-                     "'; expected 1, or a multiple of 16 up to ", max_length);
-  }
+  require_size("k_cache", "page_size", tokens.size, 1, max_length);
 
-  const Axis axes[] = {pages, heads_first ? heads : tokens, heads_first ? tokens : heads, head_dim};
-  const auto check = [&](const char* name, const Tensor& tensor, DTypes dtypes) {
+  const auto check = [&](const char* name, const Tensor& tensor, Axis width, DTypes dtypes) {
+    const Axis axes[] = {pages, heads_first ? heads : tokens, heads_first ? tokens : heads, width};
     View<4> view = written ? checker.output(name, tensor, dtypes, axes)
                            : checker.input(name, tensor, dtypes, axes);
     require_contiguous_rows(name, tensor);
     if (heads_first) std::swap(view.stride[1], view.stride[2]);
     return view;
   };
-  return {check("k_cache", k_cache,
+  return {check("k_cache", k_cache, key_dim,
                 {DType::bfloat16, DType::float16, DType::float8_e4m3fn, DType::int8}),
-          check("v_cache", v_cache, {k_cache.dtype}), static_cast<int>(pages.size),
+          check("v_cache", v_cache, value_dim, {k_cache.dtype}), static_cast<int>(pages.size),
           Divisor::of(static_cast<int>(tokens.size)), static_cast<int>(heads.size)};
+}
+
+Cache check_cache(const Tensor& k_cache, const Tensor& v_cache, std::string_view kv_layout,
+                  Axis head_dim, bool written, Checker& checker) {
+  if (k_cache.rank == 4 && (kv_layout == "NHD" || kv_layout == "HND")) {
+    const i64 tokens = k_cache.shape[kv_layout == "HND" ? 2 : 1];
+    if (tokens != 1 && (tokens < 1 || tokens > max_length || tokens % 16 != 0)) {
+      fail<ValueError>("k_cache has page_size ", tokens, " in kv_layout '", kv_layout,
+                       "'; expected 1, or a multiple of 16 up to ", max_length);
+    }
+  }
+  return check_pages(k_cache, v_cache, kv_layout, head_dim, head_dim, written, checker);
+}
+
+int check_group(const Tensor& q, const Tensor& k_cache, std::string_view kv_layout, i64 heads,
+                int kv_heads) {
+  if (size_of(q.dtype) == 2 && size_of(k_cache.dtype) == 2 && q.dtype != k_cache.dtype) {
+    fail<TypeError>("k_cache has dtype ", to_string(k_cache.dtype), "; expected ",
+                    to_string(q.dtype), " like q, float8_e4m3fn or int8");
+  }
+  if (heads % kv_heads != 0 || heads > max_group * kv_heads) {
+    fail<ValueError>("q has ", heads, " heads; expected 1 to ", max_group, " for each of the ",
+                     kv_heads, " kv_heads of k_cache, in kv_layout '", kv_layout, '\'');
+  }
+  return static_cast<int>(heads / kv_heads);
+}
+
+int expected_query_len(const std::optional<i64>& max_query_len, bool packed, const TokenShape& s) {
+  require_companion("max_query_len", max_query_len.has_value(), "cu_seqlens", packed);
+  if (max_query_len && *max_query_len < 1) {
+    fail<ValueError>("max_query_len is ", *max_query_len, "; expected at least 1, or none");
+  }
+  const i64 others = packed ? s.sequences.size - 1 : 0;  // With a token each.
+  return static_cast<int>(
+      clamped<i64>(max_query_len.value_or(s.tokens.size - others), 1, max_length / max_group));
 }
 
 Batch check_batch(const TokenShape& shape, const Tensor& page_table, const Tensor& seq_lens,

@@ -7,6 +7,7 @@
 namespace plait::attention {
 
 inline constexpr DTypes half_dtypes{DType::bfloat16, DType::float16};
+inline constexpr i64 max_group = 64;
 
 /// The axes of a tensor of new tokens. Those it does not have are marked absent.
 struct TokenShape {
@@ -16,8 +17,20 @@ struct TokenShape {
 TokenShape read_token_shape(const char* name, const Tensor& tensor, const char* heads,
                             const std::optional<Tensor>& cu_seqlens);
 
+/// With pages of any size.
+Cache check_pages(const Tensor& k_cache, const Tensor& v_cache, std::string_view kv_layout,
+                  Axis key_dim, Axis value_dim, bool written, Checker& checker);
+
+/// With pages of one token or of a multiple of 16, and values as wide as the keys.
 Cache check_cache(const Tensor& k_cache, const Tensor& v_cache, std::string_view kv_layout,
                   Axis head_dim, bool written, Checker& checker);
+
+/// That `q` suits the cache. Returns the query heads to a KV head.
+int check_group(const Tensor& q, const Tensor& k_cache, std::string_view kv_layout, i64 heads,
+                int kv_heads);
+
+/// The most tokens that a sequence is expected to have.
+int expected_query_len(const std::optional<i64>& max_query_len, bool packed, const TokenShape& s);
 
 Batch check_batch(const TokenShape& shape, const Tensor& page_table, const Tensor& seq_lens,
                   const std::optional<Tensor>& cu_seqlens, int page_size, Checker& checker);

@@ -9,23 +9,13 @@ namespace {
 
 using Args = PagedAttentionArgs;
 
-constexpr i64 max_group = 64;
-
 void check_operands(const Args& a, const TokenShape& s, Checker& checker, Params& p) {
   const DTypes dtypes{DType::bfloat16, DType::float16, DType::float8_e4m3fn};
   const Axis channels[] = {s.sequences, s.tokens, s.heads, s.head_dim};
   p.q = checker.input("q", a.q, dtypes, channels);
   require_contiguous_rows("q", a.q);
   p.cache = check_cache(a.k_cache, a.v_cache, a.kv_layout, s.head_dim, false, checker);
-  if (size_of(a.q.dtype) == 2 && size_of(a.k_cache.dtype) == 2 && a.q.dtype != a.k_cache.dtype) {
-    fail<TypeError>("k_cache has dtype ", to_string(a.k_cache.dtype), "; expected ",
-                    to_string(a.q.dtype), " like q, float8_e4m3fn or int8");
-  }
-  if (s.heads.size % p.cache.heads != 0 || s.heads.size > max_group * p.cache.heads) {
-    fail<ValueError>("q has ", s.heads.size, " heads; expected 1 to ", max_group,
-                     " for each of the ", p.cache.heads, " kv_heads of k_cache, in kv_layout '",
-                     a.kv_layout, '\'');
-  }
+  check_group(a.q, a.k_cache, a.kv_layout, s.heads.size, p.cache.heads);
   p.batch =
       check_batch(s, a.page_table, a.seq_lens, a.cu_seqlens, p.cache.page_size.value, checker);
   p.sinks = checker.input("sinks", a.sinks, float_dtypes, {s.heads});
@@ -59,17 +49,6 @@ void check_numbers(const Args& a, const TokenShape& s, Checker& checker, Params&
   p.sliding_window = static_cast<int>(lesser<i64>(window, max_length));
 }
 
-int expected_query_len(const Args& a, const TokenShape& s) {
-  require_companion("max_query_len", a.max_query_len.has_value(), "cu_seqlens",
-                    a.cu_seqlens.has_value());
-  if (a.max_query_len && *a.max_query_len < 1) {
-    fail<ValueError>("max_query_len is ", *a.max_query_len, "; expected at least 1, or none");
-  }
-  const i64 others = a.cu_seqlens ? s.sequences.size - 1 : 0;  // With a token each.
-  return static_cast<int>(
-      clamped<i64>(a.max_query_len.value_or(s.tokens.size - others), 1, max_length / max_group));
-}
-
 void describe_layout(Problem& problem) {
   Params& p = problem.params;
   Config& c = problem.config;
@@ -89,7 +68,7 @@ Problem Op::check(const Args& a) {
   const TokenShape s = read_token_shape("q", a.q, "heads", a.cu_seqlens);
   Problem problem{};
   problem.algorithm = static_cast<Algorithm>(choose("algorithm", a.algorithm, algorithm_names));
-  problem.query_len = expected_query_len(a, s);
+  problem.query_len = expected_query_len(a.max_query_len, a.cu_seqlens.has_value(), s);
   problem.dependent = a.enable_pdl;
 
   Checker checker;

@@ -29,7 +29,7 @@ class Worker {
   Worker(const Schedule& plan, const Params& p)
       : c_(plan.config), p_(p), attend_slice_(PLAIT_PICK_ISA(plan, attend_slice)) {
     slice_.dtype = c_.cache;
-    slice_.head_dim = c_.head_dim;
+    slice_.head_dim = slice_.value_dim = c_.head_dim;
     slice_.soft_cap = c_.capped ? p.soft_cap * log2_e : 0;
   }
 

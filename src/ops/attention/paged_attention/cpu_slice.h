@@ -13,7 +13,7 @@ struct CpuSlice {
   static constexpr int max_rows = 32;
 
   DType dtype;
-  int head_dim, rows;
+  int head_dim, value_dim, rows;
   float soft_cap;  ///< In base 2, like the logits; or 0.
   /// Null for a key that reads as zero.
   struct Rows {

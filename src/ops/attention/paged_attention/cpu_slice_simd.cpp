@@ -107,10 +107,10 @@ PLAIT_INLINE void attend(CpuSlice& slice, int first_row, const Widened& k, const
   for (int r = 0; r < rows; ++r) rescales[r] = weigh(slice, first_row + r, weights[r]);
   constexpr int vectors = 8 / rows;
   int channel = 0;
-  for (; channel + 8 * vectors <= slice.head_dim; channel += 8 * vectors) {
+  for (; channel + 8 * vectors <= slice.value_dim; channel += 8 * vectors) {
     accumulate<rows, vectors>(slice, first_row, channel, v, weights, rescales);
   }
-  for (; channel < slice.head_dim; channel += 8) {
+  for (; channel < slice.value_dim; channel += 8) {
     accumulate<rows, 1>(slice, first_row, channel, v, weights, rescales);
   }
 }
@@ -121,7 +121,7 @@ void attend_slice(CpuSlice& slice) {
   Widened k;
   Widened v;
   widen(slice.dtype, slice.stored.k, slice.head_dim, k);
-  widen(slice.dtype, slice.stored.v, slice.head_dim, v);
+  widen(slice.dtype, slice.stored.v, slice.value_dim, v);
   int row = 0;
   for (; row + 4 <= slice.rows; row += 4) attend<4>(slice, row, k, v);
   for (; row < slice.rows; ++row) attend<1>(slice, row, k, v);
