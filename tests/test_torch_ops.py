@@ -15,6 +15,7 @@ import delta_rule
 import layers
 import plait
 import plait.torch_ops
+import sparse
 import ssd
 import ssu
 import test_append_kv
@@ -129,6 +130,10 @@ CALLS = {
     ),
     "append_kv": lambda n: test_append_kv.make_call(
         (n,), BF16, slot_mapping=torch.arange(n) * 7, k_scale=torch.tensor([0.5, 2.0]), v_scale=3.0
+    ),
+    "select_runs": lambda n: sparse.select_call((300,) * n, page_size=80),
+    "sparse_attention": lambda n: sparse.attend_call(
+        (40,) * n, top_k=6, k_scale=0.5, v_scale=torch.tensor([0.5, 2.0])
     ),
     "flush": scaled_and_logged,
     "copy_states": copies,

@@ -31,7 +31,7 @@ _IMPORTS = {
     "plait._dispatch": ["library_for"],
     "plait._handles": ["LayerHandle", "PoolHandle"],
     "plait._native": ["Tensor", "Written"],
-    "plait._outputs": ["empty_like", "empty_rows", "new_workspace"],
+    "plait._outputs": ["empty_like", "empty_rows", "empty_runs", "empty_values", "new_workspace"],
 }
 
 

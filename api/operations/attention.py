@@ -13,13 +13,20 @@ from api.declare import (
 from api.operations.common import WORKSPACE, algorithm, enable_pdl, out
 from api.operations.sequences import pad_slot_id
 
-_KV_LAYOUT = Argument(
+KV_LAYOUT = Argument(
     "kv_layout",
     TEXT,
     '"NHD", or "HND" for caches of `[pages, kv_heads, page_size, head_dim]`.',
     "NHD",
 )
-_CU_SEQLENS = indices("cu_seqlens", "`[batch + 1]` offsets of packed tokens.", None)
+CU_SEQLENS = indices("cu_seqlens", "`[batch + 1]` offsets of packed tokens.", None)
+MAX_QUERY_LEN = Argument(
+    "max_query_len",
+    INTEGER,
+    "With `cu_seqlens`, the most tokens that a sequence has. It only picks the fastest "
+    "kernel. By default, what is left if all other sequences have one token.",
+    None,
+)
 
 PAGED_ATTENTION = Operation(
     "paged_attention",
@@ -42,15 +49,9 @@ PAGED_ATTENTION = Operation(
         tensor("v_cache", "Like `k_cache`."),
         indices("page_table", "`[batch, columns]`; each sequence's pages, in order."),
         indices("seq_lens", "`[batch]`; each sequence's keys, those of its query tokens included."),
-        _KV_LAYOUT,
-        _CU_SEQLENS,
-        Argument(
-            "max_query_len",
-            INTEGER,
-            "With `cu_seqlens`, the most tokens that a sequence has. It only picks the fastest "
-            "kernel. By default, what is left if all other sequences have one token.",
-            None,
-        ),
+        KV_LAYOUT,
+        CU_SEQLENS,
+        MAX_QUERY_LEN,
         indices(
             "draft_mask",
             "int32 `[...]`. Bit j says whether the token sees its sequence's query token j. A "
@@ -108,12 +109,12 @@ APPEND_KV = Operation(
         written("v_cache", "Like `k_cache`."),
         indices("page_table", "`[batch, columns]`.", None),
         indices("seq_lens", "`[batch]`, the new tokens included.", None),
-        _CU_SEQLENS,
+        CU_SEQLENS,
         indices(
             "slot_mapping", "`[...]`; each token's `page * page_size + place in the page`.", None
         ),
         pad_slot_id("A token with this slot, or one outside the cache, is skipped."),
-        _KV_LAYOUT,
+        KV_LAYOUT,
         Argument(
             "k_scale",
             SCALE,

@@ -1026,6 +1026,114 @@ plait_status plait_append_kv_explain(const plait_append_kv_args* args, const cha
 plait_status plait_append_kv_precompile(const plait_append_kv_args* args, const char* target,
                                         int64_t* kernels);
 
+typedef struct plait_select_runs_args {
+  uint64_t struct_size;
+  /// `[..., heads, head_dim]` in bf16, fp16 or fp8 e4m3; the indexer's queries. Required.
+  const plait_tensor* q;
+  /// `[pages, page_size, head_dim]` in the dtype of `q`; a key for each run. Required.
+  const plait_tensor* k_cache;
+  /// `[batch, columns]`; each sequence's pages, in order. Required.
+  const plait_tensor* page_table;
+  /// `[batch]`; each sequence's tokens, its query tokens included. Required.
+  const plait_tensor* seq_lens;
+  /// The tokens in a run, from 1 to 64. Required.
+  int64_t run_length;
+  /// The most runs that a query gets. Required.
+  int64_t top_k;
+  /// `[batch + 1]` offsets of packed tokens.
+  const plait_tensor* cu_seqlens;
+  /// With `cu_seqlens`, the most tokens that a sequence has. It only picks the fastest kernel. By
+  /// default, what is left if all other sequences have one token.
+  const int64_t* max_query_len;
+  /// `[...]`; the last token that each query may see, or -1 for none. By default the queries are
+  /// their sequence's last tokens.
+  const plait_tensor* positions;
+  /// int32 `[..., top_k]`; receives the runs in ascending order, and then -1. Required. Written.
+  const plait_tensor* out;
+  /// uint8, of at least the plan's `workspace_bytes`; it may hold anything. Written.
+  const plait_tensor* workspace;
+  /// "auto" or "portable". Default: "auto".
+  const char* algorithm;
+  /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
+  plait_flag enable_pdl;
+} plait_select_runs_args;
+
+plait_status plait_select_runs_init(plait_select_runs_args* args, size_t struct_size);
+/// Picks the runs of tokens that each query is to attend to in `sparse_attention`.
+///
+/// A run's score is the sum over heads of `relu(q . k)`, with the run's pooled key. A query gets
+/// the `top_k` best of the complete runs up to its position. Of equal scores, the earlier run wins.
+///
+/// Below, `...` is `batch`, or `batch, T`, or with `cu_seqlens` `tokens`.
+plait_status plait_select_runs(const plait_select_runs_args* args, void* stream);
+plait_status plait_select_runs_explain(const plait_select_runs_args* args, const char* target,
+                                       plait_plan* plan);
+plait_status plait_select_runs_precompile(const plait_select_runs_args* args, const char* target,
+                                          int64_t* kernels);
+
+typedef struct plait_sparse_attention_args {
+  uint64_t struct_size;
+  /// `[..., heads, head_dim]` in bf16, fp16 or fp8 e4m3. Required.
+  const plait_tensor* q;
+  /// `[pages, page_size, kv_heads, head_dim]` in bf16, fp16, fp8 e4m3 or int8. Required.
+  const plait_tensor* k_cache;
+  /// Like `k_cache`, with a last axis of `value_dim`. Required.
+  const plait_tensor* v_cache;
+  /// `[batch, columns]`; each sequence's pages, in order. Required.
+  const plait_tensor* page_table;
+  /// `[batch]`; each sequence's tokens, its query tokens included. Required.
+  const plait_tensor* seq_lens;
+  /// `[..., top_k]`, in any order. Run r starts at token `r * run_length`. One that is negative,
+  /// repeated or past the query's position adds nothing. Required.
+  const plait_tensor* runs;
+  /// The tokens in a run, from 1 to 64. Required.
+  int64_t run_length;
+  /// Shaped like `out`, in bf16 or fp16. The result is multiplied by its sigmoid.
+  const plait_tensor* gate;
+  /// "NHD", or "HND" for caches of `[pages, kv_heads, page_size, head_dim]`. Default: "NHD".
+  const char* kv_layout;
+  /// `[batch + 1]` offsets of packed tokens.
+  const plait_tensor* cu_seqlens;
+  /// With `cu_seqlens`, the most tokens that a sequence has. It only picks the fastest kernel. By
+  /// default, what is left if all other sequences have one token.
+  const int64_t* max_query_len;
+  /// `[...]`; the last token that each query may see, or -1 for none. By default the queries are
+  /// their sequence's last tokens.
+  const plait_tensor* positions;
+  /// Of the logits. By default `head_dim ** -0.5`.
+  const double* softmax_scale;
+  /// Of `q`. Default: 1.0.
+  plait_scale q_scale;
+  /// Of `k_cache`. Default: 1.0.
+  plait_scale k_scale;
+  /// Of `v_cache`. Default: 1.0.
+  plait_scale v_scale;
+  /// `[..., heads, value_dim]` in bf16 or fp16. By default in the dtype of `q`, or in bf16 for fp8.
+  /// Required. Written.
+  const plait_tensor* out;
+  /// uint8, of at least the plan's `workspace_bytes`; it may hold anything. Written.
+  const plait_tensor* workspace;
+  /// "auto", "hopper" or "portable". Default: "auto".
+  const char* algorithm;
+  /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
+  plait_flag enable_pdl;
+} plait_sparse_attention_args;
+
+plait_status plait_sparse_attention_init(plait_sparse_attention_args* args, size_t struct_size);
+/// Attention of each query over its own runs of a paged cache, and its unfinished last run.
+///
+/// Decodes, draft tokens and prefill chunks can share a call. The query tokens' own keys and values
+/// must be in the cache already; see `append_kv`.
+///
+/// Below, `...` is `batch`, or `batch, T`, or with `cu_seqlens` `tokens`. A scale is what a stored
+/// value is multiplied by to give the real one: a number, or a float32 tensor that broadcasts to
+/// `[batch, kv_heads]`.
+plait_status plait_sparse_attention(const plait_sparse_attention_args* args, void* stream);
+plait_status plait_sparse_attention_explain(const plait_sparse_attention_args* args,
+                                            const char* target, plait_plan* plan);
+plait_status plait_sparse_attention_precompile(const plait_sparse_attention_args* args,
+                                               const char* target, int64_t* kernels);
+
 typedef struct plait_reset_states_args {
   uint64_t struct_size;
   /// `[slots, ...]`, of any dtype and strides. Written.

@@ -11,5 +11,6 @@
 #include "plait/norm.h"
 #include "plait/plan.h"
 #include "plait/sequences.h"
+#include "plait/sparse.h"
 #include "plait/states.h"
 #include "plait/tensor.h"

@@ -3,6 +3,8 @@
 
 #include "ops/attention/append_kv/operation.h"
 #include "ops/attention/paged_attention/operation.h"
+#include "ops/attention/select_runs/operation.h"
+#include "ops/attention/sparse_attention/operation.h"
 #include "ops/conv/causal_conv1d_prefill/operation.h"
 #include "ops/conv/causal_conv1d_update/operation.h"
 #include "ops/delta/gated_delta_rule_layer_step/operation.h"
@@ -448,6 +450,49 @@ PLAIT_EXPORT(append_kv) {
   in.read("enable_pdl", args.enable_pdl);
   in.read("algorithm", args.algorithm);
   return call<append::Op>(args, in);
+}
+
+PLAIT_EXPORT(select_runs) {
+  SelectRunsArgs args;
+  in.read("q", args.q);
+  in.read("k_cache", args.k_cache);
+  in.read("page_table", args.page_table);
+  in.read("seq_lens", args.seq_lens);
+  in.read("run_length", args.run_length);
+  in.read("top_k", args.top_k);
+  in.read("cu_seqlens", args.cu_seqlens);
+  in.read("max_query_len", args.max_query_len);
+  in.read("positions", args.positions);
+  in.read_writable("out", args.out);
+  in.read_writable("workspace", args.workspace);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  return call<selection::Op>(args, in);
+}
+
+PLAIT_EXPORT(sparse_attention) {
+  SparseAttentionArgs args;
+  in.read("q", args.q);
+  in.read("k_cache", args.k_cache);
+  in.read("v_cache", args.v_cache);
+  in.read("page_table", args.page_table);
+  in.read("seq_lens", args.seq_lens);
+  in.read("runs", args.runs);
+  in.read("run_length", args.run_length);
+  in.read("gate", args.gate);
+  in.read("kv_layout", args.kv_layout);
+  in.read("cu_seqlens", args.cu_seqlens);
+  in.read("max_query_len", args.max_query_len);
+  in.read("positions", args.positions);
+  in.read("softmax_scale", args.softmax_scale);
+  in.read("q_scale", args.q_scale);
+  in.read("k_scale", args.k_scale);
+  in.read("v_scale", args.v_scale);
+  in.read_writable("out", args.out);
+  in.read_writable("workspace", args.workspace);
+  in.read("algorithm", args.algorithm);
+  in.read("enable_pdl", args.enable_pdl);
+  return call<sparse::Op>(args, in);
 }
 
 PLAIT_EXPORT(reset_states) {

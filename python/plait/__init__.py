@@ -13,6 +13,7 @@ from plait._log_shape import log_shape
 from plait._mamba import mamba2_layer_step, selective_state_update, ssd_prefill
 from plait._norm import gated_rms_norm
 from plait._plan import Plan, explain, is_batch_invariant, precompile, set_batch_invariant
+from plait._sparse import select_runs, sparse_attention
 from plait._states import copy_states, flush, reset_states
 
 __all__ = [
@@ -39,8 +40,10 @@ __all__ = [
     "paged_attention",
     "precompile",
     "reset_states",
+    "select_runs",
     "selective_state_update",
     "set_batch_invariant",
+    "sparse_attention",
     "ssd_prefill",
 ]
 __version__ = "0.1.0"

@@ -5,6 +5,8 @@ from typing import Any
 
 from plait._native import Tensor
 
+_MOST_RUNS = 65536
+
 
 def empty_like(name: str, tensor: Tensor, *, same_order: bool = False) -> Tensor:
     """A dense output for a call that was given none, from the framework that `tensor` is of.
@@ -30,6 +32,25 @@ def empty_rows(projection: Tensor, state: Tensor) -> Tensor:
     if len(shape) == 4 and getattr(projection, "ndim", 0) > 0:
         projection = projection[..., : shape[1] * shape[2]]
     return empty_like("projection", projection)
+
+
+def empty_runs(q: Tensor, top_k: int) -> Tensor:
+    """For `select_runs`. If the arguments give it no shape, the call's checks name them."""
+    torch = sys.modules.get("torch")
+    sizes = (int, torch.SymInt) if torch else int
+    width = top_k if isinstance(top_k, sizes) and 0 < top_k <= _MOST_RUNS else 0
+    if torch and isinstance(q, torch.Tensor):
+        return q.new_empty((*q.shape[:-2], width), dtype=torch.int32)
+    like = empty_like("q", q)
+    return sys.modules["numpy"].empty((*like.shape[:-2], width), "int32")
+
+
+def empty_values(q: Tensor, v_cache: Tensor) -> Tensor:
+    """Like `q`, and as wide as the values."""
+    shaped = getattr(q, "ndim", 0) > 0 and getattr(v_cache, "ndim", 0) > 0
+    if shaped and v_cache.shape[-1] != q.shape[-1]:
+        q = new_rows("q", q, v_cache.shape[-1])
+    return empty_like("q", q)
 
 
 def new_workspace(beside: Tensor, size: int) -> Tensor:

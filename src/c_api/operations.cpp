@@ -602,6 +602,63 @@ static void read(Reader& in, const plait_append_kv_args& from, AppendKvArgs& to)
 
 PLAIT_C_OPERATION(append_kv, AppendKvArgs)
 
+static void set_defaults(plait_select_runs_args& args) {
+  args.algorithm = "auto";
+  args.enable_pdl = 0;
+}
+
+static void read(Reader& in, const plait_select_runs_args& from, SelectRunsArgs& to) {
+  in.read("q", from.q, to.q);
+  in.read("k_cache", from.k_cache, to.k_cache);
+  in.read("page_table", from.page_table, to.page_table);
+  in.read("seq_lens", from.seq_lens, to.seq_lens);
+  in.read("run_length", from.run_length, to.run_length);
+  in.read("top_k", from.top_k, to.top_k);
+  in.read("cu_seqlens", from.cu_seqlens, to.cu_seqlens);
+  in.read("max_query_len", from.max_query_len, to.max_query_len);
+  in.read("positions", from.positions, to.positions);
+  in.read("out", from.out, to.out);
+  in.read("workspace", from.workspace, to.workspace);
+  in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+}
+
+PLAIT_C_OPERATION(select_runs, SelectRunsArgs)
+
+static void set_defaults(plait_sparse_attention_args& args) {
+  args.kv_layout = "NHD";
+  args.q_scale.number = 1.0;
+  args.k_scale.number = 1.0;
+  args.v_scale.number = 1.0;
+  args.algorithm = "auto";
+  args.enable_pdl = 0;
+}
+
+static void read(Reader& in, const plait_sparse_attention_args& from, SparseAttentionArgs& to) {
+  in.read("q", from.q, to.q);
+  in.read("k_cache", from.k_cache, to.k_cache);
+  in.read("v_cache", from.v_cache, to.v_cache);
+  in.read("page_table", from.page_table, to.page_table);
+  in.read("seq_lens", from.seq_lens, to.seq_lens);
+  in.read("runs", from.runs, to.runs);
+  in.read("run_length", from.run_length, to.run_length);
+  in.read("gate", from.gate, to.gate);
+  in.read("kv_layout", from.kv_layout, to.kv_layout);
+  in.read("cu_seqlens", from.cu_seqlens, to.cu_seqlens);
+  in.read("max_query_len", from.max_query_len, to.max_query_len);
+  in.read("positions", from.positions, to.positions);
+  in.read("softmax_scale", from.softmax_scale, to.softmax_scale);
+  in.read("q_scale", from.q_scale, to.q_scale);
+  in.read("k_scale", from.k_scale, to.k_scale);
+  in.read("v_scale", from.v_scale, to.v_scale);
+  in.read("out", from.out, to.out);
+  in.read("workspace", from.workspace, to.workspace);
+  in.read("algorithm", from.algorithm, to.algorithm);
+  in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+}
+
+PLAIT_C_OPERATION(sparse_attention, SparseAttentionArgs)
+
 static void set_defaults(plait_reset_states_args& args) {
   args.pad_slot_id = -1;
   args.algorithm = "auto";

@@ -214,3 +214,16 @@ def quantized(states: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, t
     """As int16 or int8, with a scale for each row."""
     scales = states.float().abs().amax(-1) / torch.iinfo(dtype).max
     return (states / scales[..., None]).nan_to_num().round().to(dtype), scales
+
+
+def run_scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+    """[tokens, runs], from an indexer's [tokens, heads, dim] and its pooled keys [runs, dim]."""
+    products = torch.einsum("thd,rd->thr", q.double(), k.double())
+    return products.where(products > 0, 0).sum(1)
+
+
+def selected_keys(runs: torch.Tensor, position: int, run_length: int) -> torch.Tensor:
+    """The keys of one query's listed runs and of its unfinished run, up to its position."""
+    keys = torch.arange(max(position + 1, 0))
+    run = keys // run_length
+    return keys[torch.isin(run, runs) | (run == (position + 1) // run_length)]

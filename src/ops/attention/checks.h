@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/checks.h"
-#include "ops/attention/cache.h"
+#include "ops/attention/runs.h"
 
 namespace plait::attention {
 
@@ -34,6 +34,20 @@ int expected_query_len(const std::optional<i64>& max_query_len, bool packed, con
 
 Batch check_batch(const TokenShape& shape, const Tensor& page_table, const Tensor& seq_lens,
                   const std::optional<Tensor>& cu_seqlens, int page_size, Checker& checker);
+
+/// The batch of a sparse operation, whose `run_length` has been checked.
+template <class Args>
+RunBatch check_run_batch(const Args& a, const TokenShape& shape, int page_tokens,
+                         Checker& checker) {
+  RunBatch batch{check_batch(shape, a.page_table, a.seq_lens, a.cu_seqlens, page_tokens, checker),
+                 {},
+                 Divisor::of(static_cast<int>(a.run_length))};
+  if (a.positions) {
+    batch.positions = checker.indices("positions", *a.positions, shape.sequences, shape.tokens);
+  }
+  require_size("q", "tokens in all", batch.all_tokens(), 0, max_batch / shape.heads.size);
+  return batch;
+}
 
 /// A tensor broadcasts to [`sequences`, `heads`].
 Factor check_scale(const char* name, const Scale& scale, Axis sequences, Axis heads,

@@ -1,0 +1,35 @@
+// sparse_attention, as runtime/operation.h drives it.
+#pragma once
+
+#include "core/checks.h"
+#include "ops/attention/sparse_attention/params.h"
+#include "plait/sparse.h"
+#include "runtime/operation.h"
+
+namespace plait::sparse {
+
+enum class Algorithm { automatic, portable, hopper };
+inline constexpr std::array algorithm_names{"auto", "portable", "hopper"};
+
+struct Problem {
+  Params params;  ///< Without what comes from the plan.
+  Device device;
+  Config config;  ///< With the call's fields set, and the plan's still zero.
+  int query_len;  ///< The most tokens that a sequence is expected to have.
+  bool dependent;
+  Workspace workspace;
+  Algorithm algorithm;
+};
+
+struct Op {
+  using Args = SparseAttentionArgs;
+  using Problem = sparse::Problem;
+
+  static Problem check(const Args& args);
+  static Launch plan(const Problem& problem, const Target& target, const Tuning& tune);
+  static std::vector<std::string> notes(const Problem& problem, const Target& target);
+  static std::vector<Problem> traffic(const Problem& problem, const Target& target);
+  static void run_on_cpu(const Problem& problem, const Launch& plan);
+};
+
+}  // namespace plait::sparse
