@@ -59,8 +59,10 @@ struct WideAccumulator {
 };
 
 // clang-format off
-#define PLAIT_LIST_64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16," \
-  " %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define PLAIT_LIST_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define PLAIT_LIST_32 PLAIT_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PLAIT_LIST_64 PLAIT_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26," \
+  " %27, %28, %29, %30, %31"
 #define PLAIT_LIST_80 PLAIT_LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define PLAIT_LIST_96 PLAIT_LIST_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define PLAIT_LIST_128 PLAIT_LIST_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58," \
@@ -76,6 +78,8 @@ struct WideAccumulator {
   m(to.value[i][0][0]), m(to.value[i][0][1]), m(to.value[i][1][0]), m(to.value[i][1][1])
 #define PLAIT_16(m, i) PLAIT_8(m, i), PLAIT_8(m, (i) + 1)
 #define PLAIT_64(m, i) PLAIT_16(m, i), PLAIT_16(m, (i) + 2), PLAIT_16(m, (i) + 4), PLAIT_16(m, (i) + 6)
+#define PLAIT_SUMS_16(m) PLAIT_16(m, 0)
+#define PLAIT_SUMS_32(m) PLAIT_SUMS_16(m), PLAIT_16(m, 2)
 #define PLAIT_SUMS_64(m) PLAIT_64(m, 0)
 #define PLAIT_SUMS_80(m) PLAIT_SUMS_64(m), PLAIT_16(m, 8)
 #define PLAIT_SUMS_96(m) PLAIT_SUMS_80(m), PLAIT_16(m, 10)
@@ -110,6 +114,8 @@ struct WideAccumulator {
 /// wgmma<dtype, major, accumulate>(to, left, right): to (+)= left * right, for 16 terms of the sum.
 /// `left` is in registers, or is `along_rows`. `right` is `down_columns` if `major` is row, and
 /// `along_rows` if it is column.
+PLAIT_WIDTH(16, 8, 9, 10, 11, 12, 13, 14)
+PLAIT_WIDTH(32, 16, 17, 18, 19, 20, 21, 22)
 PLAIT_WIDTH(64, 32, 33, 34, 35, 36, 37, 38)
 PLAIT_WIDTH(80, 40, 41, 42, 43, 44, 45, 46)
 PLAIT_WIDTH(96, 48, 49, 50, 51, 52, 53, 54)
@@ -127,6 +133,8 @@ PLAIT_WIDTH(256, 128, 129, 130, 131, 132, 133, 134)
 #undef PLAIT_SUMS_96
 #undef PLAIT_SUMS_80
 #undef PLAIT_SUMS_64
+#undef PLAIT_SUMS_32
+#undef PLAIT_SUMS_16
 #undef PLAIT_64
 #undef PLAIT_16
 #undef PLAIT_8
@@ -136,5 +144,7 @@ PLAIT_WIDTH(256, 128, 129, 130, 131, 132, 133, 134)
 #undef PLAIT_LIST_96
 #undef PLAIT_LIST_80
 #undef PLAIT_LIST_64
+#undef PLAIT_LIST_32
+#undef PLAIT_LIST_16
 
 }  // namespace plait
