@@ -234,7 +234,7 @@ class Request:
 
     def check(self, model, tokens, outputs):
         expected = model(torch.cat([self.history, tokens]), outputs.dtype)[len(self) :]
-        errors = (outputs.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
+        errors = (outputs.cpu().double() - expected).norm(dim=-1) / expected.norm(dim=-1)
         assert errors.max() < TOLERANCE[outputs.dtype], f"after {len(self)} tokens: {errors}"
 
     def keep(self, tokens):

@@ -1,4 +1,4 @@
-"""SGLang's layers, pools and back ends, with a stand-in for its scheduler and its GPU."""
+"""SGLang's layers, pools and back ends, with a stand-in for its scheduler. On a GPU, if any."""
 
 import contextlib
 import dataclasses
@@ -43,8 +43,9 @@ from sglang.srt.runtime_context import (
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from torch.nn.functional import pad
 
-from harness import F32, ints
+from harness import F32, HAS_GPU, ints
 
+DEVICE = "cuda" if HAS_GPU else "cpu"
 CHUNK, REQUESTS, SLOTS = 64, 20, 24
 LAYERS = [1, 4]  # Two, since the first prepares what both use.
 
@@ -133,14 +134,14 @@ def configurator(runner, **fields):
 
 def _runner(layers, model_config, dtype):
     runner = ModelRunner.__new__(ModelRunner)
-    runner.device, runner.server_args, runner.is_draft_worker = "cpu", get_server_args(), False
+    runner.device, runner.server_args, runner.is_draft_worker = DEVICE, get_server_args(), False
     drafts = get_spec().speculative_num_draft_tokens
     runner.spec_algorithm = SpeculativeAlgorithm.NGRAM if drafts else SpeculativeAlgorithm.NONE
     runner.model, runner.model_config = torch.nn.ModuleList(layers), model_config
     runner.dtype, runner.page_size, runner.pp_group = dtype, 1, SimpleNamespace(world_size=1)
     runner.req_to_token_pool = configurator(runner)._build_req_to_token_pool(max_num_reqs=REQUESTS)
     keys = runner.token_to_kv_pool = MHATokenToKVPool(
-        size=8, page_size=1, dtype=F32, head_num=1, head_dim=8, layer_num=1, device="cpu",
+        size=8, page_size=1, dtype=F32, head_num=1, head_dim=8, layer_num=1, device=DEVICE,
         enable_memory_saver=False, enable_alt_stream=False,
     )  # fmt: skip
     runner.req_to_token_pool.state.bind_routes(keys.layer_router)
@@ -188,6 +189,10 @@ def weights_of(model):
     }
 
 
+def on_device(values):
+    return torch.as_tensor(values, device=DEVICE)
+
+
 def links(parents):
     """Each token's first child and next sibling."""
     first_child, next_sibling = [-1] * len(parents), [-1] * len(parents)
@@ -202,10 +207,10 @@ def path_to(parents, token):
 
 class Engine:
     def __init__(self, model, dtype=F32, state_dtype=F32, **hf_config):
-        self.model, self.dtype, self.graph = model, dtype, None
+        self.model, self.dtype, self.graph, self.replay = model, dtype, None, None
         self.all_reduce = get_parallel().tp_group.all_reduce  # Qwen leaves that to its caller.
         params = _cache_params(model, dtype, state_dtype)
-        with models.default_dtype(dtype):
+        with models.default_dtype(dtype), torch.device(DEVICE):
             self.layers = {layer_id: _layer(model, params, layer_id) for layer_id in LAYERS}
         for layer in self.layers.values():
             models.load(layer, weights_of(model))
@@ -243,16 +248,21 @@ class Engine:
     def _batch(self, mode, requests, lengths, padding=0, **fields):
         totals = [len(r) + n for r, n in zip(requests, lengths, strict=True)] + [1] * padding
         tokens = sum(lengths) + padding * (self.drafts if mode.is_target_verify() else 1)
+        fields |= {
+            "input_ids": torch.zeros(tokens),
+            "out_cache_loc": torch.zeros(tokens),
+            "req_pool_indices": torch.tensor([r.place for r in requests] + [0] * padding),
+            "seq_lens": ints(totals),
+        }
+        fields |= {name: on_device(t) for name, t in fields.items() if torch.is_tensor(t)}
         return ForwardBatch(
-            forward_mode=mode, batch_size=len(totals), input_ids=torch.zeros(tokens),
-            req_pool_indices=torch.tensor([r.place for r in requests] + [0] * padding),
-            seq_lens=ints(totals), seq_lens_cpu=ints(totals), out_cache_loc=torch.zeros(tokens),
+            forward_mode=mode, batch_size=len(totals), seq_lens_cpu=ints(totals),
             seq_lens_sum=sum(totals), **fields,
         )  # fmt: skip
 
     def forward(self, batch, hidden):
         """Every layer's output for the same input."""
-        outputs, hidden = [], hidden.to(self.dtype)
+        outputs = []
         with torch.no_grad(), forward_context(ForwardContext(attn_backend=self.hybrid)):
             for layer_id, layer in self.layers.items():
                 if isinstance(layer, MambaMixer2):
@@ -265,7 +275,7 @@ class Engine:
         return torch.stack(outputs)
 
     def capture(self, batch_size):
-        """Later steps are padded to that size, and see this metadata, as a graph's replays do."""
+        """Later steps are padded to that size, and replay a graph, or on the CPU its metadata."""
         mode, tokens = (
             (ForwardMode.TARGET_VERIFY, self.drafts) if self.drafts else (ForwardMode.DECODE, 1)
         )
@@ -279,8 +289,27 @@ class Engine:
             mamba_track_mask=track > 0,
         )  # fmt: skip
         self.backend.init_forward_metadata_out_graph(batch, in_capture=True)
-        self.forward(batch, models.new_tokens(batch_size * tokens))
+        hidden = models.new_tokens(batch_size * tokens).to(DEVICE, self.dtype)
+        self.forward(batch, hidden)
         self.graph = batch, self.backend.forward_metadata
+        self.replay = self._record(batch, hidden) if HAS_GPU else self._forward_as_in_a_graph
+
+    def _record(self, captured, inputs):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs = self.forward(captured, inputs)
+
+        def replay(batch, hidden):
+            inputs.copy_(hidden)
+            mask = batch.mamba_track_mask
+            captured.mamba_track_mask[:] = False if mask is None else mask
+            graph.replay()
+            return outputs.clone()
+
+        return replay
+
+    def _forward_as_in_a_graph(self, batch, hidden):
+        with models.Capturable():
+            return self.forward(batch, hidden)
 
     @contextlib.contextmanager
     def _writing_only(self, requests):
@@ -300,7 +329,7 @@ class Engine:
         )  # fmt: skip
         for name in ("mamba_track_mask", "mamba_track_indices"):
             if (given := fields.get(name)) is not None:
-                setattr(batch, name, pad(given, (0, batch.batch_size - len(requests))))
+                setattr(batch, name, pad(on_device(given), (0, batch.batch_size - len(requests))))
         hidden = models.new_tokens(len(batch.input_ids) + padding)
         hidden[sum(lengths) :] = torch.nan
         if replay:
@@ -308,11 +337,10 @@ class Engine:
             self.backend.forward_metadata = self.graph[1]
         else:
             self.backend.init_forward_metadata(batch)
-        with (
-            self._writing_only(written),
-            models.Capturable() if replay else contextlib.nullcontext(),
-        ):
-            outputs = self.forward(batch, hidden)
+        with self._writing_only(written):
+            outputs = (self.replay if replay else self.forward)(
+                batch, hidden.to(DEVICE, self.dtype)
+            )
         real = sum(lengths)
         return zip(hidden[:real].split(lengths), outputs[:, :real].split(lengths, 1), strict=True)
 
@@ -360,7 +388,7 @@ class Engine:
         `tracked` maps a request to the last token that is cached. Returns a function that commits
         all that, and returns a request for each that is tracked.
         """
-        children, siblings = torch.tensor([links(tree) for tree, _ in work.values()]).unbind(1)
+        children, siblings = on_device([links(tree) for tree, _ in work.values()]).unbind(1)
         spec_info = SimpleNamespace(
             draft_token_num=self.drafts, retrieve_next_token=children,
             retrieve_next_sibling=siblings, ragged_verify_layout=None,
@@ -380,8 +408,8 @@ class Engine:
             if tracked and request in tracked:
                 forks[request].keep(tokens[path_to(tree, tracked[request])])
         slots = self.hybrid.forward_state_slots(len(work), track)
-        lasts = torch.tensor([last for _, last in work.values()])
-        steps = torch.tensor([tracked.get(request, -1) for request in work]) if tracked else None
+        lasts = on_device([last for _, last in work.values()])
+        steps = on_device([tracked.get(request, -1) for request in work]) if tracked else None
         written = [*work, *(forks[request] for request in tracked or ())]
 
         def commit():
@@ -399,7 +427,8 @@ class Engine:
     def verify_ragged(self, work):
         """`work` maps a request to the length of its chain, and how many tokens are accepted."""
         lengths = [length for length, _ in work.values()]
-        layout = SimpleNamespace(qo_indptr_device=ints([0, *itertools.accumulate(lengths)]))
+        offsets = on_device(ints([0, *itertools.accumulate(lengths)]))
+        layout = SimpleNamespace(qo_indptr_device=offsets)
         spec_info = SimpleNamespace(draft_token_num=self.drafts, ragged_verify_layout=layout)
         results = self._run(
             ForwardMode.TARGET_VERIFY, list(work), lengths, list(work), 2, spec_info=spec_info,
@@ -408,5 +437,5 @@ class Engine:
         for (request, (_, kept)), (tokens, outputs) in zip(work.items(), results, strict=True):
             request.check(self.model, tokens, outputs)
             request.keep(tokens[:kept])
-        lasts = torch.tensor([kept - 1 for _, kept in work.values()])
+        lasts = on_device([kept - 1 for _, kept in work.values()])
         self.hybrid.update_mamba_state_after_mtp_verify(lasts, None, None, self.runner.model)

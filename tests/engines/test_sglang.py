@@ -6,6 +6,7 @@ import logging
 import os
 import pkgutil
 import random
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,6 +18,7 @@ from models import (
     SHARDED,
     DeltaRule,
     Kda,
+    KimiLinear,
     Mamba2,
     Nemotron3Nano,
     Qwen35,
@@ -28,16 +30,16 @@ from sglang.srt.configs.model_config import AttentionArch
 from sglang.srt.disaggregation.decode import DecodeTransferQueue
 from sglang.srt.layers.attention import attention_registry, hybrid_linear_attn_backend
 from sglang.srt.layers.attention.linear import gdn_backend
-from sglang.srt.layers.attention.mamba import mamba
+from sglang.srt.layers.attention.mamba import mamba, mamba2_precompile
 from sglang.srt.model_executor.cuda_graph_config import Backend, CudaGraphConfig, PhaseConfig
 from sglang.srt.model_executor.runner_backend_utils import replay_hooks
 from sglang.srt.models import qwen3_5
 from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
-from sglang_engine import Engine, as_rank, configurator, links, path_to, server_args
+from sglang_engine import Engine, as_rank, configurator, links, on_device, path_to, server_args
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from harness import BF16, F16, F32, run_python
+from harness import BF16, F16, F32, HAS_GPU, run_python
 from plait.integrations.sglang._memory import reason_for_no_log
 from plait.integrations.sglang._metadata import parents, paths
 
@@ -62,8 +64,9 @@ def _plug_in():
 
 @pytest.fixture(autouse=True)
 def _as_on_one_gpu(monkeypatch):
-    monkeypatch.setattr(mamba_state_scatter_triton, "_num_sms", lambda device: 1)
-    monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", True)
+    if not HAS_GPU:
+        monkeypatch.setattr(mamba_state_scatter_triton, "_num_sms", lambda device: 1)
+        monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", True)
     with server_args(), as_rank(0, 1):
         yield
 
@@ -215,7 +218,7 @@ def test_a_step_that_paged_experts_run_again_counts_once(model, monkeypatch):
     engine.extend({a: 9})
     engine.decode(a)
     table, history = engine.runner.req_to_token_pool, a.history
-    restore = replay_hooks.save_recurrent_state(table, torch.tensor([a.place]))
+    restore = replay_hooks.save_recurrent_state(table, on_device([a.place]))
     engine.decode(a)
     restore()
     a.history = history
@@ -362,7 +365,7 @@ def test_without_a_log_drafts_stay_the_engines(model, caplog, monkeypatch):
         with pytest.raises(StopIteration):
             engine.verify({a: (BUSH, 4)})
         with pytest.raises(StopIteration):
-            engine.hybrid.update_mamba_state_after_mtp_verify(torch.tensor([4]), None, None, None)
+            engine.hybrid.update_mamba_state_after_mtp_verify(on_device([4]), None, None, None)
         engine.decode(a)
 
 
@@ -398,6 +401,7 @@ def test_weights_that_are_loaded_again_are_seen(model):
     serve_mixed_batches(engine)
 
 
+@pytest.mark.skipif(HAS_GPU, reason="the ranks are forked, which CUDA does not allow")
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 @pytest.mark.parametrize("make", [*SHARDED.values(), Kda], ids=[*SHARDED, "kda"])
 def test_tensor_parallel_ranks(make, ranks):
@@ -442,7 +446,7 @@ def test_stochastic_rounding(drafts):
     def state_after_a_fold(stochastic, seed):
         torch.manual_seed(0)
         with server_args(drafts, enable_mamba_cache_stochastic_rounding=stochastic):
-            with mock.patch("torch.randint", return_value=torch.tensor([seed])):
+            with mock.patch("torch.randint", return_value=on_device([seed])):
                 engine = Engine(Mamba2(), BF16, F16)
             a = engine.request()
             engine.extend({a: 9})
@@ -456,7 +460,8 @@ def test_stochastic_rounding(drafts):
 
 @pytest.mark.parametrize("make", [lambda: Nemotron3Nano(8), Qwen35])
 def test_real_sizes_get_the_fastest_gpu_plans(make, monkeypatch):
-    monkeypatch.setattr(qwen3_5, "_GDN_FUSED_QKVZBA_RATIOS", ())  # Only a GPU imports that kernel.
+    if not HAS_GPU:  # Only a GPU imports that kernel.
+        monkeypatch.setattr(qwen3_5, "_GDN_FUSED_QKVZBA_RATIOS", ())
     plans = record_gpu_plans(monkeypatch)
     with server_args(drafts=6, tree=True):
         engine = Engine(make(), BF16)
@@ -468,11 +473,38 @@ def test_real_sizes_get_the_fastest_gpu_plans(make, monkeypatch):
     assert not [note for plan in plans for note in plan.notes]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("state_format", ["", "byte_planes"])
+@pytest.mark.parametrize("make", [lambda: Nemotron3Nano(8), Qwen35, KimiLinear])
+def test_real_sizes_in_graphs(make, state_format, monkeypatch):
+    monkeypatch.setenv("PLAIT_STATE_FORMAT", state_format)
+    with server_args(drafts=6, tree=True):
+        engine = Engine(make(), BF16)
+        engine.capture(4)
+        serve_drafts(engine, [BUSH, CHAIN])
+
+
+@pytest.mark.parametrize("offloaded", [0, 1])
+def test_the_engine_compiles_its_prefill_only_for_layers_that_it_keeps(offloaded, monkeypatch):
+    monkeypatch.setattr(mamba2_precompile, "prefill_layouts", mock.Mock(side_effect=KeyError))
+    arguments = {"dims": mock.Mock(), "params": mock.Mock(), "max_tokens": None}
+    for sweep, more in [
+        (mamba2_precompile.sweep_mamba2_prefill, {"use_triton_causal_conv": True}),
+        (mamba2_precompile.sweep_mamba2_prefill_conv, {"conv_states": None}),
+    ]:
+        with server_args(cpu_offload_gb=offloaded):
+            if offloaded:
+                with pytest.raises(KeyError):
+                    sweep(**arguments, **more)
+            else:
+                assert sweep(**arguments, **more) == 0
+
+
 @each_family
 def test_each_kind_of_work_is_logged_once(model, caplog):
     with caplog.at_level(logging.INFO, "sglang.plait"), server_args(drafts=6, tree=True):
         serve_drafts(Engine(model), [BUSH])
-    lines = [line for line in caplog.messages if line.endswith(" on cpu")]
+    lines = [line for line in caplog.messages if re.search(r" on (cpu|sm_\w+)$", line)]
     taken = [line.split(" takes ")[1].split(":")[0] for line in lines]
     assert taken == ["prefill", "draft trees", "decode"]
     assert "plait defers its writes. A slot has float32 states" in caplog.text
@@ -485,6 +517,9 @@ def test_every_hook_is_applied_and_has_its_targets_signature():
         _, *ours = inspect.signature(hook).parameters.values()
         if hook.__name__ == "_allocate":  # It passes the others on.
             ours, theirs = ours[:2], {name: theirs[name] for name in ("self", "cache_params")}
+        if hook.__name__ == "_precompile":  # It passes them all on, by name.
+            assert {p.kind for p in theirs.values()} == {inspect.Parameter.KEYWORD_ONLY}
+            continue
         assert [(p.name, p.kind, p.default) for p in ours] == [
             (p.name, p.kind, p.default) for p in theirs.values()
         ]

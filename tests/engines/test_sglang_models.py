@@ -11,7 +11,7 @@ import torch
 import transformers
 
 SMALL = {
-    "hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_attention_heads": 2,
+    "hidden_size": 64, "intermediate_size": 64, "vocab_size": 256, "num_attention_heads": 2,
     "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.2, "dtype": "float32",
 }  # fmt: skip
 CONFIGS = {
@@ -57,7 +57,7 @@ def test_two_turns(name, state_format, options, cached, tmp_path):
     config, results = tmp_path / "config.json", tmp_path / "turns.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | ALIASES))
 
-    script = Path(__file__).with_name("sglang_on_cpu.py")
+    script = Path(__file__).with_name("sglang_chats.py")
     arguments = json.dumps(options | {"model_path": str(tmp_path)}), results
     switches = {"PLAIT_SGLANG": "1", "PLAIT_STATE_FORMAT": state_format}
     run = subprocess.run(

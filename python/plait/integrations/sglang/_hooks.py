@@ -16,6 +16,7 @@ from plait.integrations.sglang._layers import takes_norm
 from plait.integrations.sglang._memory import (
     SideStates,
     SlotLayout,
+    offloads_weights,
     side_states_of,
     slot_layout,
     unserved_options,
@@ -125,6 +126,13 @@ def _captures_prefill(original: _Original, self: Any) -> bool:
 def _prewarm(original: _Original, self: Any, model: Any) -> None:
     if self.plait is None:
         original(self, model)
+
+
+@_around("layers.attention.mamba.mamba2_precompile.sweep_mamba2_prefill")
+@_around("layers.attention.mamba.mamba2_precompile.sweep_mamba2_prefill_conv")
+def _precompile(original: _Original, **options: Any) -> Any:
+    """At start-up, SGLang would compile and tune prefill kernels that plait's replace."""
+    return original(**options) if offloads_weights() else 0
 
 
 @_around(f"{_HYBRID}.update_mamba_state_after_mtp_verify")

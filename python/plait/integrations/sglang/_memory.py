@@ -41,6 +41,11 @@ def unserved_options(model_config: Any) -> dict[str, object]:
     }
 
 
+def offloads_weights() -> bool:
+    offload = get_exec().offload
+    return bool(offload.cpu_offload_gb > 0 or offload.offload_group_size > 0)
+
+
 def reason_for_no_layers(model_config: Any, modules: int, layers_with_state: int) -> str | None:
     """Why layers of a kind that plait knows must stay SGLang's, if they must."""
     if is_kda(model_config):  # These must still start, as with releases that took no KDA layer.
@@ -49,8 +54,7 @@ def reason_for_no_layers(model_config: Any, modules: int, layers_with_state: int
         options[f"KDA and over {STEP_TOKENS} tokens in a step"] = tokens > STEP_TOKENS
         if reason := next((name for name, given in options.items() if given), None):
             return reason
-    offload = get_exec().offload
-    if offload.cpu_offload_gb > 0 or offload.offload_group_size > 0:
+    if offloads_weights():
         return "offloaded weights"  # A layer keeps their addresses, which change at each pass.
     return None if modules == layers_with_state else "states of several kinds"
 

@@ -4,8 +4,8 @@ A script, since each of the engine's processes imports it again and so gets thes
 """
 
 import json
-import random
 import sys
+from itertools import islice
 from pathlib import Path
 
 import sglang
@@ -13,23 +13,28 @@ import torch
 from sglang.srt.arg_groups import mamba_hook
 from sglang.srt.layers.rotary_embedding import base as rotary
 
-mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
-rotary._is_cpu = True  # It would otherwise import a GPU's kernel.
-torch.Tensor.pin_memory = lambda tensor: tensor
-
 OPTIONS = {
-    "device": "cpu", "dtype": "float32", "attention_backend": "torch_native",
     "sampling_backend": "pytorch", "grammar_backend": "none", "skip_tokenizer_init": True,
-    "disable_cuda_graph": True, "context_length": 512, "max_total_tokens": 4096,
-    "max_running_requests": 3, "max_mamba_cache_size": 24, "chunked_prefill_size": 128,
-    "mamba_track_interval": 64, "log_level": "info",
+    "context_length": 512, "max_total_tokens": 4096, "max_running_requests": 3,
+    "max_mamba_cache_size": 24, "chunked_prefill_size": 128, "mamba_track_interval": 64,
+    "log_level": "info",
 }  # fmt: skip
 
+if torch.cuda.is_available():
+    OPTIONS |= {"dtype": "bfloat16", "attention_backend": "triton", "cuda_graph_bs_decode": [1, 3]}
+else:
+    OPTIONS |= {"device": "cpu", "dtype": "float32", "attention_backend": "torch_native"}
+    OPTIONS["disable_cuda_graph"] = True
+    mamba_hook._platform_supports_mamba_cache_extra_buffer = lambda: True
+    rotary._is_cpu = True  # It would otherwise import a GPU's kernel.
+    torch.Tensor.pin_memory = lambda tensor: tensor
+
 if __name__ == "__main__":
-    engine, luck, turns = sglang.Engine(**OPTIONS | json.loads(sys.argv[1])), random.Random(0), []
-    histories = [luck.choices(range(64), k=length) for length in (50, 200, 1, 110)]
+    engine, turns = sglang.Engine(**OPTIONS | json.loads(sys.argv[1])), []
+    text = iter(Path(json.__file__).read_bytes())  # Each byte is a token.
+    histories = [[*islice(text, length)] for length in (50, 200, 1, 110)]
     for _ in range(2):
-        prompts = [history + luck.choices(range(64), k=3) for history in histories]
+        prompts = [[*history, *islice(text, 3)] for history in histories]
         sampling = {"temperature": 0, "max_new_tokens": 25, "ignore_eos": True}
         answers = engine.generate(input_ids=prompts, sampling_params=sampling, return_logprob=True)
         histories = []
