@@ -24,6 +24,8 @@ _DELTA = {
     "linear_conv_kernel_dim": 3,
 }
 _QWEN = _HEADS | _DELTA | {"head_dim": 32, "full_attention_interval": 2}
+_INDEXER = {"indexer_n_heads": 3, "indexer_kv_heads": 1, "indexer_head_dim": 40}
+_INDEXER |= {"indexer_budget": 48, "indexer_compress_ratio": 8}
 _KDA = {"num_heads": 6, "head_dim": 24, "short_conv_kernel_size": 3}
 _NEMOTRON = _HEADS | {"mamba_num_heads": 12, "mamba_head_dim": 8, "ssm_state_size": 40}
 
@@ -47,6 +49,8 @@ CHANGED = [
     ("qwen3_5_moe_text", _QWEN),
     ("qwen4_text", _QWEN | {"output_gate_type": "sigmoid"}),
     ("qwen4_moe_text", _QWEN),
+    ("qwen4_moe_text", _QWEN | _INDEXER),
+    ("qwen4_exp_text", _QWEN | _INDEXER),
     ("olmo_hybrid", _HEADS | _DELTA),
     ("olmo_hybrid", {"num_attention_heads": 3, "linear_key_head_dim": None}),
     ("kimi_linear", {"linear_attn_config": _KDA | {"kda_layers": [1, 3], "full_attn_layers": [2]}}),
@@ -85,10 +89,16 @@ def built_sizes(config):
         sizes["recurrence"] = m.num_k_heads, m.num_v_heads, m.head_k_dim, m.head_v_dim
     sizes["per_channel"] = hasattr(m, "forget_gate")
     sizes["gate_activation"] = getattr(norm, "activation", "silu")
+    sizes["sparse"] = None
     for m in modules:
-        if hasattr(m, "k_proj") and not hasattr(m, "conv1d") and not hasattr(m, "indexer"):
+        if hasattr(m, "k_proj") and not hasattr(m, "conv1d"):
             widths = m.o_proj.in_features, m.k_proj.out_features
-            sizes["attention"] = *(width // m.head_dim for width in widths), m.head_dim
+            heads = *(width // m.head_dim for width in widths), m.head_dim
+            if i := first(m, "indexer"):
+                runs = i.compress_ratio, i.token_budget // i.compress_ratio
+                sizes["sparse"] = *heads, i.index_n_heads, i.index_head_dim, *runs
+            else:
+                sizes["attention"] = heads
     return sizes
 
 
@@ -105,7 +115,24 @@ def assert_read_as_transformers_does(folder):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_defaults(family, tmp_path):
-    assert_read_as_transformers_does(written(tmp_path, {"model_type": family}))
+    fields = {"model_type": family}
+    if family == "qwen4_exp":  # transformers cannot build it without an indexer.
+        fields["text_config"] = _INDEXER | {"indexer_head_dim": 256}
+    assert_read_as_transformers_does(written(tmp_path, fields))
+
+
+def test_a_sparse_models_ranks_and_its_indexer(tmp_path):
+    fields = {"model_type": "qwen4_exp", "num_attention_heads": 24}
+    dense = read_model(written(tmp_path, fields))  # As vLLM serves it.
+    assert (dense.attention, dense.sparse) == ((24, 2, 256), None)
+    assert read_model(written(tmp_path, fields | _INDEXER), 4).sparse == (6, 1, 256, 3, 40, 8, 6)
+    for change, message in [
+        ({"indexer_n_heads": 4}, "indexer_compress_ratio is not set; expected a whole number"),
+        (_INDEXER | {"indexer_budget": 50}, "indexer_budget is 50; expected a multiple of 8"),
+        (_INDEXER | {"indexer_kv_heads": 2}, "indexer_kv_heads is 2; expected"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read_model(written(tmp_path, fields | change))
 
 
 @pytest.mark.parametrize(("family", "fields"), CHANGED, ids=[family for family, _ in CHANGED])

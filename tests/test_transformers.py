@@ -396,7 +396,7 @@ def test_every_gpu_takes_these_layers(family):
 
 @every_family
 def test_a_config_tells_the_kernels_that_a_loaded_model_needs(family, tmp_path):
-    if family in ("lara_mini", "qwen4_exp") or RELEASE < (5, 26):
+    if family == "lara_mini" or RELEASE < (5, 26):
         pytest.skip("plait.models does not describe it")
     saved = model_of(family)
     saved.save_pretrained(tmp_path)

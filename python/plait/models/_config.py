@@ -9,7 +9,7 @@ from pathlib import Path
 
 from plait.models._families import FAMILIES
 from plait.models._fields import Fields
-from plait.models.shapes import DTYPES, AttentionShape, DeltaRuleShape, Mamba2Shape
+from plait.models.shapes import DTYPES, AttentionShape, DeltaRuleShape, Mamba2Shape, SparseShape
 
 #: A config that lists how each expert is quantised has several MiB. Parsing may take 30 times that.
 _MOST_BYTES = 16 << 20
@@ -26,7 +26,7 @@ class Model:
     #: Each is "recurrent", "attention" or "mlp", which includes mixtures of experts.
     blocks: tuple[str, ...]
     recurrence: Mamba2Shape | DeltaRuleShape
-    #: None also if it is latent or sparse, which plait does not compute; `blocks` then omits it.
+    #: None also if it is latent or sparse; `blocks` then omits it.
     attention: AttentionShape | None
     conv_width: int
     conv_bias: bool
@@ -40,6 +40,8 @@ class Model:
     #: KDA: a decay for each key channel, whose log may have a bound.
     per_channel: bool = False
     lower_bound: float | None = None
+    #: Qwen4's attention. Every rank has the whole indexer.
+    sparse: SparseShape | None = None
 
     @property
     def log_kind(self) -> str:

@@ -5,7 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from plait.models._fields import MOST_LAYERS, Fields
-from plait.models.shapes import MOST_NORMED, AttentionShape, DeltaRuleShape, Mamba2Shape
+from plait.models.shapes import (
+    MOST_NORMED,
+    AttentionShape,
+    DeltaRuleShape,
+    Mamba2Shape,
+    SparseShape,
+)
 
 _MOST_HEADS = 1024
 _DELTA_NET_SIZES = [
@@ -21,10 +27,9 @@ def _layer_types(recurrent: str, attention: str) -> dict[str, str]:
 
 
 _EACH_WITH_MLP = _layer_types("recurrent mlp", "attention mlp")
-#: For a model whose attention is latent or sparse, which plait does not compute.
-_WITHOUT_ATTENTION = _layer_types("recurrent mlp", "mlp") | dict.fromkeys(
-    ["indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"], "mlp"
-)
+_INDEXED = ["indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"]
+#: For a model whose attention is latent, which plait does not compute.
+_WITHOUT_ATTENTION = _layer_types("recurrent mlp", "mlp") | dict.fromkeys(_INDEXED, "mlp")
 #: Fields of a `Model`.
 _Parts = dict[str, Any]
 #: A field's name and default.
@@ -197,8 +202,24 @@ def _qwen(
     )
 
 
-def _qwen4(c: Fields, hidden: int) -> _Parts:
-    return _qwen(c, hidden, 40, 2, _WITHOUT_ATTENTION)
+def _qwen4(c: Fields, hidden: int, index_heads: int | None) -> _Parts:
+    """A family with no default indexer attends densely unless its config has one."""
+    parts = _qwen(c, hidden, 40, 2, _EACH_WITH_MLP | dict.fromkeys(_INDEXED, "attention mlp"))
+    if parts["attention"] is None or not (index_heads or c.has("indexer_n_heads")):
+        return parts
+
+    def size(name: str, default: int, most: int, step: int = 1) -> int:
+        return c.size(f"indexer_{name}", default if index_heads else None, most, step=step)
+
+    run_length = size("compress_ratio", 4, 64)
+    size("kv_heads", 1, 1)
+    indexer = size("n_heads", index_heads or 0, 64), size("head_dim", 256, 256, step=8)
+    top_k = size("budget", 2048, run_length << 16, step=run_length) // run_length
+    return parts | {
+        "blocks": tuple(block for block in parts["blocks"] if block != "attention"),
+        "attention": None,
+        "sparse": SparseShape._make((*parts["attention"], *indexer, run_length, top_k)),
+    }
 
 
 def _olmo(c: Fields, hidden: int) -> _Parts:
@@ -268,8 +289,9 @@ FAMILIES: dict[str, tuple[Callable[[Fields, int], _Parts], int, int]] = {
     "qwen3_next": (functools.partial(_qwen, layers=48, kv_heads=2), 2048, 151936),
     "qwen3_5": (functools.partial(_qwen, layers=32, kv_heads=4), 4096, 248320),
     "qwen3_5_moe": (functools.partial(_qwen, layers=40, kv_heads=2), 2048, 248320),
-    "qwen4": (_qwen4, 2048, 248320),
-    "qwen4_moe": (_qwen4, 2048, 248320),
+    "qwen4": (functools.partial(_qwen4, index_heads=16), 2048, 248320),
+    "qwen4_moe": (functools.partial(_qwen4, index_heads=4), 2048, 248320),
+    "qwen4_exp": (functools.partial(_qwen4, index_heads=None), 2048, 248320),
     "olmo_hybrid": (_olmo, 3840, 100352),
     "kimi_linear": (_kimi, 2304, 163840),
     "bailing_hybrid": (_ling, 2560, 157184),

@@ -49,7 +49,7 @@ class Fields:
             shown = "not set" if value is None else f"not set, so it is {shown}"
         raise ValueError(f"{self.prefix}{name} is {shown}; expected {expected}")
 
-    def size(self, name: str, default: int, most: int, least: int = 1, step: int = 1) -> int:
+    def size(self, name: str, default: int | None, most: int, least: int = 1, step: int = 1) -> int:
         value = self.get(name, default) if name in self.derived else self._find(name, default)
         if type(value) not in (int, float) or not least <= value <= most or value % step:
             kind = "a whole number" if step == 1 else f"a multiple of {step}"

@@ -71,6 +71,19 @@ ATTENTION = {
     "gpt-oss": AttentionShape(64, 8, 64),
 }
 
+
+class SparseShape(NamedTuple):
+    """Attention over the `top_k` runs of tokens that an indexer picks."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    index_heads: int
+    index_dim: int
+    run_length: int
+    top_k: int
+
+
 #: One long prompt beside 40 of 1 to 100 tokens.
 RAGGED = (*(1 + 37 * i % 100 for i in range(20)), 6000, *(100 - 41 * i % 100 for i in range(20)))
 
