@@ -1,5 +1,6 @@
 """Models of each family on plait, beside transformers' PyTorch path and a float64 recurrence."""
 
+import contextlib
 import copy
 import functools
 import io
@@ -47,6 +48,7 @@ from transformers_models import (
     recurrent_layers,
     require_attention_that_skips_pads,
     save_tokenizer,
+    sparse_layers,
 )
 
 ROOT = Path(__file__).parents[1]
@@ -428,8 +430,13 @@ def runs_on_plait(model):
 def test_enable_says_what_it_took_and_disable_undoes_it(family):
     model, other, (tokens, _) = model_of(family), model_of(family), left_padded([6])
     names, before = tuple(recurrent_layers(model)), model(tokens).logits
+    sparse = tuple(sparse_layers(model))
+    left = dict.fromkeys(
+        sparse, "its weights are float32; sparse attention takes bfloat16 or float16"
+    )
     for _ in range(2):
-        assert enable(model) == integration.Report(names, {}, ())
+        with pytest.warns(UserWarning, match="runs 2 of 3") if left else contextlib.nullcontext():
+            assert enable(model) == integration.Report(names, left, (), sparse)
     assert (runs_on_plait(model), runs_on_plait(other)) == (names, ())
     assert model.state_dict().keys() == other.state_dict().keys()
     assert (disable(model), disable(model), runs_on_plait(model)) == (names, (), ())

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import warnings
 
 import pytest
 import tokenizers
@@ -139,6 +140,12 @@ def recurrent_layers(model):
     return {name: module for name, module in model.named_modules() if hasattr(module, "conv1d")}
 
 
+def sparse_layers(model):
+    """Qwen4's. plait takes them in 16 bits."""
+    kinds = ("Qwen4TextAttention", "Qwen4ExpTextAttention", "Qwen4MoeTextAttention")
+    return {name: each for name, each in model.named_modules() if type(each).__name__ in kinds}
+
+
 def norm_of(layer):
     return layer.o_norm if hasattr(layer, "o_norm") else layer.norm
 
@@ -177,7 +184,14 @@ def model_of(family, dtype=torch.float32):
 def on_plait(model, device, **options):
     """A copy. The stock model stays on the CPU, where transformers takes no other kernels."""
     model = copy.deepcopy(model).to(device)
-    assert enable(model, **options).taken == tuple(recurrent_layers(model))
+    with warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", r"(?s).*\nleft \S*self_attn: (its weights are|plait knows)"
+        )
+        report = enable(model, **options)
+    assert [name for name in report.taken if name not in report.sparse] == [
+        *recurrent_layers(model)
+    ]
     return model
 
 

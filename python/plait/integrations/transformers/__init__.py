@@ -1,4 +1,4 @@
-"""Routes the recurrent layers of a loaded transformers model through plait."""
+"""Routes the recurrent and sparse attention layers of a loaded transformers model through plait."""
 
 import dataclasses
 import re
@@ -11,6 +11,7 @@ import torch
 from plait.integrations.transformers import _delta_rule, _mamba, _releases
 from plait.integrations.transformers._layer import Layer, forward_name, has_own_forward
 from plait.integrations.transformers._layout import ORDINARY, STATE_FORMATS
+from plait.integrations.transformers._sparse import SparseLayer
 from plait.integrations.transformers._texts import TextsHook
 
 __all__ = ["Report", "disable", "enable"]
@@ -38,6 +39,10 @@ _LAYERS: dict[str, Callable[[torch.nn.Module, str, bool], Layer]] = {
         ("bailing_hybrid", "BailingHybridDeltaAttention", _delta_rule.Bailing),
     ]
 }
+_SPARSE_LAYERS = {
+    f"transformers.models.{family}.modeling_{family}.{name}TextAttention"
+    for family, name in [("qwen4", "Qwen4"), ("qwen4_exp", "Qwen4Exp"), ("qwen4_moe", "Qwen4Moe")]
+}
 _FAMILIES = (
     "Mamba-2, Nemotron-H, Granite 4 hybrid, Bamba, Zamba2, Falcon-H1, Qwen3-Next, Qwen3.5, Qwen4, "
     "Lara Mini, Olmo Hybrid, Kimi Linear, GLM5-Next and Bailing"
@@ -49,22 +54,25 @@ class Report:
     """What `enable` did. Layers are named as by ``model.named_modules()``."""
 
     taken: tuple[str, ...]
-    #: The reason, for each recurrent layer that transformers still runs.
+    #: The reason, for each recurrent or sparse attention layer that transformers still runs.
     left: dict[str, str]
     #: What keeps the taken layers off plait's fastest path, if anything.
     notes: tuple[str, ...]
+    #: Which of those layers, taken or left, are sparse attention. The others are recurrent.
+    sparse: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         count = f"plait runs {len(self.taken)} of {len(self.taken) + len(self.left)}"
-        lines = [f"{count} recurrent layers: {_listed(self.taken)}", *_reasons(self.left)]
+        kinds = "recurrent and sparse attention" if self.sparse else "recurrent"
+        lines = [f"{count} {kinds} layers: {_listed(self.taken)}", *_reasons(self.left)]
         return "\n".join([*lines, *(f"note: {note}" for note in self.notes)])
 
 
 def enable(model: torch.nn.Module, *, state_format: str = "float32") -> Report:
     """Makes plait run the convolution, recurrence and gated norm of `model`'s recurrent layers.
 
-    No other model changes, and neither do this one's weights. A layer that plait cannot serve is
-    left as it is, with a warning.
+    It runs Qwen4's sparse attention too. No other model changes, and neither do this one's weights.
+    A layer that plait cannot serve is left as it is, with a warning.
 
     Args:
         model: A loaded transformers model.
@@ -84,9 +92,10 @@ def enable(model: torch.nn.Module, *, state_format: str = "float32") -> Report:
     taken: dict[str, Layer] = {}
     left: dict[str, str] = {}
     notes: list[str] = []
+    hub_kernels = bool(getattr(model, "use_kernels", False))
     for name, module in _recurrent_layers(model).items():
         try:
-            layer = _layer_for(module, state_format, bool(getattr(model, "use_kernels", False)))
+            layer = _layer_for(module, state_format, hub_kernels)
             notes += layer.check()
             taken[name] = layer
         except (TypeError, ValueError) as refusal:
@@ -104,12 +113,23 @@ def enable(model: torch.nn.Module, *, state_format: str = "float32") -> Report:
         for name in {type(layer.module): name for name, layer in taken.items()}.values():
             _releases.require_agreement(name, taken[name], getattr(owners[name], "config", None))
 
-    report = Report(tuple(taken), left, tuple(dict.fromkeys(notes)))
+    routed: dict[str, Layer | SparseLayer] = {**taken}
+    sparse = {name: each for name, each in model.named_modules() if _kind(each) in _SPARSE_LAYERS}
+    for name, module in sparse.items():
+        try:
+            attention = _sparse_layer_for(module, hub_kernels)
+            notes += attention.check()
+            routed[name] = attention
+        except (TypeError, ValueError) as refusal:
+            left[name] = str(refusal)
+
+    in_order = tuple(name for name, _ in model.named_modules() if name in routed)
+    report = Report(in_order, left, tuple(dict.fromkeys(notes)), tuple(sparse))
     if report.left or report.notes:
         warnings.warn(str(report), stacklevel=2)
     disable(model)
-    for layer in taken.values():
-        setattr(layer.module, forward_name(layer.module), layer.forward)
+    for each in routed.values():
+        setattr(each.module, forward_name(each.module), each.forward)
     for owner in set(owners.values()) - {None}:
         owner.register_forward_pre_hook(TextsHook(owner), with_kwargs=True)
     return report
@@ -156,19 +176,33 @@ def _owner(model: torch.nn.Module, name: str) -> Any:
 
 def _is_routed(module: torch.nn.Module) -> bool:
     forward = vars(module).get(forward_name(module))
-    return isinstance(getattr(forward, "__self__", None), Layer)
+    return isinstance(getattr(forward, "__self__", None), Layer | SparseLayer)
+
+
+def _kind(module: torch.nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
+def _require_own_forward(module: torch.nn.Module) -> None:
+    if not has_own_forward(module) and not _is_routed(module):
+        raise ValueError("something else has replaced its forward")
+
+
+def _sparse_layer_for(module: torch.nn.Module, hub_kernels: bool = False) -> SparseLayer:
+    if not _releases.is_tested():  # A few tokens would not show how it selects.
+        raise ValueError(f"plait knows it in transformers {' and '.join(_releases.TESTED)} only")
+    _require_own_forward(module)
+    return SparseLayer(module, hub_kernels)
 
 
 def _layer_for(
     module: torch.nn.Module, state_format: str = ORDINARY, hub_kernels: bool = False
 ) -> Layer:
-    kind = f"{type(module).__module__}.{type(module).__qualname__}"
-    if kind not in _LAYERS:
+    if (kind := _kind(module)) not in _LAYERS:
         remote = kind.startswith("transformers_modules.")
         advice = "; load the model without trust_remote_code" if remote else ""
         raise ValueError(f"plait does not know {kind}{advice}")
-    if not has_own_forward(module) and not _is_routed(module):
-        raise ValueError("something else has replaced its forward")
+    _require_own_forward(module)
     return _LAYERS[kind](module, state_format, hub_kernels)
 
 

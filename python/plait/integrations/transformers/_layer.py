@@ -24,6 +24,19 @@ def has_own_forward(module: torch.nn.Module) -> bool:
     return forward is None or getattr(forward, "__func__", None) is type(module).forward
 
 
+def bypass_obstacle(module: Any, bypassed: tuple[str, ...], hub_kernels: bool) -> str | None:
+    """What would be lost if plait did the work of those parts of `module`."""
+    for name in bypassed:
+        part = module._modules[name]
+        if part._forward_hooks or part._forward_pre_hooks:
+            return f"its {name} has a hook, which plait would not call"
+        if not has_own_forward(part) and not hub_kernels:
+            return f"something has replaced the forward of its {name}"
+    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+        return f"every module has a hook, which plait would not call for its {bypassed[0]}"
+    return None
+
+
 class Layer(abc.ABC):
     """Stands in for a module's forward. It looks at the module afresh on each call, so that may
     move, reload or change."""
@@ -121,15 +134,7 @@ class Layer(abc.ABC):
         parts = self.module._modules
         if not (norm := type(parts[self.bypassed[0]]).__name__).endswith(("NormGated", "Identity")):
             return f"its norm is a {norm}; expected the family's own"
-        for name in self.bypassed:
-            part = parts[name]
-            if part._forward_hooks or part._forward_pre_hooks:
-                return f"its {name} has a hook, which plait would not call"
-            if not has_own_forward(part) and not self.hub_kernels:
-                return f"something has replaced the forward of its {name}"
-        if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
-            return "every module has a hook, which plait would not call for its norm"
-        return None
+        return bypass_obstacle(self.module, self.bypassed, self.hub_kernels)
 
     def check(self, target: str | None = None) -> tuple[str, ...]:
         """Raises what plait would say to this layer's calls, or returns their plans' notes."""
