@@ -41,6 +41,7 @@ def switched_on(engine: str, release: str | None = None) -> bool:
     chosen_state_format()  # A misspelt one stops the engine before it loads a model.
     # A warning, because an engine may load its plug-ins before it sets up its logging.
     logging.getLogger(f"{engine.lower()}.plait").warning(
-        "plait's plug-in is on. It takes Mamba-2, Gated DeltaNet and KDA layers, and no others."
+        "plait's plug-in is on. It takes Mamba-2, Gated DeltaNet and KDA layers, and %s.",
+        "Qwen4's sparse attention" if engine == "vLLM" else "no others",
     )
     return True

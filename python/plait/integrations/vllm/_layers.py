@@ -24,6 +24,7 @@ from plait.integrations.vllm._options import (
     why_untested,
 )
 from plait.integrations.vllm._served import ServedLayer, rows_of
+from plait.integrations.vllm._sparse import watch_for_sparse_layers
 
 
 class PlaitMambaMixer2(ServedLayer, MambaMixer2):
@@ -162,6 +163,7 @@ def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
 
 
 PluggableLayer.__new__ = staticmethod(_new)
+watch_for_sparse_layers()
 
 if is_tested_release():  # Another may lack what this imports.
     from plait.integrations.vllm._attention_choice import register_attention
