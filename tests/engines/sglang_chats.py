@@ -22,6 +22,7 @@ OPTIONS = {
 
 if torch.cuda.is_available():
     OPTIONS |= {"dtype": "bfloat16", "attention_backend": "triton", "cuda_graph_bs_decode": [1, 3]}
+    OPTIONS |= {"cuda_graph_bs_prefill": [32, 128], "mem_fraction_static": 0.97}  # They share it.
 else:
     OPTIONS |= {"device": "cpu", "dtype": "float32", "attention_backend": "torch_native"}
     OPTIONS["disable_cuda_graph"] = True

@@ -47,6 +47,7 @@ from harness import F32, HAS_GPU, ints
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 CHUNK, REQUESTS, SLOTS = 64, 20, 24
+TRITON = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
 LAYERS = [1, 4]  # Two, since the first prepares what both use.
 
 
@@ -216,8 +217,7 @@ class Engine:
             models.load(layer, weights_of(model))
         config = _model_config(model, params, **hf_config)
         runner = self.runner = _runner(self.layers.values(), config, dtype)
-        triton = LinearAttnBackends(*[LinearAttnKernelBackend.TRITON] * 3)
-        with get_model().override(linear_attn_backends=triton):
+        with get_model().override(linear_attn_backends=TRITON):
             self.backend = _config_and_backend(model)[1](runner)
         self.hybrid = HybridLinearAttnBackend(self.backend, self.backend, full_attn_layers=[])
         self.slot_of = runner.req_to_token_pool.req_index_to_mamba_index_mapping

@@ -31,12 +31,22 @@ from sglang.srt.disaggregation.decode import DecodeTransferQueue
 from sglang.srt.layers.attention import attention_registry, hybrid_linear_attn_backend
 from sglang.srt.layers.attention.linear import gdn_backend
 from sglang.srt.layers.attention.mamba import mamba, mamba2_precompile
+from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.model_executor.cuda_graph_config import Backend, CudaGraphConfig, PhaseConfig
 from sglang.srt.model_executor.runner_backend_utils import replay_hooks
 from sglang.srt.models import qwen3_5
 from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
-from sglang_engine import Engine, as_rank, configurator, links, on_device, path_to, server_args
+from sglang_engine import (
+    TRITON,
+    Engine,
+    as_rank,
+    configurator,
+    links,
+    on_device,
+    path_to,
+    server_args,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from harness import BF16, F16, F32, HAS_GPU, run_python
@@ -64,6 +74,8 @@ def _plug_in():
 
 @pytest.fixture(autouse=True)
 def _as_on_one_gpu(monkeypatch):
+    execution = SimpleNamespace(linear_attn_backends=TRITON)
+    monkeypatch.setattr(kv_cache_configurator, "model_execution_config", lambda role: execution)
     if not HAS_GPU:
         monkeypatch.setattr(mamba_state_scatter_triton, "_num_sms", lambda device: 1)
         monkeypatch.setattr(qwen3_5, "_gdn_decode_fused_proj_conv", True)
