@@ -21,6 +21,8 @@ HIDDEN = 48
 # fp32 layers differ from float64 by their sums' roundings. In bf16, the projection, the
 # convolution, the scan, the norm and the output are each rounded to 8 bits.
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
+#: A step's tensor cores take operands of 16 bits. tests/pools.py allows a GPU the same.
+ON_TENSOR_CORES = 3e-5
 
 
 def _random(*shape, scale=1.0):
@@ -235,7 +237,8 @@ class Request:
     def check(self, model, tokens, outputs):
         expected = model(torch.cat([self.history, tokens]), outputs.dtype)[len(self) :]
         errors = (outputs.cpu().double() - expected).norm(dim=-1) / expected.norm(dim=-1)
-        assert errors.max() < TOLERANCE[outputs.dtype], f"after {len(self)} tokens: {errors}"
+        bound = TOLERANCE[outputs.dtype] + ON_TENSOR_CORES * outputs.is_cuda
+        assert errors.max() < bound, f"after {len(self)} tokens: {errors}"
 
     def keep(self, tokens):
         self.history = torch.cat([self.history, tokens])
