@@ -2,38 +2,10 @@
 // this.
 #pragma once
 
-#include "core/activations.h"
 #include "ops/attention/paged_attention/params.h"
+#include "ops/attention/softmax_stats.h"
 
 namespace plait::attention {
-
-/// The shift of a row that has seen no key. It is finite, so that differences of shifts are too.
-inline constexpr float empty_shift = -1e30F;
-inline constexpr float largest_shift = 0x1.fffffep127F;
-
-/// FlashAttention's m and l, in base 2: `sum` is that of 2^(logit - shift). The shift need only be
-/// near the row's largest logit.
-struct alignas(8) SoftmaxStats {
-  float shift, sum;
-
-  /// A sink is a key whose value is zero. Minus infinity stands for none. Plus infinity goes into
-  /// the sum, since shifts must stay finite.
-  static PLAIT_INLINE SoftmaxStats of_sink(float logit) {
-    const float shift = logit * log2_e;
-    if (shift == infinity()) return {largest_shift, infinity()};
-    return {greater(shift, empty_shift), shift <= empty_shift ? 0.0F : 1.0F};
-  }
-
-  /// What brings sums at another's shift to this one.
-  PLAIT_INLINE float factor_for(const SoftmaxStats& other) const {
-    return power_of_2(other.shift - shift);
-  }
-
-  /// Zero for a row that saw nothing.
-  PLAIT_INLINE float reciprocal() const { return sum == 0 ? 0 : quotient(1, sum); }
-
-  PLAIT_INLINE float log_sum_exp() const { return (shift + log_2(sum)) * (1 / log2_e); }
-};
 
 struct alignas(16) Channels {
   static constexpr int count = 4;

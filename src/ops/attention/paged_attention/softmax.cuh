@@ -126,22 +126,20 @@ class OnlineSoftmax {
     });
   }
 
-  // A row's shift need not follow its largest logit, so it seldom moves: a new one gives that logit
-  // the weight 2^7, and stands until a weight would pass 2^15. Weights then fit fp16, and keep all
-  // their digits down to 2^-21 of the largest.
   PLAIT_INLINE void update_shifts(const Params& p, Scores<c>& scores) {
     float largest[rows];
     Rows<c>::for_each([&](int r) { largest[r] = -infinity(); });
     for_scores(scores,
                [&](int r, int /*key*/, float score) { largest[r] = fmaxf(largest[r], score); });
     bool passed = false;
-    Rows<c>::for_each(
-        [&](int r) { passed |= fmaf(largest[r], log2_scale(p, r), -stats_[r].shift) > 15; });
+    Rows<c>::for_each([&](int r) {
+      passed |= fmaf(largest[r], log2_scale(p, r), -stats_[r].shift) > largest_log2_weight;
+    });
     if (!__any_sync(whole_warp, passed)) return;
 
     Rows<c>::for_each([&](int r) {
-      const float shift =
-          fmaxf(stats_[r].shift, fmaf(team_max<4>(largest[r]), log2_scale(p, r), -7));
+      const float shift = fmaxf(
+          stats_[r].shift, fmaf(team_max<4>(largest[r]), log2_scale(p, r), -fresh_log2_weight));
       const float rescale = power_of_2(stats_[r].shift - shift);
       stats_[r] = {shift, stats_[r].sum * rescale};
 #pragma unroll
