@@ -134,6 +134,14 @@ PLAIT_INLINE float max_or_nan(float a, float b) {
   return a;
 }
 
+/// Of two pairs of bf16, where those of `largest` are not negative. A NaN is passed over.
+PLAIT_INLINE u32 max_magnitudes(u32 largest, u32 pair) {
+  asm("{.reg .b32 size; abs.bf16x2 size, %1; max.bf16x2 %0, %0, size;}"
+      : "+r"(largest)
+      : "r"(pair));
+  return largest;
+}
+
 /// `value` as `dtype` would hold it.
 template <DType dtype>
 PLAIT_INLINE float rounded_to(float value) {

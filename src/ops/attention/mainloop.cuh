@@ -27,7 +27,10 @@ struct MainloopShape {
   int value_dim;   ///< 64, 128, 192 or 256.
   int slice;       ///< Keys: 64, 80, 96 or 128.
   int warpgroups;  ///< Of consumers.
-  bool queries_in_registers;
+  int kept_steps;  ///< Of 16 channels of Q, that stay in registers.
+  /// Products that the values' width is cut into. ptxas refuses one of 256 columns in a block of
+  /// more than 384 threads.
+  int value_parts = 1;
 };
 
 /// Stages of one slice of K or of V, each a SwizzledMatrix with a row for each key.
@@ -110,7 +113,7 @@ class Mainloop {
   /// - `mask(slice, scores)` sets the scores that a row does not see to minus infinity, and may
   /// change
   ///   the others. A branch in it must be uniform across the warp.
-  /// - `after_queries()` is called once this warp's 16 rows of Q may be overwritten.
+  /// - `after_queries()` is called once this warp has done with Q.
   /// - With `take_turns`, all warpgroups must be in this call, with the same `slices`.
   template <class Source, class Mask, class AfterQueries>
   PLAIT_INLINE Result attend(Queries queries, Source& source, int slices, const float (&scales)[2],
@@ -127,7 +130,6 @@ class Mainloop {
     Mma::template wait<0>();
     scores.pin();
     source.keys.release();
-    if (slices == 1) after_queries();
     mask(0, scores);
     move_shifts(scores, scales, result.stats, factors);
     exponentiate(scores, scales, result.stats);
@@ -160,7 +162,7 @@ class Mainloop {
     }
 
     start_outputs(result.outputs, weights, source.values.wait());
-    if (slices > 1) after_queries();
+    after_queries();
     for (SoftmaxStats& stats : result.stats) stats.sum = team_sum<4>(stats.sum);
     finish_outputs(result.outputs, weights);
     source.values.release();
@@ -187,34 +189,32 @@ class Mainloop {
   class QueryOperand {
    public:
     explicit PLAIT_INLINE QueryOperand(Queries queries) : queries_(queries) {
-      if constexpr (s.queries_in_registers) {
 #pragma unroll
-        for (int k = 0; k < s.key_dim / 16; ++k) {
-          ldmatrix<false>(kept_[k].word, queries.at(Fragment::first_row() + lane_id() % 16,
-                                                    2 * k + lane_id() / 16));
-        }
+      for (int k = 0; k < s.kept_steps; ++k) {
+        ldmatrix<false>(kept_[k].word,
+                        queries.at(Fragment::first_row() + lane_id() % 16, 2 * k + lane_id() / 16));
       }
     }
 
     PLAIT_INLINE void multiply(Scores& scores, Stage keys) const {
       // Or every step's descriptor would be kept in registers from slice to slice.
       const Queries queries{pin_register(queries_.address)};
-      const auto step = [&](int k) {
-        if constexpr (s.queries_in_registers) {
-          return kept_[k];
+      const auto step = [&]<bool accumulate>(int k) {
+        if (k < s.kept_steps) {
+          wgmma<s.operand, Major::column, accumulate>(scores, kept_[k], keys.along_rows(k));
         } else {
-          return queries.along_rows(k);
+          wgmma<s.operand, Major::column, accumulate>(scores, queries.along_rows(k),
+                                                      keys.along_rows(k));
         }
       };
-      wgmma<s.operand, Major::column, false>(scores, step(0), keys.along_rows(0));
+      step.template operator()<false>(0);
 #pragma unroll
-      for (int k = 1; k < s.key_dim / 16; ++k)
-        wgmma<s.operand, Major::column, true>(scores, step(k), keys.along_rows(k));
+      for (int k = 1; k < s.key_dim / 16; ++k) step.template operator()<true>(k);
     }
 
    private:
     Queries queries_;
-    Chunk kept_[s.queries_in_registers ? s.key_dim / 16 : 1];
+    Chunk kept_[greater(s.kept_steps, 1)];
   };
 
   PLAIT_INLINE void wait_for_turn() const {
@@ -235,9 +235,15 @@ class Mainloop {
   static PLAIT_INLINE void start_outputs(Outputs& outputs, Weights& weights, u32 stage) {
     pin(outputs, weights);
     Mma::begin();
+    constexpr int width = s.value_dim / s.value_parts;
 #pragma unroll
-    for (int k = 0; k < s.slice / 16; ++k)
-      wgmma<s.operand, Major::row, true>(outputs, weights[k], Stage{stage}.down_columns(k));
+    for (int i = 0; i < s.slice / 16 * s.value_parts; ++i) {
+      const int k = i / s.value_parts;
+      const int part = i % s.value_parts;
+      wgmma<s.operand, Major::row, true>(
+          reinterpret_cast<WideAccumulator<width>*>(&outputs)[part], weights[k],
+          Stage{stage + part * width / 64 * Stage::line_stride}.down_columns(k));
+    }
     Mma::commit();
   }
 
@@ -254,6 +260,7 @@ class Mainloop {
   }
 
   // Returns whether the warp's shifts moved. The outputs must then be multiplied by `factors`.
+  // A row's shift follows from its own scores alone, so its bits do not depend on its tile.
   static PLAIT_INLINE bool move_shifts(Scores& scores, const float (&scales)[2],
                                        SoftmaxStats (&stats)[2], float (&factors)[2]) {
     float largest[2][2];  // Two chains for each row halve the wait.
@@ -270,8 +277,9 @@ class Mainloop {
     if (!__any_sync(whole_warp, passed)) return false;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float shift =
-          fmaxf(stats[r].shift, fmaf(team_max<4>(largest[r][0]), scales[r], -fresh_log2_weight));
+      const float score = team_max<4>(largest[r][0]);
+      const bool moves = fmaf(score, scales[r], -stats[r].shift) > largest_log2_weight;
+      const float shift = moves ? fmaf(score, scales[r], -fresh_log2_weight) : stats[r].shift;
       factors[r] = power_of_2(stats[r].shift - shift);
       stats[r] = {shift, stats[r].sum * factors[r]};
     }

@@ -150,7 +150,8 @@ void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
   CostTotals all;
   for (int i = 0; i < p.batch.packing.sequences; ++i)
     all.add(sequence_cost(c, p, sequence_of(c, p, i)));
-  const i64 share = share_of(p, all);
+  const Shares shares = shares_of(c, p, all);
+  const i64 share = shares.length;
   const i64 blocks = ceil_div(all.total, share);
 
   std::fill_n(p.headers, 2 * blocks, PartHeader{});
@@ -162,9 +163,9 @@ void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
     i64 before = 0;
     for (int block = static_cast<int>(begin); block < end; ++block) {
       while (before + cost_of(sequence) <= block * share) before += cost_of(sequence++);
-      const Start start{sequence_of(c, p, sequence), share, block * share - before,
-                        whole_cost_of(p, all, share)};
-      for_pieces(c, p, start, [&](const Piece& piece) { worker.attend(piece, block); });
+      const Start start{sequence_of(c, p, sequence), shares, block * share - before,
+                        all.total - block * share};
+      for_pieces(c, p, start, block, [&](const Piece& piece) { worker.attend(piece, block); });
     }
   });
   parallel_for(2 * blocks, grain_for_bytes(c.part_bytes()), [&](i64 begin, i64 end) {

@@ -1,4 +1,6 @@
 // Completes the kernels' parameters from the plan, and launches them.
+#include <numeric>
+
 #include "ops/attention/paged_attention/operation.h"
 #include "runtime/tensor_map.h"
 
@@ -12,7 +14,10 @@ void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream)
   Params p = plan.complete(problem);
   if (const Config& c = plan.config; c.bulk) {
     const int joined = c.line_heads();
-    const PageBox box{granule, c.heads / joined, c.box_lines(), c.line_bytes() * joined};
+    // The widening of 64-byte lines takes them a granule at a time.
+    const bool long_boxes = c.prefill && c.line_bytes() == 128;
+    p.box_keys = long_boxes ? std::gcd(c.slice, p.cache.page_size.value) : granule;
+    const PageBox box{p.box_keys, c.heads / joined, c.box_lines(), c.line_bytes() * joined};
     const auto [pages, tokens, heads, bytes] = problem.cache_bytes();
     const std::array shape{pages, tokens, heads / joined, bytes * joined};
     const auto map = [&](View<4> view) {

@@ -1,6 +1,7 @@
 // Writing finished rows.
 #pragma once
 
+#include "device/grid.cuh"
 #include "device/memory.cuh"
 #include "ops/attention/paged_attention/partial.h"
 
@@ -28,6 +29,19 @@ template <Config c>
 PLAIT_INLINE void write_output(const Params& p, const Destination& to, const Partial& partial) {
   store_channels<c.output>(to.out, partial.output(), p.aligned);
   if (to.lse != nullptr) store_float<DType::float32>(to.lse, partial.stats.log_sum_exp());
+}
+
+/// For some `threads` of every block.
+template <Config c, int threads>
+PLAIT_INLINE void zero_unowned_rows(const Params& p, int thread) {
+  constexpr int across = c.head_dim / Channels::count;
+  p.batch.packing.for_unowned(static_cast<int>(grid_across()), p.partition.blocks, [&](i64 token) {
+#pragma unroll 1
+    for (int i = thread; i < p.cache.heads * c.group * across; i += threads) {
+      const Place place{0, static_cast<int>(token), i / across};
+      write_output<c>(p, destination_of<c>(p, place, i % across * Channels::count), {});
+    }
+  });
 }
 
 }  // namespace plait::attention

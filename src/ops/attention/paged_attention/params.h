@@ -36,7 +36,7 @@ struct Config {
   bool one_tile;  ///< No sequence has more rows than a tile.
   int warps;      ///< Consumers. Those that a tile's rows leave over take turns at its slices.
   int producers;  ///< Warps that copy.
-  int slice;      ///< Keys: 16 or 32, and 64 on wgmma.
+  int slice;      ///< Keys: 16 or 32, and 64 to 128 on wgmma.
   int stages;     ///< Slices in the ring.
   int in_flight;  ///< Slices that may be on their way at once.
   int columns;    ///< Channels of the output that go through shared memory at once.
@@ -45,12 +45,16 @@ struct Config {
   bool two_heads_per_line;  ///< In the ring, as TMA is slow on short lines.
   bool warpgroups;          ///< Products are on wgmma.
   bool native_fp8;
+  bool equal_parts;  ///< Tiles of equal cost may each be cut into the same number of parts.
+  bool prefill;      ///< The first kernel is prefill.cuh, and not stream.cuh.
+  bool take_turns;   ///< Its warpgroups do, to start their products.
+  int kept_steps;
   bool merging;  ///< The second kernel.
 
   PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
                large_cap, alignment, heads, rows, row_warps, one_tile, warps, producers, slice,
                stages, in_flight, columns, shared_queries, bulk, two_heads_per_line, warpgroups,
-               native_fp8, merging)
+               native_fp8, equal_parts, prefill, take_turns, kept_steps, merging)
 
   /// Bytes to an element.
   constexpr int cache_size() const { return size_of(cache) == 1 ? 1 : 2; }
@@ -102,6 +106,7 @@ struct Config {
 
   /// An upper bound that the kernel asserts of its struct.
   constexpr int shared_bytes() const {
+    if (prefill) return (tile_rows() + 2 * stages * slice) * head_dim * 2 + 1024;
     return (stages + 2 * wide_stages()) * (stage_bytes() + 16) + exchange_bytes() +
            8 * warps * rows + 32 * block_rows() + 432;
   }
@@ -122,7 +127,8 @@ struct alignas(16) PartHeader {
   int part, parts;
 };
 
-/// The terms of the schedule. A slice costs 4, or more where its rows outlast its bytes.
+/// The terms of the schedule. A slice costs 4, or more where its rows outlast its bytes. In the
+/// prefill kernel a key costs 1.
 struct Partition {
   int blocks;
   int head_tiles;   ///< Across a sequence's KV heads.
@@ -130,6 +136,7 @@ struct Partition {
   int least_share;  ///< So that little work is not split finely.
   int whole_cost;   ///< A tile of no more than this is never split.
   float tolerated;  ///< The most shares that a block may get, if that spares all splits.
+  float spare;      ///< And the cost that it may get on top of them.
   double per_block;
 };
 
@@ -143,6 +150,7 @@ struct Params {
   Batch batch;
   int sliding_window;
   bool aligned;  ///< The rows of q and out, to eight elements.
+  int box_keys;  ///< Of the prefill kernel's tensor maps.
   Partition partition;
   Prefetching prefetching;
   Cache cache;

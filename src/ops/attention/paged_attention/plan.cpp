@@ -8,6 +8,8 @@ namespace plait::attention {
 namespace {
 
 constexpr KernelTemplate stream{"ops/attention/paged_attention/stream.cuh", "attention", "stream"};
+constexpr KernelTemplate prefill{"ops/attention/paged_attention/prefill.cuh", "attention",
+                                 "prefill"};
 constexpr KernelTemplate merge_kernel{"ops/attention/paged_attention/merge.cuh", "attention",
                                       "merge"};
 
@@ -27,6 +29,13 @@ const char* bulk_refusal(const Problem& problem) {
   if (problem.params.cache.page_size.value % granule != 0) return "its pages hold one token";
   if (problem.config.row_bytes() % 64 != 0) return "its rows are not a multiple of 64 bytes";
   return problem.mappable ? nullptr : "its strides are not positive multiples of 16 bytes";
+}
+
+// Likewise for the prefill kernel.
+const char* prefill_refusal(const Problem& problem) {
+  if (problem.config.head_dim % 64 != 0) return "head_dim is not a multiple of 64";
+  if (!problem.params.aligned) return "the rows of q or out are not aligned to 8 elements";
+  return bulk_refusal(problem) != nullptr ? "TMA cannot move the cache" : nullptr;
 }
 
 // Planning sees the query length only through this, so a few lengths stand for all in `traffic`.
@@ -104,21 +113,61 @@ void fit_ring(Config& c, Batching batching, const Target& target, const Tuning& 
   c.in_flight = round_up(ceil_div(flight * 1024, c.stage_bytes()), c.producer_groups());
 }
 
+// A slice is as long as the registers, and two stages in shared memory, allow.
+void tile_for_prefill(Config& c, const Tuning& tune) {
+  c.prefill = c.warpgroups = c.equal_parts = true;
+  c.heads = 1;
+  c.rows = 16;
+  c.warps = c.row_warps = tune("warps", 8);
+  c.producers = 4;
+  c.slice = tune("slice", c.head_dim <= 128 ? 128 : c.head_dim == 192 ? 96 : 80);
+  c.stages = tune("stages", 2);
+  c.take_turns = tune("take_turns", 1) != 0;
+  c.kept_steps = tune("kept_steps", 0);
+}
+
+void tile_for_stream(Config& c, const Problem& problem, bool hopper, const Target& target,
+                     const Tuning& tune) {
+  const int rows = rows_wanted(problem, target);
+  const Batching batching = batching_of(problem, target);
+  c.warpgroups = hopper && suits_warpgroups(c, rows, tune);
+  if (c.warpgroups) {
+    tile_for_warpgroups(c, rows);
+  } else {
+    tile_for_warps(c, rows, problem.params.cache.heads, batching, hopper, tune);
+  }
+  fit_ring(c, batching, target, tune);
+  while (c.shared_bytes() > target.shared_bytes && c.heads > 1) {
+    c.heads /= 2;
+    fit_ring(c, batching, target, tune);
+  }
+  c.two_heads_per_line = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
+  c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
+  c.equal_parts = tune("equal_parts", 0) != 0;
+}
+
 Partition partition_of(const Problem& problem, const Config& c, const Target& target,
                        const Tuning& tune) {
   const auto cost_of = [&](int kib) {
+    if (c.prefill) return 1024 * kib / (4 * c.head_dim);
     return ceil_div(4 * 1024 * kib, 2 * c.slice * c.heads * c.row_bytes());
   };
   const bool on_cpu = target.arch == 0;
   const int blocks = tune("blocks", on_cpu ? cpu_blocks : target.sm_count);
   // Where a tile would be split follows from the other sequences' lengths.
-  const int whole_cost = target.batch_invariant ? std::numeric_limits<int>::max() : cost_of(64);
+  const int whole_cost =
+      tune("whole_cost", target.batch_invariant
+                             ? std::numeric_limits<int>::max()
+                             : cost_of(c.prefill ? (c.head_dim > 128 ? 640 : 320) : 64));
   return {.blocks = blocks,
           .head_tiles = problem.params.cache.heads / c.heads,
-          .gap = cost_of(tune("gap_kib", on_cpu ? 32 : 96)),
-          .least_share = tune("least_share", cost_of(64)),
-          .whole_cost = tune("whole_cost", whole_cost),
-          .tolerated = 1 + static_cast<float>(tune("tolerance", 12)) / 100,
+          .gap = cost_of(tune("gap_kib", on_cpu      ? 32
+                                         : c.prefill ? 64
+                                                     : 96)),
+          .least_share = tune("least_share", cost_of(c.prefill ? 128 : 64)),
+          .whole_cost = whole_cost,
+          .tolerated = 1 + static_cast<float>(tune("tolerance", c.prefill ? 0 : 12)) / 100,
+          .spare = c.prefill ? static_cast<float>(whole_cost) : 0,
           .per_block = 1.0 / blocks};
 }
 
@@ -126,7 +175,7 @@ Partition partition_of(const Problem& problem, const Config& c, const Target& ta
 Prefetching prefetching_of(const Problem& problem, const Config& c, const Tuning& tune) {
   const Params& p = problem.params;
   const int sequences = p.batch.packing.sequences;
-  if (p.sliding_window < max_length || sequences == 0) return {};
+  if (c.prefill || p.sliding_window < max_length || sequences == 0) return {};
   const int granules = tune("prefetch_kib", 48) * 1024 / (2 * c.granule_bytes());
   return {lesser(granules, 2 * (c.all_warps() - 1)), Divisor::of(p.cache.heads / c.heads),
           Divisor::of(sequences)};
@@ -184,31 +233,22 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   if (target.arch == 0) return plan_for_cpu(problem, target, tune);
 
   const bool hopper = algorithm == Algorithm::hopper;
-  const int rows = rows_wanted(problem, target);
-  const Batching batching = batching_of(problem, target);
   Config c = problem.config;
   c.bulk = hopper && bulk_refusal(problem) == nullptr && tune("bulk", 1) != 0;
   c.native_fp8 = c.cache == DType::float8_e4m3fn && target.arch >= 89 && tune("native_fp8", 1) != 0;
-  c.warpgroups = hopper && suits_warpgroups(c, rows, tune);
-  if (c.warpgroups) {
-    tile_for_warpgroups(c, rows);
+  if (c.bulk && prefill_refusal(problem) == nullptr &&
+      tune("prefill", rows_wanted(problem, target) > 128 ? 1 : 0) != 0) {
+    tile_for_prefill(c, tune);
   } else {
-    tile_for_warps(c, rows, problem.params.cache.heads, batching, hopper, tune);
+    tile_for_stream(c, problem, hopper, target, tune);
   }
-  fit_ring(c, batching, target, tune);
-  while (c.shared_bytes() > target.shared_bytes && c.heads > 1) {
-    c.heads /= 2;
-    fit_ring(c, batching, target, tune);
-  }
-  c.two_heads_per_line = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
-  c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
 
   const Partition partition = partition_of(problem, c, target, tune);
   const Batch& batch = problem.params.batch;
   const i64 blocks =
       batch.tokens > 0 && batch.packing.sequences_to_visit() > 0 ? partition.blocks : 0;
   Schedule plan{{.algorithm = name_of(algorithm),
-                 .kernel = {stream, c},
+                 .kernel = {c.prefill ? prefill : stream, c},
                  .grid = {blocks, 1, 1},
                  .threads = c.threads(),
                  .shared_bytes = c.shared_bytes(),
@@ -241,6 +281,10 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   } else if (const char* reason = bulk_refusal(problem); reason != nullptr && target.arch == 90) {
     notes.push_back(concat("threads copy the cache, and not TMA, since ", reason));
   }
+  if (const char* reason = prefill_refusal(problem);
+      reason != nullptr && target.arch == 90 && rows_wanted(problem, target) > 128) {
+    notes.push_back(concat("long queries take the decode kernel, since ", reason));
+  }
   if (target.batch_invariant)
     notes.emplace_back("in the batch-invariant mode, no sequence's keys are split");
   note_dependent_launch(problem.dependent, target, notes);
@@ -260,7 +304,10 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& target) {
         variant.config.single = variant.query_len == 1 && !variant.config.ragged;
         for (const int sequences : {1, target.sm_count / 2, target.sm_count}) {
           variant.params.batch.packing.sequences = sequences;
-          problems.push_back(variant);
+          for (const bool aligned : {true, false}) {
+            variant.params.aligned = aligned;
+            problems.push_back(variant);
+          }
         }
       }
     }

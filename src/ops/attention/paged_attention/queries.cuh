@@ -6,8 +6,8 @@
 
 #include "device/bulk_copy.cuh"
 #include "device/panel.cuh"
-#include "device/reduce.cuh"
 #include "device/warp_mma.cuh"
+#include "ops/attention/paged_attention/logits.cuh"
 #include "ops/attention/paged_attention/ring.cuh"
 
 namespace plait::attention {
@@ -58,17 +58,11 @@ class QueryRows {
   /// As the block's `index`-th eight rows. Returns what turns the row's products into logits, which
   /// is positive whatever `scale` is.
   PLAIT_INLINE float stage(float scale, u32 queries, int index) const {
-    const float factor = range_factor();
+    const float factor = range_factor<c>(pairs_);
     const float signed_factor = scale < 0 ? -factor : factor;
 #pragma unroll
     for (int i = 0; i < pairs / 4; ++i) {
-      Chunk eight;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const u32 pair = pairs_[4 * i + j];
-        eight.word[j] = narrow<c.operand()>(widen<c.query>(pair, 0) * signed_factor,
-                                            widen<c.query>(pair, 1) * signed_factor);
-      }
+      const Chunk eight = to_operand<c>(&pairs_[4 * i], signed_factor);
       if constexpr (c.warpgroups) {
         const Panel panel{queries +
                           (index / 8 * c.head_dim / Panel::size + eight_at(i) / 8) * Panel::bytes};
@@ -81,7 +75,7 @@ class QueryRows {
       }
     }
     if constexpr (c.warpgroups) fence_proxy_async();
-    return fmaxf(quotient(fabsf(scale), factor), 0x1p-120F);
+    return logit_scale_of(scale, factor);
   }
 
  private:
@@ -102,23 +96,8 @@ class QueryRows {
       const bool live = c.key_dim() == c.head_dim || channel < c.head_dim;
       const Chunk chunk =
           load_chunk<(aligned ? 8 * size : size)>(row + channel * size, live ? 8 * size : 0);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) pairs_[4 * i + j] = chunk.word[j * size / 2] >> j * size % 2 * 16;
+      unpack_pairs<c.query>(chunk, &pairs_[4 * i]);
     }
-  }
-
-  // bf16 has fewer digits than fp16 but more range. This power of 2 takes a row's largest element
-  // to 2^14 or so, where fp16 holds exactly all that is within 2^-31 of it.
-  PLAIT_INLINE float range_factor() const {
-    if constexpr (c.query == DType::bfloat16 && c.operand() == DType::float16) {
-      float largest[2] = {0x1p-40F, 0};
-#pragma unroll
-      for (int i = 0; i < 2 * pairs; ++i)
-        largest[i % 2] = fmaxf(largest[i % 2], fabsf(widen<c.query>(pairs_[i / 2], i % 2)));
-      const u32 exponent = bits_of(team_max<4>(fmaxf(largest[0], largest[1]))) & 0x7f800000U;
-      return float_of(((2 * 127 + 14U) << 23) - exponent);
-    }
-    return 1;
   }
 
   u32 pairs_[pairs];

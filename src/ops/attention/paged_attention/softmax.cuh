@@ -40,7 +40,11 @@ class OnlineSoftmax {
     products_.fence_stage(by_threads);
     products_.score(stage, scores);
     after_keys();
-    if constexpr (c.capped) cap(p, scores);
+    if constexpr (c.capped) {
+      for_scores(scores, [&](int r, int /*key*/, float& score) {
+        score = capped<c>(p, score * scales_[r]);
+      });
+    }
     if (!piece.mask.all.cover(first_key, c.slice)) {
       RowMask masks[rows];
       Rows<c>::for_each([&](int r) {
@@ -96,24 +100,8 @@ class OnlineSoftmax {
 
   PLAIT_INLINE int token_at(int r) const { return token_of(c, first_row_ + Rows<c>::row(r)); }
 
-  // Leaves each score as its tanh, or with a large cap as its logit.
-  PLAIT_INLINE void cap(const Params& p, Scores<c>& scores) const {
-    const float tanh_scale = quotient(2 * log2_e, p.soft_cap);
-    for_scores(scores, [&](int r, int /*key*/, float& score) {
-      const float x = score * scales_[r];
-      score = 1 - quotient(2, power_of_2(x * tanh_scale) + 1);
-      if constexpr (c.large_cap) {
-        const float y = x * tanh_scale * (0.5F / log2_e);
-        const float small = cap_small_logit(x, y, [](float a, float b) { return quotient(a, b); });
-        score = fabsf(y) < 1 ? small : score * p.soft_cap;
-      }
-    });
-  }
-
-  // What turns a score into a logit in base 2.
   PLAIT_INLINE float log2_scale(const Params& p, int r) const {
-    if (c.large_cap) return log2_e;
-    return (c.capped ? p.soft_cap : scales_[r]) * log2_e;
+    return log2_scale_of<c>(p, scales_[r]);
   }
 
   template <class Visit>

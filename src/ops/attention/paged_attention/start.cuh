@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/reduce.cuh"
-#include "ops/attention/paged_attention/ring.cuh"
+#include "ops/attention/paged_attention/schedule.h"
 
 namespace plait::attention {
 
@@ -16,8 +16,9 @@ class StartFinder {
     if (first_.index < p.batch.packing.sequences) first_ = sequence_of(c, p, first_.index);
   }
 
-  /// Ends with a barrier for the whole block.
-  PLAIT_INLINE Start find(const Params& p, Shared<c>& shared) const {
+  /// Ends with a barrier for the whole block, after which `shared.start` holds the result.
+  template <class Shared>
+  PLAIT_INLINE void find(const Params& p, Shared& shared) const {
     const int sequences = p.batch.packing.sequences;
     const int end = lesser(first_.index + run_, sequences);
     CostTotals mine;
@@ -43,9 +44,11 @@ class StartFinder {
       }
     }
 
-    const i64 share = share_of(p, all);
-    i64 skipped = grid_across() * share - before;
-    if (thread_id() == 0 && skipped >= all.total) shared.start.sequence.index = sequences;
+    const Shares shares = shares_of(c, p, all);
+    const i64 position = c.equal_parts ? shares.start_of(static_cast<int>(grid_across()))
+                                       : grid_across() * shares.length;
+    i64 skipped = position - before;
+    if (thread_id() == 0 && position >= all.total) shared.start.sequence.index = sequences;
     if (skipped >= 0 && skipped < mine.total) {
       Sequence sequence = first_;
 #pragma unroll 1
@@ -54,10 +57,9 @@ class StartFinder {
         sequence = sequence_of(c, p, sequence.index + 1);
         cost = sequence_cost(c, p, sequence).total;
       }
-      shared.start = {sequence, share, skipped, whole_cost_of(p, all, share)};
+      shared.start = {sequence, shares, skipped, all.total - position};
     }
     __syncthreads();
-    return shared.start;
   }
 
  private:

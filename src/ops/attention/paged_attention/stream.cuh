@@ -42,18 +42,6 @@ PLAIT_INLINE void init_barriers(Shared<c>& shared) {
   if constexpr (c.bulk) fence_barrier_init();
 }
 
-template <Config c>
-PLAIT_INLINE void zero_unowned_rows(const Params& p) {
-  constexpr int across = c.head_dim / Channels::count;
-  p.batch.packing.for_unowned(static_cast<int>(grid_across()), p.partition.blocks, [&](i64 token) {
-#pragma unroll 1
-    for (int i = thread_id(); i < p.cache.heads * c.group * across; i += Consumer<c>::threads) {
-      const Place place{0, static_cast<int>(token), i / across};
-      write_output<c>(p, destination_of<c>(p, place, i % across * Channels::count), {});
-    }
-  });
-}
-
 /// With more than eight warps, an equal share of the registers is too few for the consumers.
 template <Config c>
 struct Registers {
@@ -89,23 +77,24 @@ PLAIT_INLINE void stream(const Params& p) {
   const StartFinder<c> finder(p);
   if (warp_id() > 0) init_barriers(ring);
   prefetcher.prefetch(p);
-  const Start start = finder.find(p, ring);
+  finder.find(p, ring);
+  const Start start = ring.start;
+  const int block = static_cast<int>(grid_across());
 
   const int warp = uniform_warp_id();
   if (c.wideners() > 0 && warp >= c.warps + c.producers) {
     if constexpr (c.wideners() > 0) {
       Registers<c>::give_up();
       Widener<c> widener(ring, warp - c.warps - c.producers);
-      for_pieces(c, p, start, [&](const Piece& piece) { widener.widen(piece); });
+      for_pieces(c, p, start, block, [&](const Piece& piece) { widener.widen(piece); });
     }
   } else if (warp >= c.warps) {
     Registers<c>::give_up();
     Producer<c> producer(p, ring, warp - c.warps);
-    const int block = static_cast<int>(grid_across());
     const bool writes_headers = thread_id() == Consumer<c>::threads;
     if (writes_headers)
       p.headers[header_of(block, 0)].parts = p.headers[header_of(block, 1)].parts = 0;
-    for_pieces(c, p, start, [&](const Piece& piece) {
+    for_pieces(c, p, start, block, [&](const Piece& piece) {
       producer.load(piece);
       if (writes_headers && piece.header.parts > 1) {
         p.headers[header_of(block, piece.header.part)] = piece.header;
@@ -118,8 +107,8 @@ PLAIT_INLINE void stream(const Params& p) {
   } else {
     Registers<c>::take();
     Consumer<c> consumer(p, ring, warp);
-    for_pieces(c, p, start, [&](const Piece& piece) { consumer.attend(piece); });
-    if (c.ragged) zero_unowned_rows<c>(p);
+    for_pieces(c, p, start, block, [&](const Piece& piece) { consumer.attend(piece); });
+    if (c.ragged) zero_unowned_rows<c, Consumer<c>::threads>(p, thread_id());
   }
 }
 
