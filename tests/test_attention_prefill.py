@@ -24,7 +24,16 @@ def long_call(**choices):
 
 @pytest.mark.parametrize(
     ("head_dim", "cache"),
-    [(64, BF16), (64, FP8), (128, BF16), (128, FP8), (192, F16), (192, INT8), (256, BF16), (256, FP8)],
+    [
+        (64, BF16),
+        (64, FP8),
+        (128, BF16),
+        (128, FP8),
+        (192, F16),
+        (192, INT8),
+        (256, BF16),
+        (256, FP8),
+    ],
     ids=str,
 )
 def test_pages_by_window_by_split(backend, head_dim, cache):

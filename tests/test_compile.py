@@ -67,18 +67,22 @@ def misaligned(call, *names):
 
 
 def add_attention():
-    def case(name, make_call, on=(90,)):
-        templates = ["paged_attention/stream", "paged_attention/merge"]
+    def case(name, make_call, on=(90,), first="stream"):
+        templates = [f"paged_attention/{first}", "paged_attention/merge"]
         add(f"attention, {name}", attention.op, make_call, templates, on)
 
     make = attention.make_call
     case("decode", make, (90, 100))
     # sm_89 is the first with an instruction that widens fp8.
-    case("every argument", attention.every_argument, (80, 89, 90, 120))
+    case("every argument", attention.every_argument, (80, 89, 120))
+    case("every argument, wgmma", attention.every_argument, first="prefill")
     case("8 bits, odd rows", partial(make, head_dim=72, cache=INT8, query=FP8, output=FP8))
-    case("wgmma", partial(make, tokens=40, head_dim=128))
-    case("wgmma from fp8", partial(make, tokens=40, head_dim=128, cache=FP8))
-    case("wgmma, long heads", partial(make, tokens=40, head_dim=256))
+    case("wgmma", partial(make, tokens=20, head_dim=128))
+    case("wgmma from fp8", partial(make, tokens=20, head_dim=128, cache=FP8))
+    case("wgmma, long heads", partial(make, tokens=20, head_dim=256))
+    for cache in (BF16, FP8):
+        long_queries = partial(make, tokens=40, head_dim=256, cache=cache)
+        case(f"wgmma, long queries, {cache}", long_queries, first="prefill")
     add("append_kv", append_kv.op, append_kv.by_table, ["append_kv/simple"], (80, 90, 120))
 
 

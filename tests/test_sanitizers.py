@@ -64,7 +64,8 @@ ATTENTION = """
     check(backend, make_call((65, 0, 1500)), **SPLIT)
     check(backend, make_call((65, 1200), head_dim=72, cache=FP8, page_size=1), blocks=2)
     check(backend, every_argument(), blocks=3)
-    check(backend, make_call((65, 300), [1, 40], head_dim=256), blocks=2)
+    check(backend, make_call((65, 300), [1, 20], head_dim=256), blocks=2)
+    check(backend, make_call((65, 900), [1, 70], head_dim=256), **SPLIT, blocks=4)
     append.check("cuda", append.by_table((3, 5), (18, 2, 50)))
 """
 

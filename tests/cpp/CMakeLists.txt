@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 
-add_executable(plait_tests api_test.cpp c_api_test.cpp layers_test.cpp numbers_test.cpp
-                           released_test.cpp)
+add_executable(plait_tests api_test.cpp attention_schedule_test.cpp c_api_test.cpp layers_test.cpp
+                           numbers_test.cpp released_test.cpp)
 plait_compile_settings(plait_tests)
 target_compile_definitions(plait_tests PRIVATE PLAIT_VERSION="${PROJECT_VERSION}")
 target_compile_options(plait_tests PRIVATE -O0)

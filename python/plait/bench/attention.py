@@ -59,8 +59,17 @@ class Row:
         _, kv_heads, head_dim = ATTENTION[self.model]
         return 2 * kv_heads * head_dim * int(getattr(torch, CACHE_DTYPES[self.cache]).itemsize)
 
+    @property
+    def query_bytes(self) -> int:
+        """Of all the queries and outputs."""
+        heads, _, head_dim = ATTENTION[self.model]
+        others = (len(self.lengths) - 1) * (1 if self.mixed else self.tokens)
+        return 2 * (self.tokens + others) * heads * head_dim * 2
+
     def layers(self, on_gpu: bool) -> int:
         moved = sum(self.lengths) * self.key_bytes
+        if self.tokens > _MOST_DRAFTS:
+            return layers_for(moved + self.query_bytes)
         # plait lets most of the cache leave L2 first, so the few megabytes that it does not would
         # stay there from replay to replay if there were few layers.
         return max(layers_for(moved), min(32, (16 << 30) // moved) if on_gpu else 0)
@@ -70,11 +79,9 @@ class Row:
         keys = sum(-(-length // self.page_size) * self.page_size for length in self.lengths)
         # An 8-bit cache is drawn in bf16.
         caches = keys * self.key_bytes * (self.layers(on_gpu) + 2 * (self.cache != "bf16"))
-        others = (len(self.lengths) - 1) * (1 if self.mixed else self.tokens)
-        queries = 2 * (self.tokens + others) * heads * head_dim * 2
         logits = 3 * min(self.tokens, _CHECKED_TOKENS) * heads
         checked = max(self.lengths) * (self.key_bytes + 8 * (kv_heads * head_dim + logits))
-        return caches + queries + checked
+        return caches + self.query_bytes + checked
 
     def workload(self, device: torch.device) -> "Workload":
         return Workload(self, device)
@@ -215,13 +222,15 @@ def _standard_rows() -> list[Row]:
     main, wide, narrow = "nemotron-3-nano", "qwen3.5-35b", "gpt-oss"
     batches = [(32768,), (8192,) * 16, (4096,) * 128]
     dtypes = ("bf16", "fp8")
+    prompts = [((8192,), 512), ((1024,) * 8, 1024), ((8192,), 8192), ((32768,), 2048)]
+    prompted = [(main, "bf16"), (wide, "bf16"), (wide, "fp8")]
     return [
         *(Row(*row) for row in itertools.product((main, wide, narrow), dtypes, batches)),
         *(Row(model, "fp8", keys, 4) for model in (main, narrow) for keys in batches),
         *(Row(main, "fp8", keys, 4, sinks=True) for keys in batches),
         *(Row(main, cache, SKEWED) for cache in dtypes),
         *(Row(main, cache, batches[1], page_size=16) for cache in dtypes),
-        *(Row(model, "bf16", (8192,), n) for model in (main, wide) for n in (512, 8192)),
+        *(Row(*heads, *prompt) for heads in prompted for prompt in prompts),
         *(Row(model, "bf16", (4096,) * 64, 512, mixed=True) for model in (main, wide)),
     ]
 
