@@ -8,7 +8,7 @@ from attention import GPU_BACKENDS, SPLIT, WHOLE, check, make_call, op, run
 from harness import BF16, F16, FP8, INT8, shifted
 
 BACKENDS = GPU_BACKENDS[:1]
-#: A decode, a chunk of a long prompt, drafts, an empty row, a whole prompt, and one with too few keys.
+#: A decode, a chunk of a prompt, drafts, an empty row, a whole prompt, and one with too few keys.
 MIXED = {"lengths": (900, 777, 40, 0, 130, 20), "tokens": [1, 150, 9, 0, 130, 50], "spare_rows": 2}
 
 
