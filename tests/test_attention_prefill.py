@@ -57,7 +57,8 @@ def test_equal_tiles_are_cut_alike(backend, blocks):
 
 def test_many_sequences_and_many_of_them_empty(backend):
     tokens = [0, 1, 0, 0, 2] * 90 + [200] + [0] * 50
-    check(backend, long_call(lengths=[7 * count for count in tokens], tokens=tokens), blocks=9)
+    call = long_call(lengths=[7 * count for count in tokens], tokens=tokens, max_query_len=200)
+    check(backend, call, blocks=9)
 
 
 @pytest.mark.parametrize(("query", "cache", "output"), [(FP8, BF16, FP8), (F16, FP8, F16)], ids=str)

@@ -27,10 +27,9 @@ struct MainloopShape {
   int value_dim;   ///< 64, 128, 192 or 256.
   int slice;       ///< Keys: 64, 80, 96 or 128.
   int warpgroups;  ///< Of consumers.
-  int kept_steps;  ///< Of 16 channels of Q, that stay in registers.
-  /// Products that the values' width is cut into. ptxas refuses one of 256 columns in a block of
-  /// more than 384 threads.
-  int value_parts = 1;
+  /// P V is two products of half the width. ptxas refuses one of 256 columns in a block of more
+  /// than 384 threads.
+  bool halves = false;
 };
 
 /// Stages of one slice of K or of V, each a SwizzledMatrix with a row for each key.
@@ -118,13 +117,12 @@ class Mainloop {
   template <class Source, class Mask, class AfterQueries>
   PLAIT_INLINE Result attend(Queries queries, Source& source, int slices, const float (&scales)[2],
                              bool take_turns, Mask mask, AfterQueries after_queries) const {
-    const QueryOperand q(queries);
     Result result;
     Scores scores;
     Weights weights;
     float factors[2];
 
-    start_scores(scores, q, source.keys.wait());
+    start_scores(scores, queries, source.keys.wait());
     result.outputs = {};
     result.stats[0] = result.stats[1] = {empty_shift, 0};
     Mma::template wait<0>();
@@ -139,7 +137,7 @@ class Mainloop {
     for (int slice = 1; slice < slices; ++slice) {
       const u32 keys = source.keys.wait();
       if (take_turns) wait_for_turn();
-      start_scores(scores, q, keys);
+      start_scores(scores, queries, keys);
       start_outputs(result.outputs, weights, source.values.wait());
       if (take_turns) pass_turn();
 
@@ -186,37 +184,6 @@ class Mainloop {
   using Stage = SwizzledMatrix<s.slice>;
   using Weights = Chunk[s.slice / 16];
 
-  class QueryOperand {
-   public:
-    explicit PLAIT_INLINE QueryOperand(Queries queries) : queries_(queries) {
-#pragma unroll
-      for (int k = 0; k < s.kept_steps; ++k) {
-        ldmatrix<false>(kept_[k].word,
-                        queries.at(Fragment::first_row() + lane_id() % 16, 2 * k + lane_id() / 16));
-      }
-    }
-
-    PLAIT_INLINE void multiply(Scores& scores, Stage keys) const {
-      // Or every step's descriptor would be kept in registers from slice to slice.
-      const Queries queries{pin_register(queries_.address)};
-      const auto step = [&]<bool accumulate>(int k) {
-        if (k < s.kept_steps) {
-          wgmma<s.operand, Major::column, accumulate>(scores, kept_[k], keys.along_rows(k));
-        } else {
-          wgmma<s.operand, Major::column, accumulate>(scores, queries.along_rows(k),
-                                                      keys.along_rows(k));
-        }
-      };
-      step.template operator()<false>(0);
-#pragma unroll
-      for (int k = 1; k < s.key_dim / 16; ++k) step.template operator()<true>(k);
-    }
-
-   private:
-    Queries queries_;
-    Chunk kept_[greater(s.kept_steps, 1)];
-  };
-
   PLAIT_INLINE void wait_for_turn() const {
     sync_threads_as<2 * warpgroup_size>(first_turn_barrier + warpgroup_);
   }
@@ -226,20 +193,27 @@ class Mainloop {
                                   (warpgroup_ + 1 < s.warpgroups ? warpgroup_ + 1 : 0));
   }
 
-  static PLAIT_INLINE void start_scores(Scores& scores, const QueryOperand& q, u32 stage) {
+  static PLAIT_INLINE void start_scores(Scores& scores, Queries queries, u32 stage) {
+    // Or every step's descriptor would be kept in registers from slice to slice.
+    const Queries q{pin_register(queries.address)};
+    const Stage keys{stage};
     Mma::begin();
-    q.multiply(scores, Stage{stage});
+    wgmma<s.operand, Major::column, false>(scores, q.along_rows(0), keys.along_rows(0));
+#pragma unroll
+    for (int k = 1; k < s.key_dim / 16; ++k)
+      wgmma<s.operand, Major::column, true>(scores, q.along_rows(k), keys.along_rows(k));
     Mma::commit();
   }
 
   static PLAIT_INLINE void start_outputs(Outputs& outputs, Weights& weights, u32 stage) {
     pin(outputs, weights);
     Mma::begin();
-    constexpr int width = s.value_dim / s.value_parts;
+    constexpr int parts = s.halves ? 2 : 1;
+    constexpr int width = s.value_dim / parts;
 #pragma unroll
-    for (int i = 0; i < s.slice / 16 * s.value_parts; ++i) {
-      const int k = i / s.value_parts;
-      const int part = i % s.value_parts;
+    for (int i = 0; i < s.slice / 16 * parts; ++i) {
+      const int k = i / parts;
+      const int part = i % parts;
       wgmma<s.operand, Major::row, true>(
           reinterpret_cast<WideAccumulator<width>*>(&outputs)[part], weights[k],
           Stage{stage + part * width / 64 * Stage::line_stride}.down_columns(k));
@@ -259,8 +233,11 @@ class Mainloop {
       weights[i / 4].word[i % 4] = pin_register(weights[i / 4].word[i % 4]);
   }
 
-  // Returns whether the warp's shifts moved. The outputs must then be multiplied by `factors`.
-  // A row's shift follows from its own scores alone, so its bits do not depend on its tile.
+ public:
+  // The softmax's steps, which suit mma.sync's registers too.
+
+  /// Returns whether the warp's shifts moved. The outputs must then be multiplied by `factors`.
+  /// A row's shift follows from its own scores alone, so its bits do not depend on its tile.
   static PLAIT_INLINE bool move_shifts(Scores& scores, const float (&scales)[2],
                                        SoftmaxStats (&stats)[2], float (&factors)[2]) {
     float largest[2][2];  // Two chains for each row halve the wait.
@@ -302,6 +279,7 @@ class Mainloop {
     }
   }
 
+ private:
   int warpgroup_;
 };
 

@@ -47,14 +47,12 @@ struct Config {
   bool native_fp8;
   bool equal_parts;  ///< Tiles of equal cost may each be cut into the same number of parts.
   bool prefill;      ///< The first kernel is prefill.cuh, and not stream.cuh.
-  bool take_turns;   ///< Its warpgroups do, to start their products.
-  int kept_steps;
-  bool merging;  ///< The second kernel.
+  bool merging;      ///< The second kernel.
 
   PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
                large_cap, alignment, heads, rows, row_warps, one_tile, warps, producers, slice,
                stages, in_flight, columns, shared_queries, bulk, two_heads_per_line, warpgroups,
-               native_fp8, equal_parts, prefill, take_turns, kept_steps, merging)
+               native_fp8, equal_parts, prefill, merging)
 
   /// Bytes to an element.
   constexpr int cache_size() const { return size_of(cache) == 1 ? 1 : 2; }

@@ -122,8 +122,6 @@ void tile_for_prefill(Config& c, const Tuning& tune) {
   c.producers = 4;
   c.slice = tune("slice", c.head_dim <= 128 ? 128 : c.head_dim == 192 ? 96 : 80);
   c.stages = tune("stages", 2);
-  c.take_turns = tune("take_turns", 1) != 0;
-  c.kept_steps = tune("kept_steps", 0);
 }
 
 void tile_for_stream(Config& c, const Problem& problem, bool hopper, const Target& target,

@@ -42,7 +42,7 @@ class PrefillConsumer {
         const int first_key = (first + slice) * c.slice;
         if (!unmasked.cover(first_key, c.slice)) hide_keys(task.piece, first_key, scores);
       };
-      const bool take_turns = c.take_turns && rows > c.tile_rows() - 64;
+      const bool take_turns = rows > c.tile_rows() - 64;
       write(task, loop_.attend(queries_, source_, slices, log2_scales, take_turns, mask, [&] {
         sync_warpgroup();
         request_queries(tasks_.second());
@@ -51,9 +51,8 @@ class PrefillConsumer {
   }
 
  private:
-  using Loop =
-      Mainloop<MainloopShape{c.operand(), c.head_dim, c.head_dim, c.slice, c.warps / 4,
-                             c.kept_steps, c.head_dim == 256 && c.threads() > 384 ? 2 : 1}>;
+  using Loop = Mainloop<MainloopShape{c.operand(), c.head_dim, c.head_dim, c.slice, c.warps / 4,
+                                      c.head_dim == 256 && c.threads() > 384}>;
   using Scores = typename Loop::Scores;
 
   PLAIT_INLINE void sync_warpgroup() const { sync_threads_as<warpgroup_size>(1 + warpgroup_); }
