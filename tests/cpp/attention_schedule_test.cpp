@@ -112,9 +112,9 @@ class Scheduled {
     return pieces;
   }
 
+  Params p_{};
   std::vector<int> offsets_{0}, lengths_;
   Config c_{};
-  Params p_{};
   std::vector<std::vector<Piece>> pieces_;
 };
 

@@ -153,12 +153,12 @@ PLAIT_INLINE void trim(Config c, Piece& piece, int cost, i64 at, const Shares& s
   const int count = all.end - all.first;
   PartHeader& header = piece.header;
   // Neighbouring blocks work their common cut out alike, whatever the rounding.
-  const auto keep = [&](int before, int after, int whole) {
+  const auto keep = [&](int front, int back, int whole) {
     const float density = quotient(static_cast<float>(count), static_cast<float>(whole));
     const auto slice_at = [&](int done) {
       return all.first + lesser(static_cast<int>(static_cast<float>(done) * density), count);
     };
-    piece.slices = {slice_at(before), after > 0 ? slice_at(whole - after) : all.end};
+    piece.slices = {slice_at(front), back > 0 ? slice_at(whole - back) : all.end};
   };
   if (c.equal_parts && shares.parts > 1) {
     header.parts = shares.parts;
