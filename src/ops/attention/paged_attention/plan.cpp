@@ -118,10 +118,11 @@ void tile_for_prefill(Config& c, const Tuning& tune) {
   c.prefill = c.warpgroups = c.equal_parts = true;
   c.heads = 1;
   c.rows = 16;
-  c.warps = c.row_warps = tune("warps", 8);
+  // Short heads are bound by the softmax, which a third warpgroup overlaps better.
+  c.warps = c.row_warps = tune("warps", c.head_dim == 64 && c.cache_size() == 2 ? 12 : 8);
   c.producers = 4;
   c.slice = tune("slice", c.head_dim <= 128 ? 128 : c.head_dim == 192 ? 96 : 80);
-  c.stages = tune("stages", 2);
+  c.stages = 2;
 }
 
 void tile_for_stream(Config& c, const Problem& problem, bool hopper, const Target& target,
@@ -141,7 +142,7 @@ void tile_for_stream(Config& c, const Problem& problem, bool hopper, const Targe
   }
   c.two_heads_per_line = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
-  c.equal_parts = tune("equal_parts", 0) != 0;
+  c.equal_parts = tune("equal_parts", c.warpgroups ? 1 : 0) != 0;
 }
 
 Partition partition_of(const Problem& problem, const Config& c, const Target& target,

@@ -1,11 +1,11 @@
 // out = softmax(scale * q . K) V, over the keys that each row sees, for calls with long queries.
 //
-// A row is one query head of one token. A tile is 128 rows of one KV head of one sequence, and
-// takes its keys in slices of 80 to 128. Bound by the tensor cores, so they must never wait. The
-// kernel is persistent, with one block on each multiprocessor:
+// A row is one query head of one token. A tile is 128 or 192 rows of one KV head of one sequence,
+// and takes its keys in slices of 80 to 128. Bound by the tensor cores, so they must never wait.
+// The kernel is persistent, with one block on each multiprocessor:
 //
 //   scheduler --tasks--> all the others
-//   K loader, V loader --TMA--> stages --(wideners, for 8 bits)--> two consumer warpgroups
+//   K loader, V loader --TMA--> stages --(wideners, for 8 bits)--> consumer warpgroups
 //
 // Each consumer warpgroup owns 64 rows (mainloop.cuh). Decodes in the same call are tiles of a few
 // rows. Tiles that were split by keys (prefill_schedule.h) are finished by merge.cuh.
@@ -26,12 +26,12 @@ PLAIT_INLINE void init_barriers(PrefillShared<c>& shared) {
   }
   for (RingState<c>& ring : shared.rings) {
     for (int stage = 0; stage < c.stages; ++stage) {
-      if (c.wideners() > 0) ring.landed[stage].init(1);
-      ring.barriers.full[stage].init(greater(c.wideners(), 1));
+      if (c.wideners() > 0) ring.landed[stage].init(warp_size);
+      ring.barriers.full[stage].init(warp_size * greater(c.wideners(), 1));
       ring.barriers.empty[stage].init(c.warps);
     }
   }
-  shared.stale_values_landed.init(1);
+  shared.stale_values_landed.init(warp_size);
   fence_barrier_init();
 }
 

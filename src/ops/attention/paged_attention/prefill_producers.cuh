@@ -56,13 +56,6 @@ class Scheduler {
       if (piece.header.parts > 1) p_.headers[header_of(block, piece.header.part)] = piece.header;
       task.scales = scales_of(p_, tile.sequence, tile.first_head);
     });
-#pragma unroll 1
-    for (int row = lane_id(); row < tile.rows; row += warp_size) {
-      const auto [sequence, token, head] = place_of(c, tile, 0, row);
-#pragma unroll
-      for (int offset = 0; offset < c.head_dim * size_of(c.query); offset += 128)
-        prefetch_line(p_.q.at(sequence, token, head) + offset);
-    }
   }
 
   const Params& p_;
@@ -87,6 +80,8 @@ class Loader {
     // Only a sequence of several tiles reads its keys again.
     const bool streaming = s.tokens * c.group <= c.tile_rows();
     Indices::Raw entry = read_entry(piece, piece.slices.first);
+    if (values_ && started_) prefetch_queries(piece.header.tile);
+    started_ = true;
 #pragma unroll 1
     for (int slice = piece.slices.first; slice < piece.slices.end; ++slice, cursor_.advance()) {
       const int line = lane_id() % c.lines();
@@ -101,8 +96,7 @@ class Loader {
       Barrier& landed = stale ? shared_.stale_values_landed : ready;
 
       ring.barriers.empty[cursor_.stage].wait(cursor_.phase ^ 1);
-      if (lane_id() == 0) landed.arrive_expect_tx(c.slice * c.row_bytes());
-      __syncwarp();
+      landed.arrive_expect_tx(key_ < c.slice ? p_.box_keys * c.line_bytes() : 0);
       if (key_ < c.slice) {
         tma_load_page(stage + landing_offset<c>(key_, line), values_ ? p_.v_map : p_.k_map, box,
                       streaming, landed);
@@ -113,13 +107,23 @@ class Loader {
         zero_keys(stage, 0, clamped(written.first, first_key, first_key + c.slice) - first_key);
         zero_keys(stage, greater(written.end - first_key, 0), c.slice);
         fence_proxy_async();
-        __syncwarp();
-        if (lane_id() == 0) ready.arrive();
+        ready.arrive();
       }
     }
   }
 
  private:
+  // The consumers are about two slices behind, and ask for them after their last.
+  PLAIT_INLINE void prefetch_queries(const QueryTile& tile) const {
+#pragma unroll 1
+    for (int row = lane_id(); row < tile.rows; row += warp_size) {
+      const auto [sequence, token, head] = place_of(c, tile, 0, row);
+#pragma unroll
+      for (int offset = 0; offset < c.head_dim * size_of(c.query); offset += 128)
+        prefetch_line(p_.q.at(sequence, token, head) + offset);
+    }
+  }
+
   // The entry of a box that no row sees may hold anything, or lie past the table, so is not read.
   // TMA fills that box with zeros.
   PLAIT_INLINE Indices::Raw read_entry(const Piece& piece, int slice) const {
@@ -142,7 +146,7 @@ class Loader {
 
   const Params& p_;
   PrefillShared<c>& shared_;
-  bool values_;
+  bool values_, started_ = false;
   int key_;  // This lane's first, in a slice.
   int stale_slices_ = 0;
   RingCursor<c.stages> cursor_;
@@ -212,8 +216,7 @@ class StageWidener {
       }
     }
     fence_proxy_async();
-    __syncwarp();
-    if (lane_id() == 0) shared_.rings[ring].barriers.full[cursor.stage].arrive();
+    shared_.rings[ring].barriers.full[cursor.stage].arrive();
     cursor.advance();
   }
 

@@ -104,12 +104,13 @@ struct Shares {
 /// are cut alike if few blocks are then idle, since no block has two parts to write.
 PLAIT_INLINE Shares shares_of(Config c, const Params& p, const CostTotals& all) {
   const Partition& terms = p.partition;
-  const i64 share = greater<i64>(
-      static_cast<i64>(static_cast<double>(all.total) * terms.per_block) + 1, terms.least_share);
+  const i64 even = static_cast<i64>(static_cast<double>(all.total) * terms.per_block) + 1;
+  const i64 share = greater<i64>(even, terms.least_share);
   const auto length = static_cast<float>(share);
   const auto gap = static_cast<float>(terms.gap);
   const float longest = static_cast<float>(all.max_cost) + gap;
   const float most_tiles = ceilf(quotient(length, static_cast<float>(all.min_cost) + gap));
+  if (c.prefill && all.max_cost <= terms.whole_cost) return {even, terms.whole_cost, 1};
   if (most_tiles * longest <= terms.tolerated * length + terms.spare)
     return {share, all.max_cost, 1};
   if (c.equal_parts && all.min_cost == all.max_cost && all.max_cost > terms.whole_cost) {
