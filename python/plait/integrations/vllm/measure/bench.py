@@ -13,6 +13,8 @@ from plait.integrations.vllm.measure.engines import Engine, in_waves, print_tabl
 _DECODE_PROMPT = 32
 #: Decode is the difference between two answers, so prefill cancels. It spans whole cycles of a log.
 _SHORT, _LONG = 16, 112
+#: In a row, of which the later half counts.
+_PROMPTS = 6
 #: The tokens of each request that is counted.
 _CONTEXT = 1024
 
@@ -43,7 +45,9 @@ def _decode_ms(llm: Any, batch: int) -> float:
 
 
 def _prefill_ms(llm: Any, prompt: int) -> float:
-    return _seconds(llm, 1, prompt, 1) * 1e3
+    """The first few run faster, until the card's clock has fallen to hold its power limit."""
+    times = [_seconds(llm, 1, prompt, 1) for _ in range(_PROMPTS)]
+    return statistics.median(times[_PROMPTS // 2 :]) * 1e3
 
 
 def _requests_that_fit(llm: Any, context: int) -> int:
@@ -116,9 +120,10 @@ def run(args: argparse.Namespace) -> int:
         for engine in wave:
             engine.receive()
         times = collections.defaultdict(list)
-        for _ in range(args.rounds):
+        for turn in range(args.rounds):
+            first = turn % len(wave)  # The one before leaves the card more or less hot.
             for name, call in work.items():
-                for engine in wave:
+                for engine in wave[first:] + wave[:first]:
                     times[engine, name].append(engine.call(*call))
         for engine in wave:
             fit = engine.call(_requests_that_fit, _CONTEXT)

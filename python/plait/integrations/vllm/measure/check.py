@@ -167,15 +167,15 @@ def run(args: argparse.Namespace) -> int:
         )
         if served.varying is not None:
             columns[variant]["Requests with other bits alone"] = str(served.varying)
-        if served.varying and variant.kernels == "plait":
+        if served.varying:
             problems.append(f"{variant} gives {served.varying} requests other bits alone")
         first = args.variants[0]
         if first in means and not means[variant] <= _BOUND * means[first]:
             problems.append(f"{variant} has a mean gap of over {_BOUND} times {first}'s")
 
     if columns:
-        names = next(iter(columns.values()))
-        rows = [[name, *(column[name] for column in columns.values())] for name in names]
+        names = max(columns.values(), key=len)
+        rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
         print_table([["", *map(str, columns)], *rows])
     passed = f"Every mean gap is within {_BOUND} times {args.variants[0]}'s."
     print("", *problems or [passed], sep="\n", flush=True)

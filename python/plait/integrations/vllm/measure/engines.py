@@ -49,6 +49,8 @@ def _start(variant: Variant, model: str, options: dict[str, Any]) -> Any:
     os.environ.update(
         PLAIT_VLLM=str(int(on)), PLAIT_STATE_FORMAT=variant.state_format if on else ""
     )
+    if not on:  # vLLM refuses the mode for many of these models.
+        os.environ["VLLM_BATCH_INVARIANT"] = "0"
     options = {"skip_tokenizer_init": True, "worker_extension_cls": _QUERIES} | options
     if variant.attention:
         options["attention_backend"] = variant.attention
