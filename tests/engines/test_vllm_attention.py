@@ -11,9 +11,11 @@ import models
 import pytest
 import torch
 import vllm_fixtures
+from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_engine import NAME, make_config
@@ -32,8 +34,8 @@ FP8 = torch.float8_e4m3fn
 _plug_in, logged = vllm_fixtures._plug_in, vllm_fixtures.logged
 
 
-def make_layer(dtype=BF16, cache="auto", kind=Attention, backend="PLAIT", **options):
-    config = make_config(dtype)
+def make_layer(dtype=BF16, cache="auto", kind=Attention, backend="PLAIT", config=None, **options):
+    config = config or make_config(dtype)
     config.model_config.rswa_window, config.model_config.is_mm_prefix_lm = None, False
     config.attention_config.backend = backend and AttentionBackendEnum[backend]
     config.cache_config.cache_dtype = cache
@@ -166,9 +168,30 @@ def test_a_layer_that_it_cannot_serve_stays_vllms(options, reason, logged):
     assert f"An attention layer stays vLLM's: {reason}." in logged.text
 
 
-def test_it_must_be_chosen():
-    assert make_layer()[0].backend.name == "PLAIT"
-    assert make_layer(backend=None)[0].backend.name == "TRITON_ATTN"
+@pytest.mark.parametrize(
+    ("hybrid", "arch", "connector", "reason"),
+    [
+        (True, 90, False, None),
+        (False, 90, False, "the model is not a hybrid"),
+        (True, 100, False, "plait's is tuned for Hopper only"),
+        (True, 90, True, "a KV connector's other side may have vLLM's"),
+    ],
+)
+def test_it_is_the_default_for_hybrids_on_hopper(
+    hybrid, arch, connector, reason, logged, monkeypatch
+):
+    monkeypatch.setattr(current_platform, "is_device_capability", lambda wanted: wanted == arch)
+    config = make_config(BF16)
+    config.model_config.is_hybrid = hybrid
+    config.kv_transfer_config = mock.Mock(is_kv_transfer_instance=True) if connector else None
+    chosen = {}
+    for asked in (None, "PLAIT", "TRITON_ATTN"):
+        config.compilation_config.static_forward_context.clear()
+        chosen[asked] = make_layer(backend=asked, config=config)[0].backend.name
+    unasked = "TRITON_ATTN" if reason else "PLAIT"
+    assert chosen == {None: unasked, "PLAIT": "PLAIT", "TRITON_ATTN": "TRITON_ATTN"}
+    assert not reason or f"An attention layer stays vLLM's: {reason}." in logged.text
+    assert "PLAIT_VLLM_ATTENTION" in envs.compile_factors()
 
 
 def test_a_spawned_process_can_read_the_choice():

@@ -5,6 +5,8 @@ import functools
 import inspect
 from typing import Any
 
+from vllm import envs
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
@@ -32,6 +34,16 @@ def _reasons(arguments: dict[str, Any]) -> tuple[str, ...]:
     return tuple(f"{name} not supported" for name, given in unsupported.items() if given)
 
 
+def _reasons_unasked(selector_config: Any) -> list[str]:
+    """Where it could serve, but does only if `--attention-backend` names it."""
+    reasons = {
+        "the model is not a hybrid": not get_current_vllm_config().model_config.is_hybrid,
+        "plait's is tuned for Hopper only": not current_platform.is_device_capability(90),
+        "a KV connector's other side may have vLLM's": selector_config.use_kv_connector,
+    }
+    return [reason for reason, holds in reasons.items() if holds]
+
+
 def _unpickled() -> Any:
     """A process that vLLM spawns reads its config before it loads its plug-ins."""
     load_general_plugins()
@@ -57,8 +69,8 @@ def register_attention() -> None:
 
     @functools.wraps(vllms_choice)
     def choose(backend: Any, attn_selector_config: Any, **others: Any) -> Any:
-        if backend is AttentionBackendEnum.PLAIT:
-            ours = backend.get_class()
+        if backend in (None, AttentionBackendEnum.PLAIT):
+            ours = AttentionBackendEnum.PLAIT.get_class()
             reasons = ours.validate_configuration(
                 device_capability=current_platform.get_device_capability(),
                 **attn_selector_config._asdict(),
@@ -66,7 +78,11 @@ def register_attention() -> None:
             reasons += _layers_reasons.get()
             if is_other_platform():
                 reasons.append("the platform is not NVIDIA's")
+            if backend is None:
+                reasons = reasons or _reasons_unasked(attn_selector_config)
             if not reasons:
+                # What torch.compile traces depends on it. vLLM hashes these into its cache's key.
+                envs.environment_variables["PLAIT_VLLM_ATTENTION"] = lambda: True
                 return ours
             logger.warning_once("An attention layer stays vLLM's: %s.", "; ".join(reasons))
             backend = None
