@@ -8,6 +8,7 @@ import torch
 import attention
 import layers
 import plait
+import pools
 import ssd
 import test_delta_rule_prefill as delta_prefill
 from harness import BF16, F16, F32, FP8, TARGETS, copied, ints, listed_kernels, run_python, tensors
@@ -66,6 +67,21 @@ def test_prefill(invariant, device, module):
     states = ("initial_states", "final_states")
     call = module.make_call(PROMPTS)
     assert not differences(module.op, call, device, "query_start_loc", states)
+
+
+@pytest.mark.parametrize("family", pools.FAMILIES)
+def test_a_prompt_may_be_cut_at_any_multiple_of_64(invariant, device, family):
+    model = pools.Model(pools.Spec(family, 4, 64, 128), device)
+    tokens = model.tokens(1025)
+
+    def prefilled(*lengths):
+        pool = plait.Pool([model.layer], 1)
+        out = [model.layer.prefill(pool, **model.inputs(part)) for part in tokens.split(lengths)]
+        return torch.cat(out), pool.states[0]
+
+    whole = prefilled(1025)
+    for lengths in ((768, 257), (64, 896, 65)):
+        assert all(map(torch.equal, prefilled(*lengths), whole))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def served(gap, varying=None):
         (served(0.0109), 0, "| All, mean gap | 0.01000 | 0.01090 |"),
         (served(0.0111), 1, "plait has a mean gap of over 1.1 times vllm's"),
         (served(float("nan")), 1, "plait has a mean gap of over"),
-        (served(0.01, varying=3), 1, "plait gives 3 requests other bits alone"),
+        (served(0.01, varying=[3, 65]), 1, "plait gives other bits alone for prompts of [3, 65]"),
         ("no room", 1, "plait failed: no room"),
     ],
 )

@@ -39,8 +39,8 @@ class Answer:
 class Served:
     answers: dict[str, list[Answer]]
     counts: dict[str, int]
-    #: In batch-invariant mode, the requests whose bits were not the same alone.
-    varying: int | None
+    #: In batch-invariant mode, the lengths of the prompts whose answers had other bits alone.
+    varying: list[int] | None
 
 
 def _answers(
@@ -95,9 +95,11 @@ def _serve(llm: Any, tokens: int) -> Served:
     varying = None
     if os.environ.get("VLLM_BATCH_INVARIANT") == "1":
         llm.reset_prefix_cache()
-        varying = sum(
-            _answers(llm, [each.prompt], tokens) != [each] for each in answers["Mixed batches"]
-        )
+        varying = [
+            len(each.prompt)
+            for each in answers["Mixed batches"]
+            if _answers(llm, [each.prompt], tokens) != [each]
+        ]
     # These answers cross the end of a block, at which the next turn can then resume.
     block = config.cache_config.block_size
     first = [prompt(block - tokens // 2 + i) for i in range(4)] + [prompt(block + 40)]
@@ -166,9 +168,9 @@ def run(args: argparse.Namespace) -> int:
             | {name: str(count) for name, count in served.counts.items()}
         )
         if served.varying is not None:
-            columns[variant]["Requests with other bits alone"] = str(served.varying)
+            columns[variant]["Requests with other bits alone"] = str(len(served.varying))
         if served.varying:
-            problems.append(f"{variant} gives {served.varying} requests other bits alone")
+            problems.append(f"{variant} gives other bits alone for prompts of {served.varying}")
         first = args.variants[0]
         if first in means and not means[variant] <= _BOUND * means[first]:
             problems.append(f"{variant} has a mean gap of over {_BOUND} times {first}'s")

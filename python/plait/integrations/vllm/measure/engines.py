@@ -70,6 +70,7 @@ def _start(variant: Variant, model: str, options: dict[str, Any]) -> Any:
 
 def _serve(pipe: Connection, variant: Variant, model: str, options: dict[str, Any]) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # vLLM logs to where the results go.
+    llm = None
     try:
         llm = _start(variant, model, options)
         pipe.send((None, None))
@@ -78,7 +79,7 @@ def _serve(pipe: Connection, variant: Variant, model: str, options: dict[str, An
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         pipe.send((None, " ".join(f"{type(error).__name__}: {error}".split())))
-    else:
+    if llm is not None:
         llm.llm_engine.engine_core.shutdown()
 
 
