@@ -82,13 +82,27 @@ def test_kernels_that_overlap_count_once():
     assert worker.covered([(8, 9), (0, 5), (1, 2), (4, 6)]) == 7
 
 
+def test_decode_after_a_long_context_resumes_the_same_prompts(monkeypatch):
+    def seconds(llm, batch, prompt, answer, draws):
+        seen.append(draws.random())
+        return (9 if len(seen) == 1 else 1) + 0.004 * answer
+
+    seen = []
+    monkeypatch.setattr(bench, "_seconds", seconds)
+    assert bench._decode_ms(None, 16, 32768) == pytest.approx(4) and len(set(seen)) == 1
+    args = command._parser().parse_args(["bench", "m", "--context", "32768"])
+    options = bench._engine_options(args)
+    assert options["enable_prefix_caching"] and options["max_model_len"] >= 32768 + 112
+
+
 def test_a_steps_profile_leaves_out_the_prefill(monkeypatch):
-    def kernel_times(llm, batch, prompt, answer):
+    def kernel_times(llm, batch, prompt, answer, draws):
         calls = {"nvjet_a": [3.0], "a_gemm": [5.0], "void step": [9.0] * answer}
         return 5000 + 250 * answer, calls
 
     monkeypatch.setattr(bench, "_kernel_times", kernel_times)
-    assert bench._decode_profile(None, 8) == (
+    monkeypatch.setattr(bench, "_seconds", lambda *_: 0)
+    assert bench._decode_profile(None, 8, 32) == (
         "in a step, the GPU is busy for 0.250 ms; step 18 x 9.0 us; matrix products 2 x 4.0 us"
     )
 

@@ -10,37 +10,44 @@ from typing import Any
 
 from plait.integrations.vllm.measure.engines import Engine, in_waves, print_table, random_tokens
 
-_DECODE_PROMPT = 32
+#: Decode after a longer prompt resumes from the prefix cache, or prefill would take all the time.
+SHORT_CONTEXT = 32
 #: Decode is the difference between two answers, so prefill cancels. It spans whole cycles of a log.
 _SHORT, _LONG = 16, 112
 #: In a row, of which the later half counts.
 _PROMPTS = 6
 #: The tokens of each request that is counted.
-_CONTEXT = 1024
+_COUNTED = 1024
 
 _draws = random.Random(0)
 
 
-def _seconds(llm: Any, batch: int, prompt: int, answer: int) -> float:
+def _seconds(llm: Any, batch: int, prompt: int, answer: int, draws: Any = _draws) -> float:
     from vllm import SamplingParams
 
-    prompts = [{"prompt_token_ids": random_tokens(llm, _draws, prompt)} for _ in range(batch)]
+    prompts = [{"prompt_token_ids": random_tokens(llm, draws, prompt)} for _ in range(batch)]
     sampling = SamplingParams(max_tokens=answer, temperature=0, ignore_eos=True, detokenize=False)
     start = time.perf_counter()
     llm.generate(prompts, sampling, use_tqdm=False)
     return time.perf_counter() - start
 
 
-def _warm_up(llm: Any, batches: list[int], prompt: int) -> None:
+def _decode_seconds(llm: Any, batch: int, context: int, answer: int) -> float:
+    """Of the same prompts each time."""
+    return _seconds(llm, batch, context, answer, random.Random(1))
+
+
+def _warm_up(llm: Any, batches: list[int], context: int, prompt: int) -> None:
     for batch in batches:
-        if batch > (most := _requests_that_fit(llm, _DECODE_PROMPT + _LONG)):
+        if batch > (most := _requests_that_fit(llm, context + _LONG)):
             raise ValueError(f"the cache holds {most} requests; expected the batch of {batch}")
-        _seconds(llm, batch, _DECODE_PROMPT, _SHORT)
+        _decode_seconds(llm, batch, context, _SHORT)
     _seconds(llm, 1, prompt, 1)
 
 
-def _decode_ms(llm: Any, batch: int) -> float:
-    short, long = (_seconds(llm, batch, _DECODE_PROMPT, answer) for answer in (_SHORT, _LONG))
+def _decode_ms(llm: Any, batch: int, context: int) -> float:
+    _decode_seconds(llm, batch, context, 2)  # Fills the prefix cache, and wakes the card.
+    short, long = (_decode_seconds(llm, batch, context, answer) for answer in (_SHORT, _LONG))
     return (long - short) / (_LONG - _SHORT) * 1e3
 
 
@@ -54,10 +61,10 @@ def _requests_that_fit(llm: Any, context: int) -> int:
     return int(min(llm.collective_rpc("requests_that_fit", args=(context,))))
 
 
-def _kernel_times(llm: Any, batch: int, prompt: int, answer: int) -> Any:
+def _kernel_times(llm: Any, batch: int, prompt: int, answer: int, draws: Any = _draws) -> Any:
     """The first rank's."""
     llm.collective_rpc("start_timing_kernels")
-    _seconds(llm, batch, prompt, answer)
+    _seconds(llm, batch, prompt, answer, draws)
     return llm.collective_rpc("stop_timing_kernels")[0]
 
 
@@ -72,9 +79,12 @@ def _top_kernels(busy_us: float, calls: dict[str, list[float]]) -> str:
     )
 
 
-def _decode_profile(llm: Any, batch: int) -> str:
+def _decode_profile(llm: Any, batch: int, context: int) -> str:
     """A step's busy time, which is short of the wall clock's where the host is the limit."""
-    (short, _), (long, calls) = (_kernel_times(llm, batch, 2, n) for n in (2, 2 + _SHORT))
+    _decode_seconds(llm, batch, context, 2)
+    (short, _), (long, calls) = (
+        _kernel_times(llm, batch, context, answer, random.Random(1)) for answer in (2, 2 + _SHORT)
+    )
     return f"in a step, {_top_kernels((long - short) / _SHORT, calls)}"
 
 
@@ -85,10 +95,10 @@ def _prefill_profile(llm: Any, prompt: int) -> str:
 def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
     step = 1 + (args.options.get("speculative_config") or {}).get("num_speculative_tokens", 0)
     defaults = {
-        "max_model_len": max(args.prompt, _CONTEXT) + _LONG,
+        "max_model_len": max(args.prompt, args.context, _COUNTED) + _LONG,
         "max_num_seqs": max(args.batches),
-        "max_num_batched_tokens": max(args.prompt, _DECODE_PROMPT * max(args.batches)),
-        "enable_prefix_caching": False,
+        "max_num_batched_tokens": max(args.prompt, SHORT_CONTEXT * max(args.batches)),
+        "enable_prefix_caching": args.context > SHORT_CONTEXT,
         "compilation_config": {"cudagraph_capture_sizes": [step * n for n in args.batches]},
     }
     return defaults | dict(args.options)
@@ -96,8 +106,8 @@ def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _profiles(engine: Engine, args: argparse.Namespace) -> list[str]:
     fewest, most = min(args.batches), max(args.batches)
-    work: dict[str, tuple[Any, int]] = {
-        f"batch {batch}": (_decode_profile, batch) for batch in (fewest, most)
+    work: dict[str, tuple[Any, ...]] = {
+        f"batch {batch}": (_decode_profile, batch, args.context) for batch in (fewest, most)
     }
     work["prompt"] = _prefill_profile, args.prompt
     return [
@@ -108,15 +118,15 @@ def _profiles(engine: Engine, args: argparse.Namespace) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    work: dict[str, tuple[Any, int]] = {
-        f"Batch {batch}, ms a token": (_decode_ms, batch) for batch in args.batches
+    work: dict[str, tuple[Any, ...]] = {
+        f"Batch {batch}, ms a token": (_decode_ms, batch, args.context) for batch in args.batches
     }
     work[f"A prompt of {args.prompt:,}, ms"] = _prefill_ms, args.prompt
-    columns = [["", *work, f"Requests of {_CONTEXT:,} tokens that fit"]]
+    columns = [["", *work, f"Requests of {_COUNTED:,} tokens that fit"]]
     notes, failed = [], False
     for wave in in_waves(args.variants, args.together, args.model, _engine_options(args)):
         for engine in wave:
-            engine.send(_warm_up, args.batches, args.prompt)
+            engine.send(_warm_up, args.batches, args.context, args.prompt)
         for engine in wave:
             engine.receive()
         times = collections.defaultdict(list)
@@ -126,7 +136,7 @@ def run(args: argparse.Namespace) -> int:
                 for engine in wave[first:] + wave[:first]:
                     times[engine, name].append(engine.call(*call))
         for engine in wave:
-            fit = engine.call(_requests_that_fit, _CONTEXT)
+            fit = engine.call(_requests_that_fit, _COUNTED)
             if not engine.failure:
                 medians = (f"{statistics.median(times[engine, name]):.3f}" for name in work)
                 columns.append([str(engine.variant), *medians, str(fit)])

@@ -61,6 +61,10 @@ def _parser() -> argparse.ArgumentParser:
 
     timed = command("bench", bench.__doc__, ["vllm", "replay", "plait"])
     timed.add_argument("--batches", nargs="+", type=_positive, default=[1, 16, 96], metavar="N")
+    timed.add_argument(
+        "--context", type=_positive, default=bench.SHORT_CONTEXT, metavar="N",
+        help="the tokens of a request before its decode (default: %(default)s)",
+    )  # fmt: skip
     timed.add_argument("--prompt", type=_positive, default=8192, help="its tokens (default: 8192)")
     timed.add_argument("--rounds", type=_positive, default=3, help="for a median (default: 3)")
     timed.add_argument("--profile", action="store_true", help="also times the GPU's kernels")
