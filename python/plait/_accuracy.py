@@ -179,8 +179,8 @@ def run(options: argparse.Namespace) -> None:
     loader = transformers.AutoModelForCausalLM
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         loader = transformers.AutoModelForImageTextToText
-    model, bf16_model = (
-        _load(loader, options.model, "weights", dtype=dtype).to(device)
+    model, bf16_model = (  # The hub's kernels may compute in less than the dtype.
+        _load(loader, options.model, "weights", dtype=dtype, use_kernels=False).to(device)
         for dtype in (torch.float32, torch.bfloat16)
     )
     figures = measure(model, bf16_model, tokens, list(dict.fromkeys(options.format)))

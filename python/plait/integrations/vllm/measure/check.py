@@ -111,14 +111,16 @@ def _serve(llm: Any, tokens: int) -> Served:
 
 
 def _reference(model: str, options: dict[str, Any]) -> Any:
-    # transformers would run on these, and they compute in less than fp32.
+    # transformers would run on these or on the hub's kernels, which compute in less than fp32.
     sys.modules.update(dict.fromkeys(("fla", "mamba_ssm", "causal_conv1d")))  # type: ignore[arg-type]
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.backends.cudnn.allow_tf32 = False
     loading = {name: options[name] for name in ("revision", "trust_remote_code") if name in options}
-    reference: Any = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **loading)
+    reference: Any = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, use_kernels=False, **loading
+    )
     if not torch.cuda.is_available():
         return reference
     # Its plain scans need gigabytes too.
