@@ -148,6 +148,10 @@ class Backend(AttentionBackend):
         return list(range(8, 257, 8))
 
     @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
     def supports_sink(cls) -> bool:
         return True
 
