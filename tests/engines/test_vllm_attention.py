@@ -20,6 +20,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_engine import NAME, make_config
 
+import plait
 from harness import BF16, F16, F32, ints, run_python
 from listing import watch
 from plait._caller_layers import vllm_attention_calls
@@ -192,6 +193,19 @@ def test_it_is_the_default_for_hybrids_on_hopper(
     assert chosen == {None: unasked, "PLAIT": "PLAIT", "TRITON_ATTN": "TRITON_ATTN"}
     assert not reason or f"An attention layer stays vLLM's: {reason}." in logged.text
     assert "PLAIT_VLLM_ATTENTION" in envs.compile_factors()
+
+
+@pytest.mark.parametrize(
+    ("arch", "head_size", "served"), [(90, 64, True), (90, 80, False), (80, 64, False)]
+)
+def test_batch_invariant_mode_needs_the_prefill_kernel(
+    arch, head_size, served, monkeypatch, request
+):
+    monkeypatch.setattr(current_platform, "is_device_capability", lambda wanted: wanted == arch)
+    request.addfinalizer(lambda: plait.set_batch_invariant(False))
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert (make_layer(head_size=head_size)[0].backend.name == "PLAIT") == served
+    assert plait.is_batch_invariant() == served
 
 
 def test_a_spawned_process_can_read_the_choice():

@@ -42,6 +42,6 @@ def switched_on(engine: str, release: str | None = None) -> bool:
     # A warning, because an engine may load its plug-ins before it sets up its logging.
     logging.getLogger(f"{engine.lower()}.plait").warning(
         "plait's plug-in is on. It takes Mamba-2, Gated DeltaNet and KDA layers, and %s.",
-        "Qwen4's sparse attention" if engine == "vLLM" else "no others",
+        "attention" if engine == "vLLM" else "no others",
     )
     return True

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, ClassVar
 
 import torch
+from vllm import envs
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -75,6 +76,8 @@ class Attention(AttentionImpl[Metadata]):
         self.scale, self.kv_cache_dtype, self.sinks = float(scale), kv_cache_dtype, sinks
         self._window, self._soft_cap = sliding_window, logits_soft_cap or None
         self._pdl: bool | None = None
+        if envs.VLLM_BATCH_INVARIANT:  # The model may have no recurrent layer to do this.
+            plait.set_batch_invariant(True)
 
     def _cache(self, layer: Any, kv_cache: torch.Tensor) -> dict[str, Any]:
         if self._pdl is None:

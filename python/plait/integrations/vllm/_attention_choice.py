@@ -16,6 +16,8 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from plait.integrations.vllm._options import is_other_platform, logger
 
 _MOST_HEADS_IN_A_GROUP = 64
+#: Of Hopper's prefill kernel, the only one whose bits do not depend on where a prompt is cut.
+_INVARIANT_HEAD_SIZES = (64, 128, 192, 256)
 
 #: What the selector is not told of the layer that asks it. A plain `Attention` sets them.
 _layers_reasons = contextvars.ContextVar[tuple[str, ...]](
@@ -23,10 +25,17 @@ _layers_reasons = contextvars.ContextVar[tuple[str, ...]](
 )
 
 
+def _is_hopper() -> bool:
+    return bool(current_platform.is_device_capability(90))
+
+
 def _reasons(arguments: dict[str, Any]) -> tuple[str, ...]:
     group = arguments["num_heads"] // (arguments["num_kv_heads"] or arguments["num_heads"])
     head_size_v = arguments["head_size_v"]
+    invariant = _is_hopper() and arguments["head_size"] in _INVARIANT_HEAD_SIZES
     unsupported = {
+        "batch invariance at this head size or on this card": envs.VLLM_BATCH_INVARIANT
+        and not invariant,
         "ALiBi": arguments["alibi_slopes"] is not None or arguments["use_alibi_sqrt"],
         "values of another size than keys": head_size_v not in (None, arguments["head_size"]),
         f"over {_MOST_HEADS_IN_A_GROUP} query heads to a KV head": group > _MOST_HEADS_IN_A_GROUP,
@@ -38,7 +47,7 @@ def _reasons_unasked(selector_config: Any) -> list[str]:
     """Where it could serve, but does only if `--attention-backend` names it."""
     reasons = {
         "the model is not a hybrid": not get_current_vllm_config().model_config.is_hybrid,
-        "plait's is tuned for Hopper only": not current_platform.is_device_capability(90),
+        "plait's is tuned for Hopper only": not _is_hopper(),
         "a KV connector's other side may have vLLM's": selector_config.use_kv_connector,
     }
     return [reason for reason, holds in reasons.items() if holds]
