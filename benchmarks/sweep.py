@@ -13,6 +13,7 @@ is an error. Lists are crossed. The words are:
     delta-prefill                MODEL STATE PROMPTS [L2]        L2 is 1 or 0
     conv                         MODEL CONTIGUOUS PROMPTS        CONTIGUOUS is channels or tokens
     attention                    MODEL CACHE KEYS TOKENS [PAGE]  KEYS is like 16x8192, or skewed
+    sparse, select               MODEL CACHE KEYS TOKENS
     norm                         MODEL TOKENS
 """
 

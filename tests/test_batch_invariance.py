@@ -9,6 +9,7 @@ import attention
 import layers
 import plait
 import pools
+import sparse
 import ssd
 import test_delta_rule_prefill as delta_prefill
 from harness import BF16, F16, F32, FP8, TARGETS, copied, ints, listed_kernels, run_python, tensors
@@ -96,6 +97,15 @@ def test_a_prompt_may_be_cut_at_any_multiple_of_64(invariant, device, family):
 )
 def test_attention(invariant, device, tokens, choices):
     assert not attention_differences(device, tokens, **choices)
+
+
+@pytest.mark.parametrize("tokens", [4, [1, 3, 100, *[1] * 100]], ids=["drafts", "mixed"])
+def test_sparse_attention(invariant, device, tokens):
+    offsets, by_sequence = "cu_seqlens" if tokens != 4 else None, ("page_table", "seq_lens")
+    call = sparse.attend_call(KEYS, tokens, cache=F16)
+    assert not differences(plait.sparse_attention, call, device, offsets, by_sequence)
+    call = sparse.select_call(KEYS, tokens, exact=False)
+    assert not differences(plait.select_runs, call, device, offsets, by_sequence)
 
 
 def test_attention_is_right_in_the_mode(invariant, device):

@@ -9,6 +9,7 @@ import plait
 from harness import HAS_GPU, run_python
 from plait._cli import main
 from plait.bench import decode, memory, timing, workload
+from plait.models.shapes import SPARSE
 
 CONFIGS = Path(__file__).parents[1] / "examples/serving_configs"
 SMALL = ["bench", "--model", "granite-4-350m", "--state", "bf16", "--batch", "1", "2"]
@@ -91,6 +92,27 @@ def test_bench_the_delta_rule_the_convolution_and_the_layers(device, arguments, 
     assert main(["bench", "--op", *arguments.split(), "--device", device, "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert len(rows) == count and all(0 < row["error"]["plait"] < 2**-7 for row in rows)
+
+
+@pytest.mark.parametrize(("op", "count"), [("select", 2), ("sparse", 4)])
+def test_bench_sparse_attention(device, capsys, monkeypatch, op, count):
+    monkeypatch.setattr("plait.bench.timing._REPLAYS", 1)
+    small = ["--batch", "2", "--length", "2100", "--tokens", "1", "2", "--no-peers"]
+    assert main(["bench", "--op", op, *small, "--device", device, "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert len(rows) == count
+    assert all(row["us"]["plait"] > 0 and row["error"]["plait"] < 4e-3 for row in rows)
+
+
+def test_bench_reads_a_configs_sparse_attention(tmp_path, capsys):
+    sizes = {"head_dim": 64, "indexer_head_dim": 64, "indexer_budget": 32}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen4"} | sizes))
+    small = ["--batch", "1", "--length", "70", "--device", "cpu", "--json"]
+    assert main(["bench", "--op", "select", "--model", str(tmp_path), *small]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert SPARSE[row["model"]].top_k == 8
+    assert main(["bench", "--op", "sparse", "--model", "qwen3.5-35b", "--tp", "2", *small]) != 0
+    assert "has no sparse attention" in capsys.readouterr().err
 
 
 def test_bench_attention(device, capsys):

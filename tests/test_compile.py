@@ -17,6 +17,7 @@ import layers
 import logs
 import plait
 import pools
+import sparse
 import ssd
 import ssu
 import test_append_kv as append_kv
@@ -84,6 +85,22 @@ def add_attention():
         long_queries = partial(make, tokens=40, head_dim=256, cache=cache)
         case(f"wgmma, long queries, {cache}", long_queries, first="prefill")
     add("append_kv", append_kv.op, append_kv.by_table, ["append_kv/simple"], (80, 90, 120))
+
+
+def add_sparse_attention():
+    def select(name, make_call, on=(90,)):
+        templates = ["select_runs/score", "select_runs/pick"]
+        add(f"select_runs, {name}", plait.select_runs, make_call, templates, on)
+
+    def attend(name, make_call, on=(90,)):
+        templates = ["sparse_attention/gather", "sparse_attention/merge"]
+        add(f"sparse attention, {name}", plait.sparse_attention, make_call, templates, on)
+
+    select("decode", sparse.select_call, (80, 90))
+    select("fp8, odd rows", partial(sparse.select_call, (90,), 20, 3, 40, dtype=FP8), (89, 120))
+    qwen = partial(sparse.attend_call, (90,), heads=24, head_dim=256)
+    attend("wgmma", partial(qwen, tokens=20))
+    attend("fp8", partial(qwen, cache=FP8), (80, 90, 120))
 
 
 def add_mamba_prefill():
@@ -271,6 +288,7 @@ def add_the_rest():
 
 
 add_attention()
+add_sparse_attention()
 add_mamba_prefill()
 add_delta_prefill()
 add_steps()

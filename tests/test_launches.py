@@ -8,6 +8,7 @@ import delta_rule
 import layers
 import logs
 import plait
+import sparse
 import ssd
 import ssu
 import test_append_kv as append
@@ -65,6 +66,8 @@ CALLS = {
     "conv prefill, in place": (conv_prefill.op, lambda: in_place(conv_prefill.make_call()), 2),
     "norm": (norm.op, norm.make_call, 1),
     "attention": (attention.op, attention.make_call, 2),
+    "select": (plait.select_runs, sparse.select_call, 2),
+    "sparse attention": (plait.sparse_attention, sparse.attend_call, 2),
     "append": (append.op, append.by_table, 1),
     "reset": (reset.op, reset.make_call, 1),
     "copy": (copy_one_pool, copy_call, 1),

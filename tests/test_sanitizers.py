@@ -69,6 +69,21 @@ ATTENTION = """
     append.check("cuda", append.by_table((3, 5), (18, 2, 50)))
 """
 
+SPARSE_ATTENTION = """
+    import torch
+    from attention import GPU_BACKENDS
+    from harness import FP8, Backend
+    from sparse import attend_call, check_attend, check_select, select_call
+
+    backend, mixed = GPU_BACKENDS[{0}], {{"lengths": (65, 900), "tokens": [1, 21], "spare_rows": 1}}
+    check_attend(backend, attend_call((65, 0, 900), top_k=100), blocks=8)
+    check_attend(backend, attend_call((65, 900), 4, 24, 2, 256, cache=FP8, query=FP8), blocks=2)
+    poisoned = attend_call(**mixed)
+    poisoned["v_cache"][poisoned["page_table"][1, 28], 3] = torch.nan
+    check_attend(backend, poisoned, blocks=5)
+    check_select(Backend("cuda"), select_call(**mixed) if {0} else select_call((65, 0, 1900)))
+"""
+
 NORM = """
     from harness import F32, Backend
     from test_gated_rms_norm import check, make_call
@@ -150,6 +165,7 @@ PROGRAMS = (
     | {f"deferred-{i}": DEFERRED.format(i) for i in range(3)}
     | {f"delta-prefill-{i}": DELTA_PREFILL.format(i) for i in range(4)}
     | {f"attention-{i}": ATTENTION.format(i) for i in (0, 1)}
+    | {f"sparse-attention-{i}": SPARSE_ATTENTION.format(i) for i in (0, 1)}
     | {f"prefill-{backend}": PREFILL.format(i) for i, backend in enumerate(GPU_BACKENDS)}
 )
 

@@ -5,13 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import plait
-from harness import CPU_BACKENDS, F16, FP8, assert_refused, ints, restrided, shifted
+from harness import CPU_BACKENDS, F16, FP8, Backend, assert_refused, ints, restrided, shifted
 from sparse import check_select as check
 from sparse import expected_runs, run, scores_of
 from sparse import select_call as make_call
 
 op = plait.select_runs
-BACKENDS = CPU_BACKENDS
+BACKENDS = [*CPU_BACKENDS, Backend("cuda")]
 MIXED = {"lengths": (900, 9, 65, 2500, 700), "tokens": [3, 0, 65, 150, 1], "spare_rows": 2}
 
 
@@ -110,7 +110,7 @@ def test_python_allocates_the_output():
     [
         ("run_length", lambda _: 0, ValueError, "run_length is 0; expected 1 to 64"),
         ("run_length", lambda _: 65, ValueError, "run_length is 65; expected 1 to 64"),
-        ("top_k", lambda _: 0, ValueError, "top_k is 0; expected 1 to 65536"),
+        ("top_k", lambda _: 0, ValueError, "top_k is 0; expected 1 to 4096"),
         ("top_k", lambda _: 47, ValueError, "out has shape"),
         ("q", lambda q: q.float(), TypeError, "q has dtype float32"),
         ("q", lambda q: q.repeat(1, 17, 1), ValueError, "q has heads 68; expected 1 to 64"),

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import plait
+from attention import GPU_BACKENDS
 from harness import (
     BF16,
     CPU_BACKENDS,
@@ -20,7 +21,7 @@ from sparse import attend_call as make_call
 from sparse import check_attend as check
 
 op = plait.sparse_attention
-BACKENDS = CPU_BACKENDS
+BACKENDS = [*CPU_BACKENDS, *GPU_BACKENDS]
 MIXED = {"lengths": (150, 9, 65, 900, 700), "tokens": [3, 0, 65, 50, 1], "spare_rows": 2}
 BATCHES = {"decode": {}, "drafts": {"tokens": 4}, "mixed": MIXED}
 each_batch = pytest.mark.parametrize("batch", BATCHES.values(), ids=BATCHES)
@@ -183,7 +184,7 @@ def test_python_allocates_the_output(shape):
         ("runs", lambda runs: runs.float(), TypeError, "runs has dtype float32"),
         ("runs", lambda runs: runs[:3], ValueError, "runs has shape"),
         ("runs", lambda runs: runs[:, None], ValueError, r"runs has .*\[\.\.\., top_k\]"),
-        ("runs", lambda runs: runs[:, :1].expand(4, 65537), ValueError, "runs has top_k 65537"),
+        ("runs", lambda runs: runs[:, :1].expand(4, 4097), ValueError, "runs has top_k 4097"),
         ("q", lambda q: q[:, :11], ValueError, "q has 11 heads; expected 1 to 64 for each"),
         ("q", lambda q: q.half(), TypeError, "k_cache has dtype bfloat16; expected float16"),
         ("v_cache", lambda v: v[..., :12], ValueError, "v_cache has value_dim 12; expected a mul"),

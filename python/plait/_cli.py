@@ -24,6 +24,8 @@ _BENCHMARKS = {
     "layer": {"state", "batch", "tokens"},
     "conv": {"batch", "length"},
     "attention": {"cache", "batch", "tokens", "length"},
+    "sparse": {"cache", "batch", "tokens", "length"},
+    "select": {"cache", "batch", "tokens", "length"},
     "norm": {"tokens"},
 }
 _SMALL_FORMATS = ("byte_planes", "int16", "float16", "bfloat16", "int8")

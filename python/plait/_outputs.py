@@ -5,7 +5,7 @@ from typing import Any
 
 from plait._native import Tensor
 
-_MOST_RUNS = 65536
+_MOST_RUNS = 4096
 
 
 def empty_like(name: str, tensor: Tensor, *, same_order: bool = False) -> Tensor:

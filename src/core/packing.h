@@ -26,6 +26,16 @@ struct Packing {
     return {first, greater(first, offset(sequence + 1))};
   }
 
+  /// The last sequence that starts at or before a packed token.
+  PLAIT_INLINE int sequence_at(i64 token) const {
+    int low = 0;
+    for (int high = sequences; high - low > 1;) {
+      const int middle = low + (high - low) / 2;
+      (offset(middle) <= token ? low : high) = middle;
+    }
+    return low;
+  }
+
   /// Rows need zeroing even if there is no sequence, so sequence 0 is visited then too.
   constexpr int sequences_to_visit() const { return greater(sequences, tokens > 0 ? 1 : 0); }
 

@@ -33,6 +33,17 @@ PLAIT_INLINE void copy_chunk(u32 to, const char* from, int bytes, const char* fa
   }
 }
 
+/// As `copy_chunk<16>` of all or nothing, with a `cache_policy`. Without `live`, `from` is not
+/// read.
+///
+/// Any run-time term of `to` that is the same on all lanes must be `not_uniform`: ptxas would keep
+/// it in a uniform register, and then emit an illegal instruction.
+PLAIT_INLINE void copy_chunk_with_policy(u32 to, const char* from, bool live, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(live ? 16 : 0), "l"(policy)
+               : "memory");
+}
+
 /// One word, or an aligned pair.
 template <int count>
 PLAIT_INLINE void copy_words(u32 to, const char* from) {
@@ -45,5 +56,11 @@ PLAIT_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "m
 
 /// Until this thread's committed copies have landed, which must be before it ends.
 PLAIT_INLINE void wait_for_own_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+
+/// Likewise, but for those of its `pending` latest commits.
+template <int pending>
+PLAIT_INLINE void wait_for_earlier_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
 
 }  // namespace plait

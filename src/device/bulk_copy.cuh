@@ -17,7 +17,9 @@ namespace plait {
 
 /// Orders this thread's writes to shared memory before later accesses by TMA or wgmma.
 PLAIT_INLINE void fence_proxy_async() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
 
 /// Between `Barrier::init` and the block's barrier, for barriers that bulk copies complete.

@@ -19,6 +19,11 @@ PLAIT_INLINE T uniform(T value) {
   return __shfl_sync(whole_warp, value, 0);
 }
 
+/// A multiple of 32, in a form that ptxas cannot know to be the same on all lanes.
+PLAIT_INLINE u32 not_uniform(u32 value) {
+  return __shfl_xor_sync(whole_warp, value + lane_id(), 1) & ~31U;
+}
+
 PLAIT_INLINE int uniform_warp_id() { return uniform(warp_id()); }
 
 /// `thread_id()`, read anew. What is worked out from it cannot be moved out of an enclosing loop,

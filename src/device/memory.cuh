@@ -188,6 +188,17 @@ PLAIT_INLINE Chunk load_chunk_of_line(const char* address, int bytes) {
   return chunk;
 }
 
+/// The same, with a `cache_policy`.
+PLAIT_INLINE Chunk load_chunk_of_line(const char* address, int bytes, u64 policy) {
+  Chunk chunk{};
+  if (bytes <= 0) return chunk;
+  asm volatile(
+      "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+      : "l"(address), "l"(policy));
+  return chunk;
+}
+
 /// The first `bytes` of a chunk whose elements lie `stride` apart; the rest is zero.
 template <DType dtype>
 PLAIT_INLINE Chunk gather_chunk(const char* address, i64 stride, int bytes) {

@@ -45,6 +45,13 @@ void load_kernels(std::span<const Kernel> kernels, Device device);
 /// The most blocks that a plan may put in a cluster, or 0 if it may use no cluster.
 int most_cluster_blocks(const Target& target);
 
+/// Shared memory to ask for, so that `blocks` spread evenly over the multiprocessors. Those of a
+/// dependent launch otherwise pile up on the first few that have room.
+constexpr int spreading_bytes(i64 blocks, const Target& target) {
+  const i64 each = ceil_div<i64>(greater<i64>(blocks, 1), target.sm_count);
+  return static_cast<int>(greater<i64>(target.shared_bytes / each - 2048, 0));
+}
+
 /// Adds a note if the caller asked for a dependent launch and `target` has none.
 void note_dependent_launch(bool wanted, const Target& target, std::vector<std::string>& notes);
 

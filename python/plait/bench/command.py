@@ -17,7 +17,7 @@ from plait.bench.memory import shortage
 from plait.bench.workload import Row
 from plait.models import read_model
 from plait.models._built_in import NAMES, built_in_model, require_path_or_hub_id
-from plait.models.shapes import ATTENTION, DELTA_RULE, KDA, MAMBA2, Mamba2Shape
+from plait.models.shapes import ATTENTION, DELTA_RULE, KDA, MAMBA2, SPARSE, Mamba2Shape
 
 
 def _device_name(device: torch.device) -> str:
@@ -29,6 +29,8 @@ def _device_name(device: torch.device) -> str:
 
 def _add_shapes(source: str, options: argparse.Namespace) -> str:
     """Lists a config's shapes beside the built-in ones, and returns their name there."""
+    if source in SPARSE and (options.tp or 1) == 1:
+        return source
     if source not in NAMES:
         require_path_or_hub_id(source)
     elif (options.tp or 1) == 1:
@@ -43,6 +45,8 @@ def _add_shapes(source: str, options: argparse.Namespace) -> str:
         raise ValueError(
             f"--model {source} has no attention that plait computes; expected another --op"
         )
+    if options.op in ("select", "sparse") and model.sparse is None:
+        raise ValueError(f"--model {source} has no sparse attention; expected another --op")
     name = f"{source}, tp {options.tp or 1}"
     if isinstance(model.recurrence, Mamba2Shape):
         MAMBA2[name] = model.recurrence
@@ -52,6 +56,8 @@ def _add_shapes(source: str, options: argparse.Namespace) -> str:
         KDA.add(name)
     if model.attention is not None:
         ATTENTION[name] = model.attention
+    if model.sparse is not None:
+        SPARSE[name] = model.sparse
     return name
 
 

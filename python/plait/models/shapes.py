@@ -84,6 +84,8 @@ class SparseShape(NamedTuple):
     top_k: int
 
 
+SPARSE = {"qwen3.8-flash-next": SparseShape(24, 2, 256, 4, 128, 4, 512)}
+
 #: One long prompt beside 40 of 1 to 100 tokens.
 RAGGED = (*(1 + 37 * i % 100 for i in range(20)), 6000, *(100 - 41 * i % 100 for i in range(20)))
 

@@ -33,22 +33,12 @@ struct Route {
   int sequence, token, page, token_in_page;
 };
 
-/// The last sequence that starts at or before a packed token.
-PLAIT_INLINE int sequence_at(const Packing& packing, i64 token) {
-  int low = 0;
-  for (int high = packing.sequences; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    (packing.offset(middle) <= token ? low : high) = middle;
-  }
-  return low;
-}
-
 /// A token with nowhere to go has `no_page`.
 PLAIT_INLINE Route route_of(const Params& p, i64 row) {
   const attention::Batch& batch = p.batch;
   const int page_size = p.cache.page_size.value;
   const bool ragged = batch.packing.offsets.view.data != nullptr;
-  Route route{ragged ? sequence_at(batch.packing, row) : static_cast<int>(row / batch.tokens),
+  Route route{ragged ? batch.packing.sequence_at(row) : static_cast<int>(row / batch.tokens),
               static_cast<int>(row % batch.tokens), no_page, 0};
   if (p.slots.view.data != nullptr) {
     const i64 slot = live_slot(p.slots(route.sequence, route.token), i64{p.cache.pages} * page_size,

@@ -2,14 +2,12 @@
 #pragma once
 
 #include "core/checks.h"
+#include "ops/attention/algorithm.h"
 #include "ops/attention/paged_attention/params.h"
 #include "plait/attention.h"
 #include "runtime/operation.h"
 
 namespace plait::attention {
-
-enum class Algorithm { automatic, portable, hopper };
-inline constexpr std::array algorithm_names{"auto", "portable", "hopper"};
 
 struct Problem {
   Params params;  ///< Without what comes from the plan.

@@ -13,17 +13,6 @@ constexpr KernelTemplate prefill{"ops/attention/paged_attention/prefill.cuh", "a
 constexpr KernelTemplate merge_kernel{"ops/attention/paged_attention/merge.cuh", "attention",
                                       "merge"};
 
-const char* name_of(Algorithm algorithm) { return algorithm_names[static_cast<int>(algorithm)]; }
-
-Algorithm choose_algorithm(const Problem& problem, const Target& target) {
-  Algorithm fastest = target.arch == 90 ? Algorithm::hopper : Algorithm::portable;
-  if (target.arch == 0) fastest = Algorithm::automatic;
-  if (problem.algorithm == Algorithm::automatic) return fastest;
-  if (problem.algorithm <= fastest) return problem.algorithm;
-  if (target.arch == 0) refuse_algorithm(name_of(problem.algorithm), target, "it needs a GPU", {});
-  refuse_algorithm(name_of(problem.algorithm), target, "it needs sm_90", {"portable"});
-}
-
 // Why TMA cannot move the cache, or null if it can.
 const char* bulk_refusal(const Problem& problem) {
   if (problem.params.cache.page_size.value % granule != 0) return "its pages hold one token";
@@ -228,7 +217,7 @@ Launch plan_merge(const Config& c, i64 blocks, const Target& target, const Tunin
 }  // namespace
 
 Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tune) {
-  const Algorithm algorithm = choose_algorithm(problem, target);
+  const Algorithm algorithm = choose_algorithm(problem.algorithm, target);
   if (target.arch == 0) return plan_for_cpu(problem, target, tune);
 
   const bool hopper = algorithm == Algorithm::hopper;

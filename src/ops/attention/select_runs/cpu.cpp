@@ -46,10 +46,13 @@ class Selector {
       cpu::widen(c_.dtype, p_.q.at(s.index, s.first_token + first + row / c_.heads, row % c_.heads),
                  size_of(c_.dtype), c_.head_dim, &q_[i64{row} * c_.head_dim]);
     }
+    const auto entry = [&](int run) {
+      return p_.batch.page_table(s.index, p_.page_size.quotient(run));
+    };
     CpuScores work{c_.dtype, c_.heads, c_.head_dim, tokens, q_.data(), {}, nullptr, stride};
     for (int run = 0; run < runs; run += CpuScores::keys) {
       for (int i = 0; i < CpuScores::keys; ++i) {
-        work.k[i] = run + i < runs ? p_.key(s.index, run + i) : nullptr;
+        work.k[i] = run + i < runs ? p_.key(entry(run + i), run + i) : nullptr;
       }
       work.scores = &scores_[run];
       score_keys_(work);

@@ -17,15 +17,24 @@ struct Problem {
   Workspace workspace;
 };
 
+/// The kernels score and then pick for a chunk of tokens at a time.
+struct Schedule : Launch {
+  Launch pick{};
+  int tile_tokens = 0, chunk_tokens = 0;
+
+  std::vector<Kernel> kernels() const { return {kernel, pick.kernel}; }
+};
+
 struct Op {
   using Args = SelectRunsArgs;
   using Problem = selection::Problem;
 
   static Problem check(const Args& args);
-  static Launch plan(const Problem& problem, const Target& target, const Tuning& tune);
+  static Schedule plan(const Problem& problem, const Target& target, const Tuning& tune);
   static std::vector<std::string> notes(const Problem& problem, const Target& target);
   static std::vector<Problem> traffic(const Problem& problem, const Target& target);
   static void run_on_cpu(const Problem& problem, const Launch& plan);
+  static void run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream);
 };
 
 }  // namespace plait::selection

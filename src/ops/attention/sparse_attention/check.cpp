@@ -48,7 +48,8 @@ Problem Op::check(const Args& a) {
   const TokenShape s = attention::read_token_shape("q", a.q, "heads", a.cu_seqlens);
   const Axis value_dim = read_value_dim(a.v_cache, s.head_dim);
   Problem problem{};
-  problem.algorithm = static_cast<Algorithm>(choose("algorithm", a.algorithm, algorithm_names));
+  problem.algorithm =
+      static_cast<Algorithm>(choose("algorithm", a.algorithm, attention::algorithm_names));
   problem.query_len = expected_query_len(a.max_query_len, a.cu_seqlens.has_value(), s);
   problem.dependent = a.enable_pdl;
 
@@ -75,6 +76,7 @@ Problem Op::check(const Args& a) {
   c.cache = a.k_cache.dtype;
   c.output = a.out.dtype;
   c.gate = dtype_of(a.gate);
+  c.ragged = a.cu_seqlens.has_value();
   c.head_dim = static_cast<int>(s.head_dim.size);
   c.value_dim = static_cast<int>(value_dim.size);
   const bool whole_chunks = lesser(row_alignment(p.cache.k), row_alignment(p.cache.v)) == 16 &&
