@@ -43,6 +43,13 @@ def test_pages_by_window_by_split(backend, head_dim, cache):
         check(backend, call, **SPLIT, blocks=5)
 
 
+def test_very_long_queries_get_a_third_warpgroup(backend):
+    call = long_call(head_dim=128, sliding_window=300)
+    assert plan_of(call | {"max_query_len": 8192}).threads == plan_of(call).threads + 128
+    check(backend, call | {"max_query_len": 8192})
+    check(backend, call | {"max_query_len": 8192}, **SPLIT, blocks=5)
+
+
 @pytest.mark.parametrize("blocks", [1, 2, 3, 7, 16, 40])
 @pytest.mark.parametrize("split", [SPLIT, WHOLE], ids=["split", "whole"])
 def test_every_tile_is_taken_once_however_the_rounds_fall(backend, blocks, split):

@@ -46,6 +46,9 @@ PLAIT_INLINE u32 load_bits(const char* address) {
   return bits;
 }
 
+/// The writes that this thread has made or seen reach the whole device before its later ones.
+PLAIT_INLINE void fence_for_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 /// Brings a line into L2, which is safe even while another kernel writes it: all writes meet there.
 PLAIT_INLINE void prefetch_line(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

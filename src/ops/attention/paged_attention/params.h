@@ -46,13 +46,15 @@ struct Config {
   bool warpgroups;          ///< Products are on wgmma.
   bool native_fp8;
   bool equal_parts;  ///< Tiles of equal cost may each be cut into the same number of parts.
-  bool prefill;      ///< The first kernel is prefill.cuh, and not stream.cuh.
-  bool merging;      ///< The second kernel.
+  bool polled;   ///< The merge watches the parts arrive, and does not wait for the first kernel to
+                 ///< end.
+  bool prefill;  ///< The first kernel is prefill.cuh, and not stream.cuh.
+  bool merging;  ///< The second kernel.
 
   PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
                large_cap, alignment, heads, rows, row_warps, one_tile, warps, producers, slice,
                stages, in_flight, columns, shared_queries, bulk, two_heads_per_line, warpgroups,
-               native_fp8, equal_parts, prefill, merging)
+               native_fp8, equal_parts, polled, prefill, merging)
 
   /// Bytes to an element.
   constexpr int cache_size() const { return size_of(cache) == 1 ? 1 : 2; }
@@ -60,7 +62,9 @@ struct Config {
   constexpr int wide_stages() const { return wideners() > 0 ? 3 : 0; }
   /// Only two stages of such long rows fit, so their keys and their values come and go apart.
   constexpr bool separate_kv() const { return warpgroups && head_dim > 128; }
-  constexpr int all_warps() const { return warps + producers + wideners(); }
+  /// Warps that prepare the parts for a merge that polls.
+  constexpr int announcers() const { return polled && !merging ? 1 : 0; }
+  constexpr int all_warps() const { return warps + producers + wideners() + announcers(); }
   constexpr int threads() const { return 32 * all_warps(); }
   constexpr int blocks_per_sm() const { return merging ? 768 / threads() : 1; }
   constexpr int tile_rows() const { return rows * row_warps; }
@@ -106,7 +110,7 @@ struct Config {
   constexpr int shared_bytes() const {
     if (prefill) return (tile_rows() + 2 * stages * slice) * head_dim * 2 + 1024;
     return (stages + 2 * wide_stages()) * (stage_bytes() + 16) + exchange_bytes() +
-           8 * warps * rows + 32 * block_rows() + 432;
+           8 * warps * rows + 32 * block_rows() + 464;
   }
 
   /// Of a part in the workspace.

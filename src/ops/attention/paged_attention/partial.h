@@ -71,6 +71,9 @@ PLAIT_INLINE Place place_of(Config c, const QueryTile& tile, int head, int row) 
           (tile.first_head + head) * c.group + static_cast<int>(in_sequence % c.group)};
 }
 
+/// Fills a part until it is written. No arithmetic gives this NaN.
+inline constexpr u32 unwritten = ~0U;
+
 /// A row of a part in the workspace.
 struct PartRow {
   float* values;

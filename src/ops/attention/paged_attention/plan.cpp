@@ -103,14 +103,22 @@ void fit_ring(Config& c, Batching batching, const Target& target, const Tuning& 
 }
 
 // A slice is as long as the registers, and two stages in shared memory, allow.
-void tile_for_prefill(Config& c, const Tuning& tune) {
+void tile_for_prefill(Config& c, const Problem& problem, const Target& target, const Tuning& tune) {
   c.prefill = c.warpgroups = c.equal_parts = true;
   c.heads = 1;
   c.rows = 16;
-  // Short heads are bound by the softmax, which a third warpgroup overlaps better.
-  c.warps = c.row_warps = tune("warps", c.head_dim == 64 && c.cache_size() == 2 ? 12 : 8);
+  // A third warpgroup hides more of the softmax, which bounds short heads. At 128 channels that
+  // outweighs its shorter slices and coarser tiles only for a query of two rounds of them.
+  const bool very_long =
+      i64{problem.query_len} * c.group * problem.params.cache.heads >= 2L * 192 * target.sm_count &&
+      !(target.batch_invariant && c.ragged);
+  const bool three = c.head_dim == 64 || (c.head_dim == 128 && c.cache_size() == 2 && very_long);
+  c.warps = c.row_warps = tune("warps", three ? 12 : 8);
   c.producers = 4;
-  c.slice = tune("slice", c.head_dim <= 128 ? 128 : c.head_dim == 192 ? 96 : 80);
+  int slice = c.head_dim <= 128 ? 128 : 96;
+  if (c.warps == 12 && c.cache_size() == 1) slice = 96;
+  if (c.head_dim == 256 || (c.warps == 12 && c.head_dim == 128)) slice = 80;
+  c.slice = tune("slice", slice);
   c.stages = 2;
 }
 
@@ -131,7 +139,11 @@ void tile_for_stream(Config& c, const Problem& problem, bool hopper, const Targe
   }
   c.two_heads_per_line = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
-  c.equal_parts = tune("equal_parts", c.warpgroups ? 1 : 0) != 0;
+  // Only large parts repay the longer start.
+  c.equal_parts =
+      tune("equal_parts", c.all_warps() >= 12 && batching != Batching::few ? 1 : 0) != 0;
+  // Twelve warps leave no registers for the merge to start in.
+  c.polled = c.bulk && c.all_warps() < 12 && tune("polled", 1) != 0;
 }
 
 Partition partition_of(const Problem& problem, const Config& c, const Target& target,
@@ -201,6 +213,7 @@ Schedule plan_for_cpu(const Problem& problem, const Target& target, const Tuning
 Launch plan_merge(const Config& c, i64 blocks, const Target& target, const Tuning& tune) {
   Config merging{};
   merging.merging = true;
+  merging.polled = c.polled;
   merging.output = c.output;
   merging.head_dim = c.head_dim;
   merging.group = c.group;
@@ -209,7 +222,7 @@ Launch plan_merge(const Config& c, i64 blocks, const Target& target, const Tunin
   merging.row_warps = 1;
   merging.warps = tune("merge_warps", c.block_rows() * c.head_dim >= 4096 && c.warps == 8 ? 12 : 8);
   return {.kernel = {merge_kernel, merging},
-          .grid = {2 * blocks, 1, 1},
+          .grid = {(c.polled ? 1 : 2) * blocks, 1, 1},
           .threads = merging.threads(),
           .dependent = target.arch >= 90};
 }
@@ -226,7 +239,7 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   c.native_fp8 = c.cache == DType::float8_e4m3fn && target.arch >= 89 && tune("native_fp8", 1) != 0;
   if (c.bulk && prefill_refusal(problem) == nullptr &&
       tune("prefill", rows_wanted(problem, target) > 128 ? 1 : 0) != 0) {
-    tile_for_prefill(c, tune);
+    tile_for_prefill(c, problem, target, tune);
   } else {
     tile_for_stream(c, problem, hopper, target, tune);
   }
@@ -288,7 +301,8 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& target) {
     for (const int layout : {0, 1, 2}) {
       variant.mappable = layout > 0 && alignment == 16;
       variant.adjoining = layout > 1;
-      for (variant.query_len = 1; variant.query_len <= 256; variant.query_len *= 2) {
+      for (const int query_len : {1, 2, 4, 8, 16, 32, 64, 128, 256, max_length / 64}) {
+        variant.query_len = query_len;
         variant.config.single = variant.query_len == 1 && !variant.config.ragged;
         for (const int sequences : {1, target.sm_count / 2, target.sm_count}) {
           variant.params.batch.packing.sequences = sequences;

@@ -33,6 +33,7 @@ struct Shared {
   RingBarriers<c.stages> stored;
   RingBarriers<c.wide_stages()> widened;
   RingBarriers<(c.separate_kv() ? c.stages : 0)> values;  ///< `stored` is then for the keys alone.
+  Barrier announced;
   CostTotals totals[c.all_warps()];
   Start start;
 };

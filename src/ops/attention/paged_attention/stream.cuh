@@ -39,7 +39,35 @@ PLAIT_INLINE void init_barriers(Shared<c>& shared) {
       shared.widened.empty[stage].init(Consumer<c>::threads);
     }
   }
+  if (c.polled && warp_id() == warps - 1) shared.announced.init(warp_size);
   if constexpr (c.bulk) fence_barrier_init();
+}
+
+/// For a merge that polls, a warp of its own writes the block's headers and marks its parts as
+/// unwritten. That is visible everywhere before the merge can start, or a part be written.
+template <Config c>
+PLAIT_INLINE void announce_parts(const Params& p, Shared<c>& shared, const Start& start,
+                                 int block) {
+  if (lane_id() == 0) p.headers[header_of(block, 1)].parts = 0;
+  for_pieces(c, p, start, block, [&](const Piece& piece) {
+    const PartHeader& header = piece.header;
+    if (header.parts == 1) return;
+    if (lane_id() == 0 && header.part > 0) p.headers[header_of(block, 1)] = header;
+    const int slot = slot_of(block, header.part);
+    constexpr int across = c.head_dim / Channels::count;
+#pragma unroll 1
+    for (int head = 0; head < c.heads; ++head) {
+      auto* values = reinterpret_cast<Chunk*>(part_row(c, p, slot, head, 0).values);
+#pragma unroll 4
+      for (int i = lane_id(); i < header.tile.rows * across; i += warp_size)
+        values[i] = {unwritten, unwritten, unwritten, unwritten};
+#pragma unroll 1
+      for (int row = lane_id(); row < header.tile.rows; row += warp_size)
+        *part_row(c, p, slot, head, row).stats = {float_of(unwritten), float_of(unwritten)};
+    }
+  });
+  fence_for_device();
+  shared.announced.arrive();
 }
 
 /// With more than eight warps, an equal share of the registers is too few for the consumers.
@@ -82,7 +110,9 @@ PLAIT_INLINE void stream(const Params& p) {
   const int block = static_cast<int>(grid_across());
 
   const int warp = uniform_warp_id();
-  if (c.wideners() > 0 && warp >= c.warps + c.producers) {
+  if (c.polled && warp == c.all_warps() - 1) {
+    announce_parts(p, ring, start, block);
+  } else if (c.wideners() > 0 && warp >= c.warps + c.producers) {
     if constexpr (c.wideners() > 0) {
       Registers<c>::give_up();
       Widener<c> widener(ring, warp - c.warps - c.producers);
@@ -91,7 +121,7 @@ PLAIT_INLINE void stream(const Params& p) {
   } else if (warp >= c.warps) {
     Registers<c>::give_up();
     Producer<c> producer(p, ring, warp - c.warps);
-    const bool writes_headers = thread_id() == Consumer<c>::threads;
+    const bool writes_headers = !c.polled && thread_id() == Consumer<c>::threads;
     if (writes_headers)
       p.headers[header_of(block, 0)].parts = p.headers[header_of(block, 1)].parts = 0;
     for_pieces(c, p, start, block, [&](const Piece& piece) {
@@ -100,6 +130,7 @@ PLAIT_INLINE void stream(const Params& p) {
         p.headers[header_of(block, piece.header.part)] = piece.header;
       }
     });
+    if (c.polled) ring.announced.wait(0);
     // No sooner, or the merge's blocks pile up on whichever multiprocessors have room.
     release_next_kernel();
     commit_copies();
