@@ -155,6 +155,15 @@ def test_a_dirty_workspace_reused_at_another_batch_size(backend):
         assert_right(call, live)
 
 
+def test_a_nan_with_every_bit_set_is_not_taken_for_a_missing_part(backend):
+    """That is what a part holds until it is written."""
+    call = make_call((3000, 700))
+    clean = check(backend, call)["out"]
+    call["v_cache"][call["page_table"][0, 40]].view(torch.int16).fill_(-1)
+    out = run(backend, call)["out"]
+    assert out[0].isnan().all() and torch.equal(out[1], clean[1])
+
+
 def test_a_workspace_of_plausible_numbers(backend):
     backend.skip_unless_available()
     call = make_call((3000, 700))

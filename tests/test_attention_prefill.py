@@ -5,7 +5,7 @@ import torch
 
 import plait
 from attention import GPU_BACKENDS, SPLIT, WHOLE, check, make_call, op, run
-from harness import BF16, F16, FP8, INT8, shifted
+from harness import BF16, F16, FP8, INT8, listed_kernels, shifted
 
 BACKENDS = GPU_BACKENDS[:1]
 #: A decode, a chunk of a prompt, drafts, an empty row, a whole prompt, and one with too few keys.
@@ -117,6 +117,13 @@ def test_a_token_has_the_same_bits_wherever_its_prompt_is_cut(backend, cache):
             assert all(torch.equal(live[name], whole[name][first:end]) for name in ("out", "lse"))
     finally:
         plait.set_batch_invariant(False)
+
+
+def test_its_kernels_are_among_those_listed_for_a_decode():
+    decode = make_call((5, 9), [1, 1], heads=12, head_dim=128)
+    listed = listed_kernels(op, decode, "sm_90")
+    for longest in (30, 2000, 2**20):
+        assert plan_of(long_call(head_dim=128, max_query_len=longest)).kernel in listed
 
 
 def test_calls_that_it_cannot_serve_say_why():

@@ -46,10 +46,9 @@ struct Config {
   bool warpgroups;          ///< Products are on wgmma.
   bool native_fp8;
   bool equal_parts;  ///< Tiles of equal cost may each be cut into the same number of parts.
-  bool polled;   ///< The merge watches the parts arrive, and does not wait for the first kernel to
-                 ///< end.
-  bool prefill;  ///< The first kernel is prefill.cuh, and not stream.cuh.
-  bool merging;  ///< The second kernel.
+  bool polled;       ///< The merge watches the parts arrive, while the first kernel still runs.
+  bool prefill;      ///< The first kernel is prefill.cuh, and not stream.cuh.
+  bool merging;      ///< The second kernel.
 
   PLAIT_FIELDS(query, cache, output, sinks, head_dim, group, single, ragged, tree, capped,
                large_cap, alignment, heads, rows, row_warps, one_tile, warps, producers, slice,
@@ -110,7 +109,7 @@ struct Config {
   constexpr int shared_bytes() const {
     if (prefill) return (tile_rows() + 2 * stages * slice) * head_dim * 2 + 1024;
     return (stages + 2 * wide_stages()) * (stage_bytes() + 16) + exchange_bytes() +
-           8 * warps * rows + 32 * block_rows() + 464;
+           8 * warps * rows + 32 * block_rows() + 432;
   }
 
   /// Of a part in the workspace.

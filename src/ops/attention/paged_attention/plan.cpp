@@ -102,7 +102,14 @@ void fit_ring(Config& c, Batching batching, const Target& target, const Tuning& 
   c.in_flight = round_up(ceil_div(flight * 1024, c.stage_bytes()), c.producer_groups());
 }
 
-// A slice is as long as the registers, and two stages in shared memory, allow.
+// As long as a consumer's registers, and two stages in shared memory, allow.
+int prefill_slice(const Config& c) {
+  const bool three_warpgroups = c.warps == 12;
+  if (c.head_dim == 64) return three_warpgroups && c.wideners() > 0 ? 96 : 128;
+  if (c.head_dim == 128) return three_warpgroups ? 80 : 128;
+  return c.head_dim == 192 ? 96 : 80;
+}
+
 void tile_for_prefill(Config& c, const Problem& problem, const Target& target, const Tuning& tune) {
   c.prefill = c.warpgroups = c.equal_parts = true;
   c.heads = 1;
@@ -115,10 +122,7 @@ void tile_for_prefill(Config& c, const Problem& problem, const Target& target, c
   const bool three = c.head_dim == 64 || (c.head_dim == 128 && c.cache_size() == 2 && very_long);
   c.warps = c.row_warps = tune("warps", three ? 12 : 8);
   c.producers = 4;
-  int slice = c.head_dim <= 128 ? 128 : 96;
-  if (c.warps == 12 && c.cache_size() == 1) slice = 96;
-  if (c.head_dim == 256 || (c.warps == 12 && c.head_dim == 128)) slice = 80;
-  c.slice = tune("slice", slice);
+  c.slice = tune("slice", prefill_slice(c));
   c.stages = 2;
 }
 
@@ -140,8 +144,7 @@ void tile_for_stream(Config& c, const Problem& problem, bool hopper, const Targe
   c.two_heads_per_line = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
   // Only large parts repay the longer start.
-  c.equal_parts =
-      tune("equal_parts", c.all_warps() >= 12 && batching != Batching::few ? 1 : 0) != 0;
+  c.equal_parts = c.all_warps() >= 12 && batching != Batching::few;
   // Twelve warps leave no registers for the merge to start in.
   c.polled = c.bulk && c.all_warps() < 12 && tune("polled", 1) != 0;
 }
@@ -149,21 +152,20 @@ void tile_for_stream(Config& c, const Problem& problem, bool hopper, const Targe
 Partition partition_of(const Problem& problem, const Config& c, const Target& target,
                        const Tuning& tune) {
   const auto cost_of = [&](int kib) {
-    if (c.prefill) return 1024 * kib / (4 * c.head_dim);
+    if (c.prefill) return 1024 * kib / (4 * c.head_dim);  // As 16-bit keys and values.
     return ceil_div(4 * 1024 * kib, 2 * c.slice * c.heads * c.row_bytes());
   };
   const bool on_cpu = target.arch == 0;
   const int blocks = tune("blocks", on_cpu ? cpu_blocks : target.sm_count);
+  // Writing and merging the prefill kernel's parts takes about as long as 640 keys.
+  int whole_cost = c.prefill ? 640 : cost_of(64);
   // Where a tile would be split follows from the other sequences' lengths.
-  const int whole_cost =
-      tune("whole_cost", target.batch_invariant
-                             ? std::numeric_limits<int>::max()
-                             : cost_of(c.prefill ? (c.head_dim > 128 ? 640 : 320) : 64));
+  if (target.batch_invariant) whole_cost = std::numeric_limits<int>::max();
+  whole_cost = tune("whole_cost", whole_cost);
+  const int gap_kib = c.prefill ? 64 : 96;
   return {.blocks = blocks,
           .head_tiles = problem.params.cache.heads / c.heads,
-          .gap = cost_of(tune("gap_kib", on_cpu      ? 32
-                                         : c.prefill ? 64
-                                                     : 96)),
+          .gap = cost_of(tune("gap_kib", on_cpu ? 32 : gap_kib)),
           .least_share = tune("least_share", cost_of(c.prefill ? 128 : 64)),
           .whole_cost = whole_cost,
           .tolerated = 1 + static_cast<float>(tune("tolerance", c.prefill ? 0 : 12)) / 100,
