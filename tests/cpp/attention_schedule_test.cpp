@@ -96,7 +96,7 @@ class Scheduled {
     const int sequences = p_.batch.packing.sequences;
     const auto cost_of = [&](int i) { return sequence_cost(c_, p_, sequence_of(c_, p_, i)); };
     CostTotals all;
-    for (int i = 0; i < sequences; ++i) all.add(cost_of(i));
+    for (int i = 0; i < sequences; ++i) all.add(c_, cost_of(i));
     const Shares shares = shares_of(c_, p_, all);
     std::vector<Piece> pieces;
     const auto keep = [&](const Piece& piece) { pieces.push_back(piece); };
@@ -125,7 +125,6 @@ Partition partition_for(int blocks, int whole_cost) {
           .least_share = 256,
           .whole_cost = whole_cost,
           .tolerated = 1,
-          .spare = static_cast<float>(whole_cost),
           .per_block = 1.0 / blocks};
 }
 

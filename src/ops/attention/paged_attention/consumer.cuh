@@ -33,7 +33,7 @@ class Consumer {
     for (int i = warp_; i < team_size_ * Rows<c>::of_lane; i += c.warps) stage_rows(piece, i);
     sync_threads<1, threads>();
     OnlineSoftmax<c> softmax(piece, shared_, member());
-    if (queries_in_registers) sync_threads<1, threads>();
+    if (frees_queries_early) sync_threads<1, threads>();
     const bool split = piece.header.parts > 1;
 
     constexpr bool wide = c.wideners() > 0;
@@ -64,8 +64,9 @@ class Consumer {
   using Row = typename Shared<c>::Row;
   static constexpr int most_teams = c.warps / (c.ragged ? c.least_team() : c.heads * c.row_warps);
 
-  /// A warp's outputs take the queries' place, once no warp needs them there.
-  static constexpr bool queries_in_registers = !c.shared_queries && !c.warpgroups;
+  /// A warp's outputs take the queries' place. Where the merge is already watching for them, the
+  /// warps agree that the queries are in registers before their slices, and not after.
+  static constexpr bool frees_queries_early = c.polled && !c.shared_queries;
 
   /// That share a row, when the teams add up.
   static constexpr int row_lanes = greater(warp_size * most_teams / c.exchange_rows(), 8);
@@ -106,7 +107,7 @@ class Consumer {
 
   PLAIT_INLINE void finish(const OnlineSoftmax<c>& softmax, bool split) {
     softmax.store_stats(shared_.stats[warp_]);
-    if (!queries_in_registers) sync_threads<1, threads>();
+    if (!frees_queries_early) sync_threads<1, threads>();
     if (c.polled && split) shared_.announced.wait(0);
 #pragma unroll
     for (int band = 0; band < Rows<c>::bands; ++band) {

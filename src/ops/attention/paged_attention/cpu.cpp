@@ -149,7 +149,7 @@ void Op::run_on_cpu(const Problem& problem, const Schedule& plan) {
   const Params p = plan.complete(problem);
   CostTotals all;
   for (int i = 0; i < p.batch.packing.sequences; ++i)
-    all.add(sequence_cost(c, p, sequence_of(c, p, i)));
+    all.add(c, sequence_cost(c, p, sequence_of(c, p, i)));
   const Shares shares = shares_of(c, p, all);
   const i64 share = shares.length;
   const i64 blocks = ceil_div(all.total, share);

@@ -137,7 +137,6 @@ struct Partition {
   int least_share;  ///< So that little work is not split finely.
   int whole_cost;   ///< A tile of no more than this is never split.
   float tolerated;  ///< The most shares that a block may get, if that spares all splits.
-  float spare;      ///< And the cost that it may get on top of them.
   double per_block;
 };
 
@@ -151,7 +150,6 @@ struct Params {
   Batch batch;
   int sliding_window;
   bool aligned;  ///< The rows of q and out, to eight elements.
-  int box_keys;  ///< Of the prefill kernel's tensor maps.
   Partition partition;
   Prefetching prefetching;
   Cache cache;
@@ -164,6 +162,7 @@ struct Params {
   PartHeader* headers;  ///< Two for each block, like the slots for parts.
   char* parts;          ///< [slot, row, channel]
   char* stats;          ///< [row, slot], since the merge reads all of a row's at once
+  int box_keys;         ///< Of the prefill kernel's tensor maps.
 };
 
 PLAIT_INLINE Sequence sequence_of(Config c, const Params& p, int index) {

@@ -169,7 +169,6 @@ Partition partition_of(const Problem& problem, const Config& c, const Target& ta
           .least_share = tune("least_share", cost_of(c.prefill ? 128 : 64)),
           .whole_cost = whole_cost,
           .tolerated = 1 + static_cast<float>(tune("tolerance", c.prefill ? 0 : 12)) / 100,
-          .spare = c.prefill ? static_cast<float>(whole_cost) : 0,
           .per_block = 1.0 / blocks};
 }
 

@@ -82,8 +82,8 @@ struct alignas(16) CostTotals {
     *this = {total + other.total, lesser(min_cost, other.min_cost),
              greater(max_cost, other.max_cost)};
   }
-  PLAIT_INLINE void add(const SequenceCost& costs) {
-    if (costs.total > 0) add(CostTotals{costs.total, costs.cost, costs.cost});
+  PLAIT_INLINE void add(Config c, const SequenceCost& costs) {
+    if (!c.prefill || costs.total > 0) add(CostTotals{costs.total, costs.cost, costs.cost});
   }
 };
 
@@ -110,14 +110,15 @@ PLAIT_INLINE Shares shares_of(Config c, const Params& p, const CostTotals& all) 
   const auto gap = static_cast<float>(terms.gap);
   const float longest = static_cast<float>(all.max_cost) + gap;
   const float most_tiles = ceilf(quotient(length, static_cast<float>(all.min_cost) + gap));
+  // What a block may get on top, since splitting would cost as much.
+  const float spare = c.prefill ? static_cast<float>(terms.whole_cost) : 0;
   if (c.prefill && all.max_cost <= terms.whole_cost) return {even, terms.whole_cost, 1};
-  if (most_tiles * longest <= terms.tolerated * length + terms.spare)
-    return {share, all.max_cost, 1};
+  if (most_tiles * longest <= terms.tolerated * length + spare) return {share, all.max_cost, 1};
   if (c.equal_parts && all.min_cost == all.max_cost && all.max_cost > terms.whole_cost) {
     const int parts = static_cast<int>(quotient(longest, length - 1) + 0.01F);
     const i64 tile = all.max_cost + terms.gap;
     if (parts > 1 && parts * all.total <= terms.blocks * tile &&
-        longest <= static_cast<float>(parts) * (terms.tolerated * length + terms.spare / 2)) {
+        longest <= static_cast<float>(parts) * (terms.tolerated * length + spare / 2)) {
       return {tile, all.max_cost, parts};
     }
   }

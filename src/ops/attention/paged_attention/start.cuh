@@ -22,11 +22,11 @@ class StartFinder {
     const int sequences = p.batch.packing.sequences;
     const int end = lesser(first_.index + run_, sequences);
     CostTotals mine;
-    if (first_.index < end) mine.add(sequence_cost(c, p, first_));
+    if (first_.index < end) mine.add(c, sequence_cost(c, p, first_));
     i64 cost = mine.total;
 #pragma unroll 1
     for (int i = first_.index + 1; i < end; ++i)
-      mine.add(sequence_cost(c, p, sequence_of(c, p, i)));
+      mine.add(c, sequence_cost(c, p, sequence_of(c, p, i)));
 
     const i64 through_mine = sequences > 1 ? inclusive_sum(mine.total) : mine.total;
     i64 before = through_mine - mine.total;

@@ -8,7 +8,7 @@
 // of the batch's slices (schedule.h). Producer warps stream K and V through a ring in shared memory
 // (producer.cuh) to four or eight consumer warps (consumer.cuh), which use mma.sync, or wgmma if a
 // tile has many rows. 8-bit numbers are widened to fp16, which is exact. Tiles that were split by
-// keys are finished by merge.cuh.
+// keys are finished by merge.cuh. On Hopper, prefill.cuh takes calls with long queries.
 #pragma once
 
 #include "ops/attention/paged_attention/consumer.cuh"
