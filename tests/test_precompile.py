@@ -132,6 +132,20 @@ def test_the_list_is_what_transformers_can_need(
     assert seen.planned <= kernels and seen.listed == kernels
 
 
+@torch.no_grad()
+def test_qwen4s_lists_have_its_sparse_attention(tmp_path, monkeypatch, capsys):
+    (model := build("qwen4_exp").to(BF16)).save_pretrained(tmp_path)
+    kernels = listed(capsys, tmp_path, "--caller", "transformers")
+    vllms = listed(capsys, tmp_path, "--caller", "vllm", "--state", "fp32", "--cache", "fp8")
+    assert any("sparse::" in kernel and "cache = DType::float8" in kernel for kernel in vllms)
+    enable(model)
+    seen, (tokens, mask) = watch(monkeypatch, run=True), left_padded([9, 7])
+    logits_in_pieces(model, tokens, mask, [5, 8, 9])
+    model(tokens[:1], cu_seq_lens_q=torch.tensor([0, 4, 9]), use_cache=False)
+    needed = {kernel for kernel in seen.listed if kernel.startswith(("sparse::", "selection::"))}
+    assert len(needed) > 3 and needed <= kernels
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -11,8 +11,9 @@ import pytest
 import torch
 import transformers
 
-from harness import BF16, F16, F32
+from harness import BF16, F16, F32, TARGETS
 from plait.bench.reference import relative_error
+from plait.integrations import transformers as integration
 from plait.integrations.transformers import disable, enable
 from transformers_models import (
     RELEASE,
@@ -160,6 +161,11 @@ def test_the_report_and_a_saved_copy(monkeypatch):
     assert disable(model) == report.taken
     with pytest.raises(TypeError, match="not callable"):
         model(tokens)
+
+
+def test_every_gpu_takes_these_layers():
+    layer = integration._sparse_layer_for(model_of().get_submodule(NAME))
+    assert [layer.check(target) for target in TARGETS] == [()] * len(TARGETS)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,11 @@ import plait
 from plait._function_calls import ROWS, Call, blank_weights, empty, indices
 from plait.integrations.sglang import _options as sglang
 from plait.integrations.transformers import _layout as transformers
+from plait.integrations.transformers import _sparse_calls as transformers_sparse
 from plait.integrations.vllm import _layout as vllm
+from plait.integrations.vllm import _sparse_calls as vllm_sparse
 from plait.models import Model
-from plait.models.shapes import DTYPES, AttentionShape, Mamba2Shape
+from plait.models.shapes import DTYPES, AttentionShape, Mamba2Shape, SparseShape
 
 
 class LayerAndPool(NamedTuple):
@@ -109,6 +111,16 @@ def vllm_attention_calls(shape: AttentionShape, dtype: str, cache: str) -> Itera
         plait.paged_attention, empty(dtype, ROWS, heads, head_dim), page_table=table,
         seq_lens=indices(ROWS), cu_seqlens=indices(ROWS + 1), **options,
     )  # fmt: skip
+
+
+def sparse_calls(caller: str, shape: SparseShape, dtype: str, cache: str) -> Iterator[Call]:
+    """The serving loop has no sparse attention, and SGLang keeps its own."""
+    queries, keys = empty(dtype).dtype, empty(cache).dtype
+    if caller == "transformers":
+        yield from transformers_sparse.blank_calls(shape, queries, torch.device("cpu"))
+    elif caller == "vllm":
+        for index_keys in (queries, torch.float8_e4m3fn):  # vLLM has an option for these.
+            yield from vllm_sparse.blank_calls(shape, keys, index_keys)
 
 
 def _sglang(model: Model, slots: Slots) -> Iterator[LayerAndPool]:

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 import plait
-from plait._caller_layers import CALLERS, LayerAndPool, Slots, vllm_attention_calls
+from plait._caller_layers import CALLERS, LayerAndPool, Slots, sparse_calls, vllm_attention_calls
 from plait._function_calls import ROWS, Call, attention_calls, loop_calls
 from plait._native import instead_of_running, library
 from plait.bench.memory import shortage
@@ -44,7 +44,7 @@ def _model(options: argparse.Namespace) -> Model:
         raise ValueError(f"--cache does not apply to --caller {caller}, which attends by itself")
     if options.cache == "int8" and caller == "vllm":
         raise ValueError("--cache is int8, which plait does not read in vLLM; expected fp8")
-    if options.cache and model.attention is None:
+    if options.cache and model.attention is None and not (model.sparse and caller == "vllm"):
         raise ValueError(f"--cache does not apply: plait computes no attention of {options.model}")
     if options.state and options.state_format:
         raise ValueError("--state and --state-format were both given; expected one")
@@ -125,6 +125,8 @@ def _sources(options: argparse.Namespace) -> tuple[list[_Source], str]:
         sources += attention_calls(model.attention, model.dtype, cache, options.drafts)
     if options.caller == "vllm" and model.attention is not None and model.dtype != "fp32":
         sources += vllm_attention_calls(model.attention, model.dtype, cache)
+    if model.sparse is not None and model.dtype != "fp32":
+        sources += sparse_calls(options.caller, model.sparse, model.dtype, cache)
     states = options.state_format or model.state
     return sources, f"--caller {options.caller}, with {model.dtype} weights and {states} states"
 

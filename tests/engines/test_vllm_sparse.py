@@ -21,6 +21,10 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm_engine import make_config
 
 from harness import BF16, ints
+from listing import watch
+from plait._caller_layers import sparse_calls
+from plait._precompile import _kernels
+from plait.integrations._engine import Announcer
 from plait.integrations.vllm.measure import check
 from plait.models.shapes import SparseShape
 
@@ -246,3 +250,16 @@ def test_the_stand_in_has_vllms_parameters():
     impl = make_layer()[0].impl
     _, *theirs = inspect.signature(type(impl).forward).parameters
     assert [*inspect.signature(impl.forward).parameters] == theirs
+
+
+@pytest.mark.parametrize("cache", TOLERANCE)
+def test_precompile_lists_what_the_layer_can_need(cache, monkeypatch):
+    calls = sparse_calls("vllm", SHAPE, "bf16", "fp8" if cache == "fp8" else "bf16")
+    kernels = {kernel for call in calls for kernel in _kernels(call, "list", "sm_90")}
+    engine = Engine(cache)
+    monkeypatch.setattr(Announcer, "run", lambda _, work, call, *args, **kw: call(*args, **kw))
+    seen = watch(monkeypatch, run=True)
+    engine.step({0: 5})
+    engine.layer.topk_positions_buffer = torch.empty(MOST_TOKENS, dtype=torch.long)
+    engine.step({0: 1})
+    assert seen.planned and seen.planned <= seen.listed <= kernels
