@@ -67,9 +67,10 @@ def chats(folder, options, state_format):
     switches["PLAIT_STATE_FORMAT"] = state_format or ""
     switches["SGLANG_MAMBA_CONV_DTYPE"] = "bfloat16" if HAS_GPU else "float32"
     script = Path(__file__).with_name("sglang_chats.py")
+    arguments = json.dumps(options | {"model_path": str(folder)})
     with tempfile.NamedTemporaryFile("r") as results:
         run = subprocess.run(
-            [sys.executable, script, json.dumps(options | {"model_path": str(folder)}), results.name],
+            [sys.executable, script, arguments, results.name],
             capture_output=True, text=True, check=False, env=os.environ | switches,
         )  # fmt: skip
         assert run.returncode == 0, run.stderr
