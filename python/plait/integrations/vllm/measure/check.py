@@ -107,6 +107,11 @@ def _serve(llm: Any, tokens: int) -> Served:
     again = [each.prompt + each.tokens + prompt(1 + 8 * i) for i, each in enumerate(turn)]
     answers["Second turns"] = _answers(llm, again, tokens)
     answers["Preempted"] = _answers(llm, [prompt(n) for n in (9, 40, 130, 300)], tokens, True)
+    if selected := getattr(config.model_config.hf_text_config, "indexer_budget", None):
+        # Phrases that recur would give the indexer runs of nearly equal scores.
+        lengths = [selected * halves // 2 - tokens // 2 for halves in (2, 3, 4, 5)]
+        texts = [random_tokens(llm, draws, max(1, min(length, room))) for length in lengths]
+        answers["Past the indexer's budget"] = _answers(llm, texts, tokens)
     return Served(answers, _counts(llm), varying)
 
 
