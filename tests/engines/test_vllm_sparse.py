@@ -231,16 +231,18 @@ def test_a_whole_model(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "release", "reason"),
+    ("options", "patched", "reason"),
     [
-        ({"indexer_n_heads": 65}, None, "65"),
-        ({}, "0.37.0", "plait serves those of vLLM 0.36.0, not 0.37.0"),
+        ({"indexer_n_heads": 65}, {}, "heads 65"),
+        ({}, {"_target": lambda: "sm_100"}, "on sm_90 only, and this GPU is sm_100"),
+        ({}, {"release": "0.37.0"}, "plait serves those of vLLM 0.36.0, not 0.37.0"),
     ],
 )
-def test_a_layer_that_plait_cannot_serve_stays_vllms(options, release, reason, logged, monkeypatch):
+def test_a_layer_that_plait_cannot_serve_stays_vllms(options, patched, reason, logged, monkeypatch):
     from plait.integrations.vllm import _sparse
 
-    monkeypatch.setattr(_sparse, "release", release or _sparse.release)
+    for name, value in patched.items():
+        monkeypatch.setattr(_sparse, name, value)
     layer, _ = make_layer(**options)
     assert "forward" not in vars(layer.impl) | vars(layer.indexer)
     assert "The sparse attention layers stay vLLM's: " in logged.text and reason in logged.text

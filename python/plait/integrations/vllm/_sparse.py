@@ -109,6 +109,8 @@ def _obstacle(layer: Any) -> str | None:
         return "plait reads no NVFP4 cache"
     if layer.index_group is not None:
         return "HiSparse keeps their cache on the host"
+    if (target := _target()) not in (None, "sm_90"):
+        return f"plait's were timed against them on sm_90 only, and this GPU is {target}"
     indexer = layer.indexer
     shape = SparseShape(
         layer.num_heads, layer.num_kv_heads, layer.head_dim, indexer.index_n_heads,
@@ -116,7 +118,7 @@ def _obstacle(layer: Any) -> str | None:
     )  # fmt: skip
     try:
         for call in blank_calls(shape, layer.q_dtype, indexer.indexer_dtype):
-            plait.explain(call.func, *call.args, target=_target(), **call.keywords)
+            plait.explain(call.func, *call.args, target=target, **call.keywords)
     except (TypeError, ValueError) as refusal:
         return str(refusal)
     return None
