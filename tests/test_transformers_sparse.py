@@ -68,7 +68,10 @@ def compared(model):
 
     def before(_, args, kwargs):
         theirs = kwargs | {"cache": copy.deepcopy(kwargs.get("cache"))}
-        expected.append(type(layer).forward(layer, *args, **theirs)[0].double())
+        out = type(layer).forward(layer, *args, **theirs)[0].double()
+        # A pad attends to nothing, for which SDPA's back ends differ. plait gives zeros.
+        real = kwargs["attention_mask"][..., -out.shape[1] - 1 :].diff() > 0
+        expected.append(out.where(real[..., None], 0))
 
     def after(_, __, out):
         theirs = expected.pop()
