@@ -214,7 +214,7 @@ def _qwen4(c: Fields, hidden: int, index_heads: int | None) -> _Parts:
     run_length = size("compress_ratio", 4, 64)
     size("kv_heads", 1, 1)
     indexer = size("n_heads", index_heads or 0, 64), size("head_dim", 256, 256, step=8)
-    top_k = size("budget", 2048, run_length << 16, step=run_length) // run_length
+    top_k = size("budget", 2048, 4096 * run_length, step=run_length) // run_length
     return parts | {
         "blocks": tuple(block for block in parts["blocks"] if block != "attention"),
         "attention": None,
