@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 
+import plait
 from plait.bench import delta_prefill
 from plait.bench.reference import delta_rule_scan, relative_error
 from plait.bench.timing import peak_mebibytes
+from plait.bench.workload import peer_function
 
 Inputs = dict[str, torch.Tensor]
 
@@ -43,6 +45,26 @@ CASES: dict[str, tuple[int, Callable[[Inputs], object]]] = {
 }
 
 
+def fast_beside_slow(inputs: Inputs) -> None:
+    inputs["log_alpha"][..., ::2], inputs["log_alpha"][..., 1::2] = -1e3, -1e-6
+
+
+def kda_inputs(tokens: int) -> Inputs:
+    """One head, whose channels range from slow to fast."""
+    with torch.device("cuda"):
+        q, k, v, a = torch.randn(4, tokens, 1, 128).bfloat16()
+        log_alpha = -5 * torch.sigmoid(a + torch.linspace(-9, 1, 128))
+        return {"q": q, "k": k, "v": v, "log_alpha": log_alpha, "beta": torch.rand(tokens, 1)}
+
+
+KDA_CASES = CASES | {
+    "typical": (4096, lambda inputs: None),
+    "beta up to 2": (4096, lambda inputs: inputs["beta"].mul_(2)),
+    "fast channels only": (4096, lambda inputs: inputs["log_alpha"].uniform_(-20, 0)),
+    "-1,000 beside -1e-6": (4096, fast_beside_slow),
+}
+
+
 def workload_of(model: str, tokens: int) -> delta_prefill.Workload:
     return delta_prefill.Row(model, "fp32", (tokens,)).workload(torch.device("cuda"))
 
@@ -55,22 +77,51 @@ def contenders(workload: delta_prefill.Workload) -> dict[str, Callable[[int], An
     }
 
 
-def print_errors() -> None:
-    print("relative error in bf16, of the output / of the final state")
+def print_errors(case: str, inputs: Inputs, calls: dict[str, Callable[[int], Any]]) -> None:
+    sample = {name: tensor[:, :1].cpu() for name, tensor in inputs.items()}
+    sample["v"] = sample["v"][..., ::8]
+    y, state = delta_rule_scan(torch.zeros(1, 16, 128), use_qk_l2norm=True, **sample)
+    print(f"  {case:30}", end="")
+    for name, call in calls.items():
+        out, final = call(0)
+        out_error = relative_error(out.view(inputs["v"].shape)[:, :1, ::8].cpu(), y)
+        state_error = relative_error(final[0, :1, ::8].cpu(), state)
+        print(f"  {name} {out_error:.2e} / {state_error:.2e}", end="")
+    print(flush=True)
+
+
+def kda_contenders(inputs: Inputs) -> dict[str, Callable[[int], Any]]:
+    def ours(_layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        final = torch.empty(1, 1, 128, 128, device="cuda")
+        arguments: dict[str, Any] = inputs | {"final_states": final}
+        return plait.gated_delta_rule_prefill(**arguments, use_qk_l2norm=True), final
+
+    def fla(_layer: int) -> tuple[torch.Tensor, torch.Tensor]:
+        out, final = peer_function("fla.ops.kda", "chunk_kda")(
+            *(t[None] for t in inputs.values()),
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        return out, final.mT
+
+    return {"plait": ours, "fla": fla}
+
+
+def print_gated_deltanet_errors() -> None:
+    print("Gated DeltaNet: relative error in bf16, of the output / of the final state")
     for case, (tokens, change) in CASES.items():
         workload = workload_of("qwen3.5-122b-tp8", tokens)
-        inputs = workload.inputs[0]
+        change(workload.inputs[0])
+        print_errors(case, workload.inputs[0], contenders(workload))
+
+
+def print_kda_errors() -> None:
+    print("KDA: the same")
+    for case, (tokens, change) in KDA_CASES.items():
+        torch.manual_seed(0)
+        inputs = kda_inputs(tokens)
         change(inputs)
-        sample = {name: tensor[:, :1].cpu() for name, tensor in inputs.items()}
-        sample["v"] = sample["v"][..., ::8]
-        y, state = delta_rule_scan(torch.zeros(1, 16, 128), use_qk_l2norm=True, **sample)
-        print(f"  {case:30}", end="")
-        for name, call in contenders(workload).items():
-            out, final = call(0)
-            out_error = relative_error(out.view(inputs["v"].shape)[:, :1, ::8].cpu(), y)
-            state_error = relative_error(final[0, :1, ::8].cpu(), state)
-            print(f"  {name} {out_error:.2e} / {state_error:.2e}", end="")
-        print()
+        print_errors(case, inputs, kda_contenders(inputs))
 
 
 def print_memory() -> None:
@@ -84,5 +135,6 @@ def print_memory() -> None:
 
 
 if __name__ == "__main__":
-    print_errors()
+    print_gated_deltanet_errors()
+    print_kda_errors()
     print_memory()

@@ -10,7 +10,7 @@ is an error. Lists are crossed. The words are:
     prefill                      MODEL STATE PROMPTS             PROMPTS is like 8x1024, or ragged
     deferred                     MODEL STATE BATCH TOKENS [FUSED [LENGTH]]
     pool                         MODEL STATE BATCH TOKENS [LENGTH]
-    delta-prefill                MODEL STATE PROMPTS [L2]        L2 is 1 or 0
+    delta-prefill                MODEL STATE PROMPTS [L2 [BOUNDED]]  each is 1 or 0
     conv                         MODEL CONTIGUOUS PROMPTS        CONTIGUOUS is channels or tokens
     attention                    MODEL CACHE KEYS TOKENS [PAGE]  KEYS is like 16x8192, or skewed
     sparse, select               MODEL CACHE KEYS TOKENS

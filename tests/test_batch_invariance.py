@@ -1,5 +1,6 @@
 """A sequence's bits alone and in a batch. The steps' own files test theirs, which need no mode."""
 
+import functools
 import itertools
 
 import pytest
@@ -18,7 +19,12 @@ from plait.compat.flashinfer import chunk_gated_delta_rule
 
 PROMPTS = (70, 2300, 0, 900, *[3] * 70)
 KEYS = (700, 4000, 101, *[40] * 100)
-prefills = pytest.mark.parametrize("module", [ssd, delta_prefill], ids=["mamba2", "delta rule"])
+PREFILLS = {
+    "mamba2": (ssd.op, ssd.make_call),
+    "delta rule": (delta_prefill.op, delta_prefill.make_call),
+    "kda": (delta_prefill.op, functools.partial(delta_prefill.make_call, gates="kda")),
+}
+prefills = pytest.mark.parametrize(("op", "make_call"), PREFILLS.values(), ids=PREFILLS)
 
 
 @pytest.fixture
@@ -64,10 +70,10 @@ def attention_differences(device, tokens, **choices):
 
 
 @prefills
-def test_prefill(invariant, device, module):
+def test_prefill(invariant, device, op, make_call):
     states = ("initial_states", "final_states")
-    call = module.make_call(PROMPTS)
-    assert not differences(module.op, call, device, "query_start_loc", states)
+    call = make_call(PROMPTS)
+    assert not differences(op, call, device, "query_start_loc", states)
 
 
 @pytest.mark.parametrize("family", pools.FAMILIES)
@@ -134,12 +140,31 @@ def test_fused_layers_need_no_mode(device, family, shape, logged, state):
 
 @prefills
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_prefill_is_one_listed_kernel_with_a_note(invariant, module, target):
-    calls = [module.make_call(lengths) for lengths in ((1,), (4096,), (2,) * 200)]
-    plans = [plait.explain(module.op, **call, target=target) for call in calls]
+def test_every_prefill_is_one_listed_kernel_with_a_note(invariant, op, make_call, target):
+    calls = [make_call(lengths) for lengths in ((1,), (4096,), (2,) * 200)]
+    plans = [plait.explain(op, **call, target=target) for call in calls]
     assert {plan.kernel for plan in plans} == {plans[0].kernel}
-    assert plans[0].kernel in listed_kernels(module.op, calls[1], target)
+    assert plans[0].kernel in listed_kernels(op, calls[1], target)
     assert all(plan.workspace_bytes == 0 and "batch-invariant" in plan.notes[-1] for plan in plans)
+
+
+@pytest.mark.parametrize(
+    ("op", "call"),
+    [
+        (ssd.op, lambda lengths: ssd.make_call(lengths, 16, groups=1)),
+        (delta_prefill.op, lambda lengths: delta_prefill.make_call(lengths, (2, 8, 128, 128))),
+    ],
+    ids=["mamba2", "delta rule"],
+)
+def test_a_few_even_prompts_get_the_modes_plan_by_default(invariant, op, call):
+    calls = [call(lengths) for lengths in ((1024,) * 8, (2048,) * 4, (4096,) * 2)]
+    *even, _ = [plait.explain(op, **each, target="sm_90") for each in calls]
+    plait.set_batch_invariant(False)
+    *whole, cut = [plait.explain(op, **each, target="sm_90") for each in calls]
+    assert [(p.kernel, p.grid, 0) for p in even] == [
+        (p.kernel, p.grid, p.workspace_bytes) for p in whole
+    ]
+    assert cut.workspace_bytes > 0
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -119,13 +119,18 @@ def add_mamba_prefill():
 def add_delta_prefill():
     def case(name, make_call, stems, on=(90,)):
         templates = [f"gated_delta_rule_prefill/{stem}" for stem in stems]
-        op = partial(delta_prefill.op, algorithm=stems[0].replace("kda", "mma"))
+        op = partial(delta_prefill.op, algorithm=stems[0].removeprefix("kda_"))
         add(f"delta prefill, {stems[0]}, {name}", op, make_call, templates, on)
 
     make, qwen, small = delta_prefill.make_call, (16, 32, 128, 128), (1, 2, 64, 64)
     case("KDA", partial(make, shape=(1, 2, 40, 24), gates="kda"), ["sequential"], (80, 90))
-    case("cut", partial(make, [4096], gates="kda bounded"), ["kda", "state_passing"])
-    case("fp16", partial(make, shape=(1, 2, 72, 24), gates="kda", inputs=F16), ["kda"], (80, 120))
+    case("cut", partial(make, [4096], gates="kda bounded"), ["kda_wgmma", "state_passing"])
+    case(
+        "fp16",
+        partial(make, shape=(1, 2, 72, 24), gates="kda", inputs=F16),
+        ["kda_mma"],
+        (80, 90, 120),
+    )
     case("cut", partial(make, [2100], small), ["mma", "state_passing"], (80, 100))
     case("fp16", partial(make, shape=small, inputs=F16), ["mma"], (89, 90))
     case("cut", partial(make, [4096], qwen), ["wgmma", "state_passing"])

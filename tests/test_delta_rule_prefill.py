@@ -107,19 +107,18 @@ def within_rounding(inputs, amplified=1):
     return compare
 
 
-def tensor_cores_serve(call, algorithm):
-    per_channel = any(call[name].dim() == 3 for name in ("alpha", "log_alpha", "a") if name in call)
+def tensor_cores_serve(call):
     dense = all(
         call[name].stride(-1) == 1 or not len(call[name]) for name in ("q", "k", "v", "out")
     )
     whole = all(call[name].shape[-1] % 8 == 0 for name in "kv")
-    return call["v"].dtype != F32 and whole and dense and not (per_channel and algorithm == "wgmma")
+    return call["v"].dtype != F32 and whole and dense
 
 
 def check(backend, call, amplified=1):
     """Runs the call. It must write exactly what the model says, or be refused as documented."""
     live = copied(call, backend.device)
-    serves = backend.available and tensor_cores_serve(call, backend.algorithm)
+    serves = backend.available and tensor_cores_serve(call)
     if "mma" in backend.algorithm and not serves:
         message = f"algorithm '{backend.algorithm}' cannot serve .* and 'sequential' can"
         return assert_refused(op, live | {"algorithm": backend.algorithm}, ValueError, message)
@@ -259,7 +258,7 @@ def test_real_models(device, model):
     call = make_call((2100,), (1, 2, *dims), gates="kda" if model in KDA else "raw")
     check(Backend(device), call)
     plan = plait.explain(op, **call, target="sm_90")
-    assert (plan.algorithm, plan.notes) == ("mma" if model in KDA else "wgmma", ())
+    assert (plan.algorithm, plan.notes) == ("wgmma", ())
 
 
 def test_pieces_and_decode_agree_with_one_prefill(backend):
@@ -398,3 +397,9 @@ def test_one_long_sequence_with_few_heads_fills_the_gpu_with_a_bounded_workspace
     assert all(
         plan.grid[0] * plan.grid[1] >= 128 and plan.workspace_bytes <= 16 << 20 for plan in plans
     )
+
+
+def test_mma_takes_a_second_wave_of_summaries_to_fill_the_gpu():
+    call = at_size(make_call((1,), (2, 8, 128, 128)), 8192, 1)
+    plan = plait.explain(op, **call, algorithm="mma", target="sm_90")
+    assert plan.grid[0] * (plan.grid[1] - 1) == 128  # One row is for the sequence as a whole.

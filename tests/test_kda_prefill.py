@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import plait
 from delta_rule import make_states
@@ -21,9 +23,10 @@ from harness import (
 from prefills import SCENARIOS
 from test_delta_rule_prefill import SHAPE, at_size, check, make_call, make_scenario, op
 
-WHOLE = Backend("cuda", "mma")
-CUT = Backend("cuda", "mma", {"span": 128, "units": 2, "summary_units": 2})
-BACKENDS = [Backend("cpu"), WHOLE, CUT]
+WHOLE = Backend("cuda", "wgmma")
+PORTABLE = Backend("cuda", "mma", {"span": 128})
+CUT = Backend("cuda", "wgmma", {"span": 128, "units": 2, "summary_units": 2})
+BACKENDS = [Backend("cpu"), WHOLE, CUT, PORTABLE]
 ON_GPU = [pytest.param(backend, marks=pytest.mark.gpu, id=str(backend)) for backend in (WHOLE, CUT)]
 
 
@@ -43,6 +46,16 @@ def test_long_sequences_in_place_with_checkpoints(backend, lengths):
     call["checkpoint_indices"] = ints([[0, 1, 2, 3]] * len(lengths))
     call["checkpoint_states"] = make_states(4, *SHAPE[1:], F32, False)
     check(backend, call | {"out": call["v"], "final_states": call["initial_states"]})
+
+
+@pytest.mark.gpu
+@settings(max_examples=12)
+@given(st.integers(1, 600), st.lists(st.integers(0, 600), min_size=4, max_size=4))
+def test_any_checkpoints_cut_the_chunks_alike_for_every_warp(length, offsets):
+    call = make_call((length,), gates="kda")
+    call |= {"checkpoint_offsets": ints([offsets]), "checkpoint_indices": ints([[0, 1, 2, 3]])}
+    call["checkpoint_states"] = make_states(4, *SHAPE[1:], F32, False)
+    check(Backend("cuda"), call)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +78,13 @@ def test_gates_of_100(backend):
     call = make_call(gates="kda")
     call["a"][::7], call["a"][3::7], call["b"][::2], call["b"][1::4] = 100, -100, 100, -100
     check(backend, call)
+
+
+@pytest.mark.parametrize("bound", [0, -1e-3, -1e3, -3e38])
+def test_any_lower_bound(device, bound):
+    call = make_call(gates="kda bounded", lower_bound=bound)
+    call["a"][::7], call["a"][3::7] = 1e3, -1e3
+    check(Backend(device), call)
 
 
 def test_decays_of_exactly_0_and_1_and_keys_that_are_zero_or_tiny(backend):
@@ -119,7 +139,8 @@ def test_plans_fit_the_device_are_listed_and_have_a_bounded_workspace(target):
         call = make_call((1,), shape, gates="kda")
         sizes = [(1, 1), (8192, 1), (1 << 20, 1), (8192, 8), (40000, 300)]
         plans = [plait.explain(op, **at_size(call, *size), target=target) for size in sizes]
-        assert all(plan.algorithm == "mma" and not plan.notes for plan in plans)
+        algorithm = "wgmma" if target == "sm_90" else "mma"
+        assert all(plan.algorithm == algorithm and not plan.notes for plan in plans)
         assert {plan.kernel for plan in plans} <= listed_kernels(op, at_size(call, 1, 1), target)
         assert all(plan.shared_bytes <= SHARED_BYTES[target] for plan in plans)
         assert all(plan.workspace_bytes <= 32 << 20 for plan in plans)

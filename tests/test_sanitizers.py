@@ -49,10 +49,11 @@ DELTA_PREFILL = """
 """
 
 KDA_PREFILL = """
-    from test_kda_prefill import CUT, WHOLE, check, make_call
+    from test_kda_prefill import CUT, PORTABLE, WHOLE, check, make_call
 
     check(WHOLE, make_call([170, 3], (1, 1, 72, 120), gates="kda"))
-    check(CUT, make_call([3, 330], (1, 1, 128, 128), gates="kda"))
+    for backend in (WHOLE, CUT, PORTABLE):
+        check(backend, make_call([3, 330], (1, 1, 128, 128), gates="kda"))
 """
 
 ATTENTION = """

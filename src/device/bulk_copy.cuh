@@ -22,6 +22,14 @@ PLAIT_INLINE void fence_proxy_async() {
 #endif
 }
 
+/// True in one lane of a whole warp. Unlike a test of `lane_id()`, it lets ptxas issue that lane's
+/// copies with no loop over lanes.
+PLAIT_INLINE bool elect_one() {
+  u32 elected = 0;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
 /// Between `Barrier::init` and the block's barrier, for barriers that bulk copies complete.
 PLAIT_INLINE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");

@@ -24,6 +24,13 @@ PLAIT_INLINE u32 not_uniform(u32 value) {
   return __shfl_xor_sync(whole_warp, value + lane_id(), 1) & ~31U;
 }
 
+/// `value`, in a form that ptxas cannot see through. It then keeps it in a register of its own,
+/// where it might have worked it out again at each use. By a whole warp.
+template <class T>
+PLAIT_INLINE T opaque(T value) {
+  return __shfl_sync(whole_warp, value, lane_id());
+}
+
 PLAIT_INLINE int uniform_warp_id() { return uniform(warp_id()); }
 
 /// `thread_id()`, read anew. What is worked out from it cannot be moved out of an enclosing loop,

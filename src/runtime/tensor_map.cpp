@@ -32,10 +32,12 @@ TensorMap encode(const Driver& driver, char* data, const MapAxis (&axes)[Rank], 
 
 }  // namespace
 
-TensorMap panel_map(const Driver& driver, const View<3>& view, const std::array<i64, 3>& shape) {
-  return encode(driver, view.data,
-                {{shape[2], 2, 64}, {shape[1], view.stride[1], 1}, {shape[0], view.stride[0], 64}},
-                cuda::tensor_map_l2_promotion_128);
+TensorMap panel_map(const Driver& driver, const View<3>& view, const std::array<i64, 3>& shape,
+                    int tokens) {
+  return encode(
+      driver, view.data,
+      {{shape[2], 2, 64}, {shape[1], view.stride[1], 1}, {shape[0], view.stride[0], tokens}},
+      cuda::tensor_map_l2_promotion_128);
 }
 
 TensorMap page_map(const Driver& driver, const View<4>& view, const std::array<i64, 4>& shape,

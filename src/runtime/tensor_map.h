@@ -18,9 +18,10 @@ bool fits_tensor_map(const View<Rank>& view, const Shape& shape) {
   return fits;
 }
 
-/// For copying panels (device/panel.cuh) of a 16-bit [tokens, heads, channels] tensor: 64 tokens by
-/// 64 channels of one head.
-TensorMap panel_map(const Driver& driver, const View<3>& view, const std::array<i64, 3>& shape);
+/// For copying panels (device/panel.cuh) of a 16-bit [tokens, heads, channels] tensor: that many
+/// `tokens` by 64 channels of one head.
+TensorMap panel_map(const Driver& driver, const View<3>& view, const std::array<i64, 3>& shape,
+                    int tokens);
 
 /// Some lines of the rows of some tokens and heads of a page. In shared memory they lie as
 /// [head, line of the row, token, `line_bytes`], swizzled by that many bytes: 64 or 128.

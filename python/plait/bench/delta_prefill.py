@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,14 +21,18 @@ OPERATION = "gated_delta_rule_prefill"
 @dataclasses.dataclass(frozen=True)
 class Row(ScanRow):
     l2_norm: int = 1
+    #: Whether KDA's gate has a lower bound.
+    bounded: int = 1
 
     @property
     def series(self) -> str:
-        return super().series + ("" if self.l2_norm else ", no L2 norm")
+        norm = "" if self.l2_norm else ", no L2 norm"
+        return super().series + norm + ("" if self.bounded else ", unbounded gate")
 
     @property
     def fields(self) -> dict[str, Any]:
-        return super().fields | {"l2 norm": "yes" if self.l2_norm else "no"}
+        fields = super().fields | {"l2 norm": "yes" if self.l2_norm else "no"}
+        return fields | {"bounded": ("yes" if self.bounded else "no") if self.model in KDA else "-"}
 
     def bytes_needed(self, on_gpu: bool) -> int:
         key_heads, heads, key_dim, value_dim = DELTA_RULE[self.model]
@@ -44,7 +48,7 @@ class Row(ScanRow):
 
 
 class Workload(ScanWorkload):
-    """Gates are as the peers take them: ready and in fp32, or for KDA raw and bounded. Heads, or
+    """Gates are as the peers take them: ready and in fp32, or for KDA raw. Heads, or
     KDA's channels, range from no decay to a fast one."""
 
     #: Six roundings to bf16 on the way through tensor cores. The peers round q and k once more.
@@ -64,7 +68,7 @@ class Workload(ScanWorkload):
         if self.per_channel:
             bias = torch.rand(heads, key_dim, device=device) * 10 - 9
             self.weights = {"A_log": torch.zeros(heads, device=device), "dt_bias": bias}
-            self.bound = {"lower_bound": -5.0}
+            self.bound = {"lower_bound": -5.0} if row.bounded else {}
 
         def one_layer() -> dict[str, torch.Tensor]:
             q, k = torch.nn.functional.normalize(self.random(2, tokens, key_heads, key_dim), dim=-1)
@@ -89,9 +93,6 @@ class Workload(ScanWorkload):
             options | self.weights | self.bound | inputs for inputs in self.inputs
         ]
         return lambda i: (plait.gated_delta_rule_prefill(**layers[i]), self.final)
-
-    def contenders(self) -> Iterator[tuple[str, Call]]:
-        return itertools.islice(super().contenders(), 1 if self.per_channel else None)
 
     def peers(self) -> dict[str, Callable[[], list[Call]]]:
         own = {"flashkda": self._flashkda} if self.per_channel else {"flashinfer": self._flashinfer}
@@ -131,8 +132,8 @@ class Workload(ScanWorkload):
     def _flashkda(self) -> list[Call]:
         """The build in vLLM's wheel."""
         peer_function("vllm._flashkda_C", "__name__")  # Importing it registers its operators.
-        if not self.l2_norm:
-            raise NotRun("it always takes the norm")
+        if not self.l2_norm or not self.bound:
+            raise NotRun("it always takes the norm, and needs a bounded gate")
         ops, (tokens, heads, key_dim) = torch.ops._flashkda_C, self.inputs[0]["a"].shape
         size = ops.get_workspace_size(tokens, heads, len(self.row.lengths))
         workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
@@ -160,9 +161,9 @@ class Workload(ScanWorkload):
             "use_qk_l2norm_in_kernel": self.l2_norm,
         }
         if self.per_channel:
-            flags = "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "safe_gate"
+            flags = "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"
             options |= {name: t.flatten() for name, t in self.weights.items()}
-            options |= self.bound | dict.fromkeys(flags, True)
+            options |= self.bound | dict.fromkeys(flags, True) | {"safe_gate": bool(self.bound)}
         options["cu_seqlens"] = None if even else self.offsets.long()
 
         def call(i: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -177,4 +178,10 @@ def rows(options: argparse.Namespace, on_gpu: bool) -> list[Row]:
     lengths = prompts(options, on_gpu, [(1024,) * 8, (512,), (8192,), (32768,), RAGGED])
     names = models(options, DELTA_RULE) or ["qwen3.5-35b", "qwen3.5-122b-tp8"]
     cases = itertools.product(names, options.state or ["fp32"], (1, 0), lengths)
-    return [Row(model, state, prompt, norm) for model, state, norm, prompt in cases]
+    # KDA's models all take the norm, but not all bound the gate.
+    return [
+        Row(model, state, prompt, bounded=usual)
+        if model in KDA
+        else Row(model, state, prompt, usual)
+        for model, state, usual, prompt in cases
+    ]

@@ -18,8 +18,7 @@ std::array<i64, 3> vector_shape(const Config& c, const Params& p, const Layout& 
 
 bool serves(Algorithm algorithm, const Config& c, const Layout& layout, const Target& target) {
   if (target.arch == 0 || algorithm == Algorithm::sequential) return target.arch != 0;
-  const bool has_wgmma = target.arch == 90 && layout.without_wgmma == nullptr;
-  return (algorithm == Algorithm::mma || has_wgmma) && c.input != DType::float32 &&
+  return (algorithm == Algorithm::mma || target.arch == 90) && c.input != DType::float32 &&
          layout.untileable == nullptr && !layout.strided;
 }
 
@@ -28,7 +27,6 @@ std::string refusal(Algorithm algorithm, const Config& c, const Layout& layout,
                     const Target& target) {
   if (target.arch == 0) return "it needs a GPU";
   if (algorithm == Algorithm::wgmma && target.arch != 90) return "it needs sm_90";
-  if (algorithm == Algorithm::wgmma && layout.without_wgmma != nullptr) return layout.without_wgmma;
   if (c.input == DType::float32) return "tensor cores need 16-bit inputs";
   if (layout.untileable != nullptr) return layout.untileable;
   return concat("tensor cores need stride 1 on the last axis of ", layout.tensor_names);
@@ -119,11 +117,16 @@ void launch_all(const Layout& layout, const Schedule& plan, TiledParams& p, cons
   p.summaries = {layout.workspace.data,
                  {plan.summary_bytes * plan.summary_units, plan.summary_bytes}};
   if (c.bulk) {
-    p.x_map = panel_map(driver, p.x, channel_shape(c, p, layout));
-    p.B_map = panel_map(driver, p.B, vector_shape(c, p, layout));
-    p.C_map = panel_map(driver, p.C, vector_shape(c, p, layout));
-    p.out_map = panel_map(driver, p.out, channel_shape(c, p, layout));
-    if (c.gated()) p.z_map = panel_map(driver, p.z, channel_shape(c, p, layout));
+    const auto map_of = [&](const View<3>& view, const std::array<i64, 3>& shape) {
+      return panel_map(driver, view, shape, plan.box_tokens);
+    };
+    p.x_map = map_of(p.x, channel_shape(c, p, layout));
+    p.B_map = map_of(p.B, vector_shape(c, p, layout));
+    p.C_map = map_of(p.C, vector_shape(c, p, layout));
+    p.out_map = map_of(p.out, channel_shape(c, p, layout));
+    if (c.gated()) p.z_map = map_of(p.z, channel_shape(c, p, layout));
+    if (layout.dense_decays)
+      p.z_map = map_of(layout.decays, {p.packing.tokens, layout.heads, c.dstate});
   }
 
   // The first launch releases the next only once all earlier work is done, so the others may read

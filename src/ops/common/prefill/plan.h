@@ -23,12 +23,12 @@ struct Layout {
   int heads, groups;
   const char* tensor_names;  ///< The names of x, B, C, z and out, for messages.
   const char* untileable;    ///< The operation's own reason why tensor cores cannot serve, or null.
-  const char* without_wgmma;  ///< Likewise, why wgmma cannot.
-  bool dense_decays;          ///< As in the delta rule's Config.
-  bool strided;               ///< One of those has a last axis that is not contiguous.
-  int alignment;              ///< Of their rows.
-  bool mappable;              ///< They all fit tensor maps.
-  bool paired;                ///< States' rows are contiguous, and aligned to two elements.
+  View<3> decays;            ///< KDA's gates, if they can move as k does.
+  bool dense_decays;         ///< As in the delta rule's Config.
+  bool strided;              ///< One of those has a last axis that is not contiguous.
+  int alignment;             ///< Of their rows.
+  bool mappable;             ///< They all fit tensor maps.
+  bool paired;               ///< States' rows are contiguous, and aligned to two elements.
   Workspace workspace;
   Algorithm algorithm;
   int segments;  ///< In a listing of kernels, how many to cut the tokens into. Otherwise 0.
@@ -58,6 +58,13 @@ inline bool exceeds_one_wave(i64 units, const Target& target) {
   return !target.batch_invariant && units > target.sm_count;
 }
 
+/// Only the device knows the lengths, and a cut costs launches even if it finds nothing to cut. So
+/// a few sequences are planned for as if they were even. Many may hide one that has most of the
+/// tokens, and are planned for as if they were that one.
+inline int even_sequences(const Packing& packing) {
+  return packing.sequences <= 16 ? greater(packing.sequences, 1) : 1;
+}
+
 struct Split {
   int span = 0, segment_slots = 0;
   int first_weight = segment_weight;
@@ -80,9 +87,10 @@ struct Schedule : Pass {
   Split split;
   i64 summary_bytes = 0;  ///< For each unit of each segment slot.
   int summary_units = 0;
+  int box_tokens = tile_size;  ///< Of the tensor maps.
   std::array<Pass, 3> before;  ///< Those that have threads run first, if there are segment slots.
 
-  static Schedule of(const Launch& only) { return {{only}, {}, {}, 0, 0, {}}; }
+  static Schedule of(const Launch& only) { return {{only}, {}, {}, 0, 0, tile_size, {}}; }
   bool is_one_launch() const { return split.segment_slots == 0; }
   std::vector<Kernel> kernels() const;
 };

@@ -144,7 +144,8 @@ PLAIT_INLINE void prefetch_maps(const TiledParams& p) {
 /// One warpgroup zeroes the block's channels of the rows that fall to it.
 template <auto c>
 PLAIT_INLINE void zero_dead_rows(const TiledParams& p) {
-  wait_for_previous_kernel();
+  // The call's last launch must outlast the others. Blocks with nothing to do leave at once.
+  if (grid_across() == 0 && grid_item() == 0) wait_for_previous_kernel();
   if (item_of(p) < p.segment_slots) return;
   for_dead_rows(p, item_of(p) - p.segment_slots, [&](i64 token) {
     const int item = thread_id() % warpgroup_size;

@@ -39,6 +39,16 @@ PLAIT_INLINE int checkpoint_offset(const Params& p, const Sequence& sequence, in
   return given > 0 ? static_cast<int>(lesser<i64>(given, sequence.length)) : -1;
 }
 
+/// The first checkpoint after `position`, or else `end`.
+template <bool keeping = true>
+PLAIT_INLINE int next_stop(const Params& p, const Sequence& sequence, int position, int end) {
+  for (int i = 0; keeping && i < p.checkpoints; ++i) {
+    const int offset = checkpoint_offset(p, sequence, i);
+    if (offset > position) end = lesser(end, offset);
+  }
+  return end;
+}
+
 /// Cuts tokens `begin` to `end` of a sequence into runs of at most `size`, and calls
 /// `run(packed position, length)` for each. A run ends wherever a state is to be kept, at which
 /// `keep(state, pool)` is called. With `keeping` false, runs ignore those places.
@@ -48,11 +58,7 @@ PLAIT_INLINE void walk(const Params& p, const Sequence& sequence, int begin, int
   const int checkpoints = keeping ? p.checkpoints : 0;
   int position = begin;
   do {
-    int stop = end;
-    for (int i = 0; i < checkpoints; ++i) {
-      const int offset = checkpoint_offset(p, sequence, i);
-      if (offset > position) stop = lesser(stop, offset);
-    }
+    const int stop = next_stop<keeping>(p, sequence, position, end);
     for (; position < stop; position += size)
       run(sequence.first + position, lesser(size, stop - position));
     position = stop;

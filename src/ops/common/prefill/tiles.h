@@ -44,8 +44,8 @@ struct Config {
 
 struct TiledParams : Params {
   View<3> x, B, C, z, out;
-  View<2> summaries;  ///< [segment slot, unit]
-  TensorMap x_map, B_map, C_map, z_map, out_map;
+  View<2> summaries;                              ///< [segment slot, unit]
+  TensorMap x_map, B_map, C_map, z_map, out_map;  ///< KDA has no z, and maps its gates there.
 };
 
 }  // namespace plait::prefill

@@ -1,6 +1,7 @@
 #include "ops/common/prefill/checks.h"
 #include "ops/delta/checks.h"
 #include "ops/delta/gated_delta_rule_prefill/operation.h"
+#include "runtime/tensor_map.h"
 
 namespace plait::delta_prefill {
 
@@ -41,12 +42,15 @@ Problem Op::check(const Args& a) {
   problem.tensor_names = "q, k, v and out";
   if (c.head_dim % 8 != 0 || c.dstate % 8 != 0)
     problem.untileable = "tensor cores need key_dim and value_dim to be multiples of 8";
-  if (c.gates.per_channel) {
-    problem.without_wgmma = "KDA's chunks of 16 tokens are too short for it";
-    problem.dense_decays = p.gates.decay.stride[3] == size_of(c.gates.decay) &&
-                           row_alignment(p.gates.decay) >= 4 * size_of(c.gates.decay);
-  }
   describe_layout(c, p, problem);
+  const View<4>& decay = p.gates.decay;
+  problem.dense_decays = c.gates.per_channel && size_of(c.gates.decay) == 2 &&
+                         decay.stride[3] == 2 && row_alignment(decay) >= 16;
+  if (problem.dense_decays) {
+    problem.decays = {decay.data, {decay.stride[1], decay.stride[2], decay.stride[3]}};
+    const std::array shape{tokens.size, s.heads.size, s.dstate.size};
+    problem.mappable = problem.mappable && fits_tensor_map(problem.decays, shape);
+  }
   return problem;
 }
 

@@ -1,419 +1,296 @@
-// A preparer is the warp that makes all of a KDA chunk that needs no state (kda.cuh). It takes 64
-// channels at a time. A lane has four of them for eight tokens, and so sums its own decays.
+// A preparer is the warp that makes all of a KDA chunk that needs no state (kda.cuh).
 //
-// Within those eight, exp(g[i] - g[j]) is a product of exp(g[i]) and exp(-g[j]). With 2^108 moved
-// from one factor to the other, both stay inside bf16's range while no decay is under 2^-27. From
-// one eight to the next, the factors are the decays to and from their boundary.
+// It takes 16 channels to a step, laid out as tensor cores take them: a lane has four channels of
+// one token in each half of the chunk. A product with a triangle of ones sums the log decays over
+// the tokens. With s the sums within a half, and g those from the chunk's start:
+//
+//   right = k * exp(-s)                 K+ = k * exp(g)      K- = right * exp(what is left)
+//   k . k, first half's columns:        K+ * right^T
+//   k . k, within the second half:      (k * exp(s)) * right^T
+//
+// and the same for q . k. So no exponent is positive by more than eight tokens' worth.
+//
+// In a cluster each preparer has a helper, a warp that loads its chunks and takes half the steps.
 #pragma once
 
-#include "device/elements.cuh"
-#include "ops/delta/gated_delta_rule_prefill/invert.cuh"
-#include "ops/delta/gated_delta_rule_prefill/kda_ring.cuh"
+#include "ops/delta/gated_delta_rule_prefill/kda_gates.cuh"
+#include "ops/delta/gated_delta_rule_prefill/kda_load.cuh"
+#include "ops/delta/gated_delta_rule_prefill/kda_solve.cuh"
 
 namespace plait::delta_prefill {
 
-/// A preparer's own shared memory.
-template <auto c>
-struct KdaScratch {
-  struct Factors {
-    Strip<> left[2];  ///< k, then q, times exp(g).
-    Strip<> right;    ///< k times exp(-g).
-    Strip<8> to_middle;
-  };
-  union {
-    Factors factors[c.pair_parts()];
-    DiagonalBlock N;
-  };
-  alignas(8) float rates[kda_chunk];  ///< beta, times the scale of k.
-  float own_scores[kda_chunk];
-};
-
-/// The base-2 logarithms of one head's decays, for a lane's four channels.
-template <auto c>
-class LogDecays {
- public:
-  static constexpr float least = -27;
-
-  PLAIT_INLINE LogDecays(const delta::Gates& gates, float A_log, const float (&bias)[4])
-      : rate_(exponential(A_log)),
-        slope_(c.gates.bounded ? -rate_ * log2_e : log2_e),
-        bound_(gates.lower_bound * log2_e) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) offsets_[j] = slope_ * bias[j];
-  }
-
-  PLAIT_INLINE float operator()(float given, int channel) const {
-    return max_or_nan(unclamped(given, channel), least);
-  }
-
- private:
-  PLAIT_INLINE float unclamped(float given, int channel) const {
-    if (c.gates.linear) return log_2(given);
-    if (!c.gates.raw_decay) return given * log2_e;
-    const float x = fmaf(given, slope_, offsets_[channel]);
-    const float power = power_of_2(x);
-    if (c.gates.bounded) return quotient(bound_, 1 + power);
-    const float series = power * fmaf(power, fmaf(power, log2_e / 3, -log2_e / 2), log2_e);
-    return -rate_ * selected(x < -5, series, selected(x > 24, x, log_2(1 + power)));
-  }
-
-  float rate_, slope_, bound_, offsets_[4];
-};
-
-template <auto c>
+template <auto c, class Mma>
 class KdaPreparer {
  public:
-  PLAIT_INLINE KdaPreparer(const Params& p, KdaStage<c>* ring, KdaScratch<c>& scratch)
-      : p_(p), ring_(ring), scratch_(scratch) {}
+  PLAIT_INLINE KdaPreparer(const Params& p, KdaRing<c>& ring, GateOffsets<c>& offsets)
+      : p_(p), ring_(ring), loader_(p, ring), offsets_(offsets) {}
 
-  PLAIT_INLINE void run(const Segment& segment, int index) {
-    const int end = segment.sequence.first + segment.end;
-    A_log_ = load_float<c.gates.A_log>(p_.gates.A_log.at(head_));
-    int chunk = 0;
-    const auto take = [&](int token, int length) {
-      const int own = chunk++;
-      if (own != index) return;
-      index += c.preparers;
-      token_ = token;
-      length_ = length;
-      prepare(ring_[own % c.stages], own / c.stages, end);
+  /// `warp` counts the block's preparers, and then their helpers.
+  PLAIT_INLINE void run(const Segment& segment, int warp) {
+    constexpr int turns = c.preparers * c.cluster_blocks();
+    const bool helper = c.clustered && warp >= c.preparers;
+    const bool loads = helper || !c.clustered;
+    KdaTurn<c> next_turn{warp % c.preparers * c.cluster_blocks() + cluster_rank<c>()};
+    KdaCursor<c> next(p_, segment);
+    next.advance(p_, segment, next_turn.stage);
+    const auto request_next = [&] {
+      if (loads && next.length() > 0)
+        loader_.request(next_turn, segment.sequence.first + next.position(), next.length());
     };
-    for_kda_chunks<c>(p_, segment, take, [](char* /*state*/, const prefill::Pool& /*pool*/) {});
+    request_next();
+    const LogDecays<c> log_decays(p_.gates, head_);
+    log_decays.find_offsets(offsets_, p_.gates, head_);
+
+    while (next.length() > 0) {
+      const KdaTurn<c> turn = next_turn;
+      token_ = segment.sequence.first + next.position();
+      length_ = next.length();
+      next.advance(p_, segment, turns);
+      next_turn.advance(turns);
+      KdaControl<c>& control = ring_.controls[turn.stage];
+      if (c.gates.beta != DType::none && !helper) prefetch_line(beta_address());
+      // Or it might take an earlier use of the stage for this one.
+      if (!loads) ring_.wait_until_free(turn);
+
+      Products products;
+      decay_chunk(turn, helper ? own_steps : 0, log_decays, products);
+      if (helper) {
+        products.hand_over(control);
+        Mma::fence_proxy_async();
+        control.helped.arrive();
+      }
+      // Any sooner, and it would be spilled, which waits for the load.
+      Pending<c.gates.beta> beta{};
+      if (!helper) {
+        beta.address = beta_address();
+        beta.fetch();
+      }
+      request_next();
+      if (helper) continue;
+      if constexpr (c.clustered) {
+        control.helped.wait(turn.phase);
+        products.add_helpers(control);
+      }
+      __syncwarp();
+      exponentiate(control.decays);
+      solve_chunk<c>(control, products, p_.gates.beta_of(c.gates, beta.value()), p_.gates.scale);
+      Mma::fence_proxy_async();
+      ring_.publish(turn.stage);
+    }
   }
 
  private:
   static constexpr DType bf16 = DType::bfloat16;
-  static constexpr float shift = 108;
-  /// It keeps the products across the middle from overflowing.
-  static constexpr float middle_scale = 0x1p-18F;
-  using Inputs = Elements<c.input, 4>;
+  using Operands = KdaOperands<c>;
+  using Products = KdaProducts<c>;
   using Split = Parts<bf16, c.pair_parts()>;
+  static constexpr int kinds = Operands::kinds;
+  /// Of eight rows each, in `from_start`.
+  static constexpr int groups = 2 * kinds;
+  /// Steps whose loads go together, and whose arithmetic then overlaps.
+  static constexpr int batch = 2;
+  static constexpr int own_steps = (c.clustered ? 2 : 4) * c.panels();
+  static_assert(c.bulk || !c.clustered, "a helper's loads must reach its preparer");
 
-  /// k . k and q . k within the first eight tokens, from the second to the first, and within those.
-  struct Products {
-    float keys[3][2] = {}, scores[3][2] = {};
+  /// Left operands that sum the log decays of the tokens that exist.
+  struct Summers {
+    u32 within_halves[4];
+    /// g in the second half; then g[last] on every row, times `log_scale` or the shift would swamp
+    /// it.
+    u32 second_and_whole[4];
+    float shifts[4];  ///< What the sums start from.
   };
 
-  static PLAIT_INLINE u32 first_own() { return threadIdx.x / 16 % 2 * 8; }
-  static PLAIT_INLINE u32 channel(int panel) { return panel * tile_size + threadIdx.x % 16 * 4; }
-  static PLAIT_INLINE bool exists(int panel) {
-    return c.dstate % tile_size == 0 || channel(panel) < c.dstate;
-  }
-  PLAIT_INLINE u32 group() const { return head_ / c.heads_per_group; }
-  PLAIT_INLINE int own_tokens() const { return length_ - static_cast<int>(first_own()); }
+  /// The lane's addresses for the steps of a batch.
+  struct Place {
+    u32 first_block, first_to_end;  ///< Those of the chunk's first step.
+    u32 first_decays, first;        ///< The batch's first step, and its place in `decays`.
 
-  // What does not exist is zero.
-  PLAIT_INLINE void fetch_decays(int panel) {
+    PLAIT_INLINE u32 in_panel(u32 block, int step) const {
+      return (block ^ first % 4 * 32) ^ step * 32;
+    }
+    PLAIT_INLINE u32 from_start(int step, int row_block) const {
+      return in_panel(first_block, step) + first / 4 * sizeof(Operands::from_start[0]) +
+             row_block * 8 * 128;
+    }
+    PLAIT_INLINE u32 to_end(int step) const {
+      return in_panel(first_to_end, step) + first / 4 * sizeof(Operands::to_end[0]);
+    }
+    PLAIT_INLINE float* decays(int step) const {
+      return static_cast<float*>(__cvta_shared_to_generic(first_decays + 64 * step));
+    }
+  };
+
+  // Of token `lane % 16`. Past the chunk's end any will do, since keys of zeros write nothing.
+  PLAIT_INLINE const char* beta_address() const {
+    return p_.gates.beta.at(0, token_ + lesser(lane_id() % kda_chunk, length_ - 1), head_);
+  }
+
+  /// A step's gates, transposed: pair i has tokens 8 * (i % 2) + lane % 4 * 2 onwards, of channel
+  /// 8 * (i / 2) + lane / 4.
+  using GatePairs = Elements<c.gates.decay, 1>[4][2];
+
+  // For gates that the loader does not bring.
+  PLAIT_INLINE void gather(GatePairs (&to)[batch], int first_step) const {
     const View<4>& view = p_.gates.decay;
-    const i64 along = c.dense_decays ? size_of(c.gates.decay) : view.stride[3];
-    const char* address = view.at(0, token_ + first_own(), head_) + channel(panel) * along;
 #pragma unroll
-    for (int i = 0; i < 8; ++i, address += view.stride[1]) {
-      decays_[i] = {};
-      if (!exists(panel) || i >= own_tokens()) continue;
-      if constexpr (c.dense_decays) {
-        decays_[i].fetch(address);
-      } else {
-        decays_[i].gather(address, along);
-      }
-    }
-    const View<2>& bias = p_.gates.dt_bias;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      biases_[j] = {};
-      if (exists(panel)) biases_[j].fetch(bias.at(head_, channel(panel) + j));
+    for (int i = 0; i < 8 * batch; ++i) {
+      const u32 token = lesser(i / 2 % 2 * 8 + lane_id() % 4 * 2 + i % 2, length_ - 1);
+      const u32 channel = lesser(16 * first_step + i / 4 * 8 + lane_id() / 4, c.dstate - 1);
+      to[i / 8][i / 2 % 4][i % 2].fetch(view.at(0, token_ + token, head_, channel));
     }
   }
 
-  // This warp's next chunk, to L2. A lane takes every other line of a token.
-  PLAIT_INLINE void prefetch(int end) const {
-    const u32 token = token_ + kda_chunk * c.preparers + lane_id() / 2;
-    if (static_cast<int>(token) >= end) return;
-    const auto lines = [](const char* first, int bytes) {
-#pragma unroll
-      for (int offset = 0; offset < bytes; offset += 256)
-        prefetch_line(first + lesser(offset + lane_id() % 2 * 128, bytes - 1));
-    };
-    const prefill::Unit<c> unit(0);
-    const int channel = unit.channel + lane_id() % c.units * tile_size;
-    if (channel < c.head_dim) prefetch_line(p_.x.at(token, head_) + 2L * channel);
-    lines(p_.B.at(token, group()), 2 * c.dstate);
-    if (!c.summary) lines(p_.C.at(token, group()), 2 * c.dstate);
-    if (c.dense_decays)
-      lines(p_.gates.decay.at(0, token, head_), c.dstate * size_of(c.gates.decay));
-  }
-
-  // `channels` of a head, from `first` on. What does not exist is zero.
-  template <int strips>
-  PLAIT_INLINE void request(Strip<> (&to)[strips], const View<3>& view, u32 head, int first,
-                            int channels) const {
-    const u32 chunk = lane_id() % 8;
-    const u32 token = lane_id() / 8;
-    const char* fallback = view.at(token_, head);
-    const char* from = fallback + token * view.stride[0] + 2L * (first + 8 * chunk);
-#pragma unroll 1
-    for (u32 row = token; row < kda_chunk; row += 4, from += 4 * view.stride[0]) {
-#pragma unroll
-      for (int i = 0; i < strips; ++i) {
-        const int own = first + i * tile_size + static_cast<int>(8 * chunk);
-        const bool live = static_cast<int>(row) < length_ && own < channels;
-        copy_chunk<c.alignment>(to[i].address(row, chunk), from + 128L * i, live ? 16 : 0,
-                                fallback);
-      }
-    }
-  }
-
-  PLAIT_INLINE void prepare(KdaStage<c>& stage, int phase, int end) {
-    fetch_decays(0);
-    Elements<c.gates.beta, 1> betas[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = 8 * half + lane_id() / 4;
-      if (token < length_) betas[half].fetch(p_.gates.beta.at(0, token_ + token, head_));
-    }
-    prefetch(end);
-    if (phase > 0) stage.empty.wait(phase - 1);
-    // k and q wait in the places of K+ and Q+.
-    request(stage.from_start[0], p_.B, group(), 0, c.dstate);
-    if constexpr (!c.summary) request(stage.from_start[1], p_.C, group(), 0, c.dstate);
-    request(stage.v, p_.x, head_, prefill::Unit<c>(0).channel, c.head_dim);
-    commit_copies();
-
-    Products products;
-#pragma unroll 1
-    for (int panel = 0; panel < c.panels(); ++panel) {
-      float sums[8][4];
-      sum_decays(sums);
-      if (panel + 1 < c.panels()) fetch_decays(panel + 1);
-      if (panel == 0) {
-        wait_for_own_copies();
-        __syncwarp();
-        measure(stage, betas);
-      }
-      __syncwarp();
-      decay_panel(stage, panel, sums);
-      __syncwarp();
-      multiply(products);
-    }
-    __syncwarp();
-    solve(stage, products);
-    stage.full.arrive();
-  }
-
-  // All that needs no decay, and so no rounding: the norms, and each token's own q . k.
-  template <class Betas>
-  PLAIT_INLINE void measure(KdaStage<c>& stage, Betas& betas) const {
-    float products[3][2][2][2] = {};  // Of k . k, q . q and q . k, for each eight tokens.
-#pragma unroll
-    for (int step = 0; step < 4 * c.panels(); ++step) {
-      u32 rows[2][4];
-#pragma unroll
-      for (int which = 0; which < (c.summary ? 1 : 2); ++which) {
-        ldmatrix<false>(rows[which], stage.from_start[which][step / 4].address(
-                                         lane_id() % 16, step % 4 * 2 + lane_id() / 16));
-      }
-#pragma unroll
-      for (int i = 0; i < (c.summary ? 2 : 6); ++i) {
-        const u32* right = rows[i / 2 % 2] + i % 2;
-        auto& sums = products[i / 2][i % 2];
-        multiply_add<c.input>(sums[0], sums[1], rows[i < 2 ? 0 : 1], right[0], right[2]);
-      }
-    }
-    const int row = lane_id() / 4;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto own = [&](int i) {
-        return selected(row % 2 == 0, products[i][half][half][0], products[i][half][half][1]);
-      };
-      const int token = 8 * half + row;
-      // A key of zeros writes nothing, but its scale of 1,000 could overflow fp16 on the way.
-      const float scale = c.gates.l2_norm && own(0) == 0 ? 0 : delta::unit_scale(c.gates, own(0));
-      betas[half].pin();
-      const float beta = token < length_ ? p_.gates.beta_of(c.gates, betas[half][0]) : 0;
-      if (lane_id() % 4 != row / 2) continue;
-      stage.key_scales[token] = scale;
-      scratch_.rates[token] = beta * scale;
-      if (c.summary) continue;
-      stage.query_scales[token] = p_.gates.scale * delta::unit_scale(c.gates, own(1));
-      scratch_.own_scores[token] = own(2);
-    }
-  }
-
-  template <class Strip>
-  static PLAIT_INLINE char* own_place(Strip& strip, u32 token) {
-    return strip.at(token, threadIdx.x % 16 / 2) + threadIdx.x % 2 * 8;
-  }
-
-  // Stores `values` times `factors` for the scanners.
-  static PLAIT_INLINE void publish(Strip<>& strip, int i, const float (&values)[4],
-                                   const float (&factors)[4]) {
-    float scaled[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) scaled[j] = values[j] * factors[j];
-    Inputs::of(scaled).write(own_place(strip, first_own() + i));
-  }
-
-  template <class Choose>
-  PLAIT_INLINE void keep_factor(u32 token, const float (&values)[4], Choose choose) const {
-    for_parts<bf16, c.pair_parts()>(values, [&](int part, const auto& rounded) {
-      rounded.write(own_place(choose(scratch_.factors[part]), token));
-    });
-  }
-
-  // The sums of the log decays, from the lane's first token on.
-  PLAIT_INLINE void sum_decays(float (&sums)[8][4]) {
-    float bias[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) bias[j] = biases_[j][0];
-    const LogDecays<c> log_decay(p_.gates, A_log_, bias);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float live = i < own_tokens() ? 1 : 0;
-#pragma unroll
-      for (int j = 0; j < 4; ++j)
-        sums[i][j] = fmaf(log_decay(decays_[i][j], j), live, i == 0 ? 0 : sums[i - 1][j]);
-    }
-  }
-
-  // It uses `sums` up.
-  PLAIT_INLINE void decay_panel(KdaStage<c>& stage, int panel, float (&sums)[8][4]) const {
-    const bool second = first_own() > 0;
-    float from_start[4];
-    float to_middle[4];
-    float to_end[4];
-    float whole[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float other = __shfl_xor_sync(whole_warp, sums[7][j], 16);
-      const float across = power_of_2(other);
-      const float onward = power_of_2(shift + sums[7][j]);
-      from_start[j] = (second ? across : 1) * 0x1p-108F;
-      to_middle[j] = onward * middle_scale;
-      to_end[j] = onward * (second ? 1 : across);
-      whole[j] = power_of_2(sums[7][j] + other);
-    }
-    const u32 n = channel(panel) + (second ? 2 : 0);
-    Floats<2>::of({second ? whole[2] : whole[0], second ? whole[3] : whole[1]})
-        .write(&stage.decays[n / 16 * 16 + n % 8 * 2 + n / 8 % 2 * 2]);
-
-    const auto decay_token = [&](int i, const float(&sum)[4], const Inputs(&given)[2]) {
-      float left[2][4];
-      float right[4];
-      float middle[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float exponent = shift + sum[j];
-        const float decay = power_of_2(exponent);
-        left[0][j] = given[0][j] * decay;
-        left[1][j] = given[1][j] * decay;
-        right[j] = given[0][j] * power_of_2(-exponent);
-        middle[j] = right[j] * to_middle[j];
-      }
-#pragma unroll
-      for (int which = 0; which < (c.summary ? 1 : 2); ++which) {
-        keep_factor(
-            first_own() + i, left[which], [&](auto& to) -> auto& { return to.left[which]; });
-        publish(stage.from_start[which][panel], i, left[which], from_start);
-      }
-      keep_factor(
-          first_own() + i, right, [](auto& to) -> auto& { return to.right; });
-      if (!second)
-        keep_factor(
-            i, middle, [](auto& to) -> auto& { return to.to_middle; });
-      publish(stage.to_end[panel], i, right, to_end);
-    };
-    // Four at a time, or the loops of the block's warps would not fit the cache of instructions.
-#pragma unroll 1
-    for (int first = 0; first < 8; first += 4) {
-      Inputs given[4][2];
-#pragma unroll
-      for (int i = 0; i < (c.summary ? 4 : 8); ++i) {
-        given[i % 4][i / 4] =
-            Inputs::read(own_place(stage.from_start[i / 4][panel], first_own() + first + i % 4));
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) decay_token(first + i, sums[i], given[i]);
-#pragma unroll
-      for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = sums[4 + i / 4][i % 4];
-    }
-  }
-
-  // A left operand is eight tokens' k over their q.
-  PLAIT_INLINE void multiply(Products& to) const {
-    const u32 lane = lane_id();
-    Split middle[4];
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      Split left[2][4];
-      Split right[4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        ldmatrix<false>(left[half], [&](int part) {
-          return scratch_.factors[part].left[c.summary ? 0 : lane / 8 % 2].address(
-              8 * half + lane % 8, 2 * step + lane / 16);
-        });
-      }
-      ldmatrix<false>(right, [&](int part) {
-        return scratch_.factors[part].right.address(lane % 16, 2 * step + lane / 16);
-      });
-      if (step % 2 == 0) {
-        ldmatrix<false>(middle, [&](int part) {
-          return scratch_.factors[part].to_middle.address(lane % 8, 2 * step + lane / 8);
-        });
-      }
-      multiply_add(to.keys[0], to.scores[0], left[0], right[0], right[2]);
-      multiply_add(to.keys[1], to.scores[1], left[1], middle[step % 2 * 2L],
-                   middle[step % 2 * 2 + 1]);
-      multiply_add(to.keys[2], to.scores[2], left[1], right[1], right[3]);
-    }
-  }
-
-  PLAIT_INLINE void solve(KdaStage<c>& stage, const Products& products) const {
+  PLAIT_INLINE Summers summers() const {
     const int row = lane_id() / 4;
     const int column = lane_id() % 4 * 2;
-    Block N{};
-    Chunk M{};
-#pragma unroll
-    for (int i = 0; i < 3; ++i) {
-      const int own_row = (i == 0 ? 0 : 8) + row;
-      const float unshift = i == 1 ? 0x1p-108F / middle_scale : 1;
-      const auto rates = Floats<2>::read(&scratch_.rates[i / 2 * 8 + column]);
-      float scores[2];
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        N.value[i + i / 2][j] =
-            products.keys[i][j] * unshift * -stage.key_scales[own_row] * rates[j];
-        if (c.summary) continue;
-        const float earlier =
-            selected(i == 1 || column + j < row, products.scores[i][j] * unshift, 0);
-        const float score =
-            selected(i != 1 && column + j == row, scratch_.own_scores[own_row], earlier);
-        scores[j] = score * stage.query_scales[own_row];
-      }
-      if (!c.summary) M.word[i == 0 ? 0 : i + 1] = narrow<c.input>(scores[0], scores[1]);
-    }
-    if (!c.summary) stage.M[lane_id()] = M;
-    scratch_.N.store(N);
+    const auto up_to = [&](int last, float weight) {
+      return narrow<DType::float16>(column <= last ? weight : 0, column < last ? weight : 0);
+    };
+    const u32 first = up_to(lesser(row, length_ - 1), 1 / log_scale);
+    const u32 second = up_to(lesser(row, length_ - 9), 1 / log_scale);
+    // Or ptxas would copy constants and equal words into place before every product.
+    return {{opaque(first), opaque(0U), opaque(0U), opaque(second)},
+            {opaque(up_to(length_ - 1, 1 / log_scale)), opaque(up_to(length_ - 1, 1)),
+             opaque(second), opaque(up_to(length_ - 9, 1))},
+            {opaque(decay_shift), opaque(decay_shift), opaque(decay_shift), opaque(decay_shift)}};
+  }
 
-    HalfRow inverse = scratch_.N.invert();
+  PLAIT_INLINE void decay_chunk(KdaTurn<c> turn, int first_step, const LogDecays<c>& log_decays,
+                                Products& products) const {
+    const Operands& operands = ring_.operands[turn.stage];
+    const KdaControl<c>& control = ring_.controls[turn.stage];
+    const Summers sum = summers();
+    const u32 own_block = opaque(operands.from_start[0].panel().at(
+        lane_id() % 8 + lane_id() / 8 % 2 * 8 * kinds, lane_id() / 16));
+    const u32 own_to_end = opaque(Operands::template block<true>(operands.to_end, 0, 0));
+    const u32 own_decays = opaque(shared_address(&control.decays[lane_id() % 4 * 4]));
+    const u32 own_offsets = opaque(shared_address(&offsets_.value[lane_id() / 4 * 2]));
+    GatePairs gathered[batch];
+    if constexpr (!c.dense_decays) gather(gathered, first_step);
+    loader_.wait(turn);
+#pragma unroll 1
+    for (u32 done = 0; done < own_steps; done += batch) {
+      const u32 first = first_step + done;
+      const Place place{own_block, own_to_end, pin_register(own_decays + 64 * first), first};
+      u32 logs[batch][4];
+      u32 given[batch][kinds][4];
 #pragma unroll
-    for (float& value : inverse.value) value *= scratch_.rates[lane_id() % kda_chunk];
-    Chunk parts[T_parts];
-    inverse.narrow<c.input>(parts);
+      for (int i = 0; i < batch; ++i) {
+        if constexpr (c.dense_decays) ldmatrix<true>(logs[i], place.to_end(i));
+        Floats<2> offsets;
+        if constexpr (c.gates.dt_bias != DType::none)
+          offsets = Floats<2>::read(__cvta_shared_to_generic(own_offsets + 64 * (first + i)));
 #pragma unroll
-    for (int part = 0; part < T_parts; ++part) stage.T[part][lane_id()] = parts[part];
-    __syncwarp();
+        for (int j = 0; j < 4; ++j) {
+          const auto gate = [&](int k) {
+            return c.dense_decays ? widen<c.gates.decay>(logs[i][j], k) : gathered[i][j][k][0];
+          };
+          logs[i][j] = log_decays.pair(gate(0), gate(1), offsets[j / 2]);
+        }
+      }
+      if constexpr (!c.dense_decays) gather(gathered, first + batch);
+#pragma unroll
+      for (int i = 0; i < batch * kinds; ++i) {
+        ldmatrix<false>(given[i / kinds][i % kinds], place.from_start(i / kinds, i % kinds));
+      }
+      __syncwarp();  // Other lanes write where this one has read.
+#pragma unroll
+      for (int i = 0; i < batch; ++i) decay_step(place, i, sum, logs[i], given[i], products);
+    }
+  }
+
+  PLAIT_INLINE void decay_step(const Place& place, int step, const Summers& sum,
+                               const u32 (&logs)[4], const u32 (&given)[kinds][4],
+                               Products& products) const {
+    Split left[kinds][4];
+    Split left_second[4] = {};
+    Split right[2][2];
+    u32 from_start[kinds][4];
+    u32 to_end[4];
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {  // Eight channels each.
+      float s[2][2] = {{sum.shifts[0], sum.shifts[1]}, {sum.shifts[2], sum.shifts[3]}};
+      float g[2] = {sum.shifts[0], sum.shifts[1]};
+      float whole[2] = {sum.shifts[2], sum.shifts[3]};
+      multiply_add<DType::float16>(s[0], s[1], sum.within_halves, logs[2L * side],
+                                   logs[2 * side + 1]);
+      multiply_add<DType::float16>(g, whole, sum.second_and_whole, logs[2L * side],
+                                   logs[2 * side + 1]);
+      if (lane_id() < 4) Floats<2>::of(whole).write(place.decays(step) + 2L * side);
+
+      float values[groups][2] = {};
+#pragma unroll
+      for (int i = 0; i < groups; ++i) {
+        const u32* two = &given[i / 2][2L * side];
+        multiply_add<c.input>(products.plain[i][0], products.plain[i][1], two, two[i % 2]);
+        values[i][0] = widen<c.input>(two[i % 2], 0);
+        values[i][1] = widen<c.input>(two[i % 2], 1);
+      }
+
+      const auto each = [](const float(&exponents)[2], float sign) {
+        return Floats<2>::of({power_of_2(sign * exponents[0]), power_of_2(sign * exponents[1])});
+      };
+      const Floats<2> since_start[2] = {each(s[0], 1), each(g, 1)};
+      const Floats<2> since_middle = each(s[1], 1);
+#pragma unroll
+      for (int i = 0; i < groups; ++i) {
+        const float x = values[i][0] * since_start[i / kinds][0];
+        const float y = values[i][1] * since_start[i / kinds][1];
+        const Split& pair = left[i / 2][2 * side + i % 2] = Split::of(x, y);
+        from_start[i / 2][2 * side + i % 2] =
+            stays_shifted<c> ? pair.part[0] : narrow<c.input>(x * unshift, y * unshift);
+        if (i >= kinds) {
+          left_second[2 * side + i - kinds] =
+              Split::of(values[i][0] * since_middle[0], values[i][1] * since_middle[1]);
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Floats<2> inverse = each(s[half], -1);
+        const float x = values[half * kinds][0] * inverse[0];
+        const float y = values[half * kinds][1] * inverse[1];
+        right[half][side] = Split::of(x, y);
+        // The last token's lanes have the decay from this half's start to the chunk's end.
+        const auto rest = [&](int j) {
+          return from_row((half == 0 ? since_start[1] : since_middle)[j], 7);
+        };
+        to_end[2 * side + half] = narrow<c.input>(x * rest(0), y * rest(1));
+      }
+    }
+
+#pragma unroll
+    for (int i = 0; i < kinds; ++i) {
+      multiply_add(products.by_first[2L * i], products.by_first[2 * i + 1], left[i], right[0][0],
+                   right[0][1]);
+      stmatrix(place.from_start(step, i), from_start[i]);
+    }
+    multiply_add(products.by_second[0], products.by_second[1], left_second, right[1][0],
+                 right[1][1]);
+    stmatrix(place.to_end(step), to_end);
+  }
+
+  // From what `second_and_whole` gave.
+  static PLAIT_INLINE void exponentiate(float (&decays)[c.panels() * tile_size]) {
+#pragma unroll
+    for (int first = 0; first < c.panels() * tile_size; first += 4 * warp_size) {
+      const int n = first + 4 * lane_id();
+      if (c.panels() % 2 != 0 && n >= c.panels() * tile_size) continue;
+      const auto logs = Floats<4>::read(&decays[n]);
+      const auto decay = [&](int i) {
+        return power_of_2(fmaf(logs[i], 1 / log_scale, -decay_shift / log_scale));
+      };
+      Floats<4>::of({decay(0), decay(1), decay(2), decay(3)}).write(&decays[n]);
+    }
   }
 
   const Params& p_;
-  KdaStage<c>* ring_;
-  KdaScratch<c>& scratch_;
+  KdaRing<c>& ring_;
+  KdaLoader<c> loader_;
+  GateOffsets<c>& offsets_;
   u32 head_ = prefill::Unit<c>(0).head;
-  float A_log_ = 0;
   u32 token_ = 0;
   int length_ = 0;
-  Elements<c.gates.decay, 4> decays_[8];
-  Elements<c.gates.dt_bias, 1> biases_[4];
 };
 
 }  // namespace plait::delta_prefill

@@ -23,20 +23,21 @@ inline constexpr int kda_chunk = 16;
 struct Config : prefill::Config {
   delta::GateForm gates;
   int solvers;         ///< Warpgroups that take the chunks in turn.
-  bool clustered;      ///< The two blocks of a cluster do that instead, with one solver each.
+  bool clustered;      ///< The two blocks of a cluster do that instead, or share KDA's preparers.
   bool passes_states;  ///< The kernel is state_passing.cuh.
   int preparers;       ///< KDA's warps that take the chunks in turn, in place of solvers.
-  bool dense_decays;   ///< Its decays are dense runs of four aligned elements.
+  bool dense_decays;   ///< Its decays have 16 bits, in dense and aligned rows.
 
   PLAIT_FIELDS(prefill::Config(*this), gates, solvers, clustered, passes_states, preparers,
                dense_decays)
 
   constexpr int threads() const {
-    if (preparers > 0) return 128 * units + 32 * preparers;
+    if (preparers > 0) return 128 * units + 32 * preparers * (clustered ? 2 : 1);
     return 128 * (passes_states ? panels() : 1 + solvers + units);
   }
   /// KDA's products within a chunk need the range of bf16, and for fp16 its digits too.
   constexpr int pair_parts() const { return input == DType::float16 ? 2 : 1; }
+  constexpr int cluster_blocks() const { return clustered ? 2 : 1; }
   /// A solver takes one chunk in this many.
   constexpr int turns() const { return clustered ? 2 : solvers; }
   /// A summary also carries the identity through the segment, as key_dim more rows that have no v.
@@ -51,8 +52,9 @@ struct Config : prefill::Config {
   constexpr int shared_bytes() const {
     if (passes_states) return 8 * passing_rows * (panels() * tile_size + 8);
     if (preparers > 0) {
-      const int stage = 2048 * ((summary ? 2 : 3) * panels() + units) + 256 * panels() + 1792;
-      return stages * stage + preparers * (7168 * pair_parts() + 128);
+      const int stage =
+          2048 * ((summary ? 2 : 3) * panels() + units * cluster_blocks()) + 256 * panels() + 1888;
+      return stages * stage + 256 * panels();
     }
     const int panel_count = stages * loaded_panels() + solved_buffers() * solved_panels();
     if (units > 0)

@@ -1,4 +1,4 @@
-// Thresholds are from sweeps on an H100 (benchmarks/sweep.py); other architectures inherit them.
+// Thresholds are from sweeps on Hopper (benchmarks/sweep.py); other architectures inherit them.
 #include "ops/delta/gated_delta_rule_prefill/operation.h"
 
 namespace plait::delta_prefill {
@@ -13,7 +13,10 @@ constexpr std::array<KernelTemplate, 4> templates{{
     {"ops/delta/gated_delta_rule_prefill/mma.cuh", scope, "mma"},
     {"ops/delta/gated_delta_rule_prefill/wgmma.cuh", scope, "wgmma"},
 }};
-constexpr KernelTemplate kda{"ops/delta/gated_delta_rule_prefill/kda.cuh", scope, "kda"};
+constexpr KernelTemplate kda_mma{"ops/delta/gated_delta_rule_prefill/kda_mma.cuh", scope,
+                                 "kda_mma"};
+constexpr KernelTemplate kda_wgmma{"ops/delta/gated_delta_rule_prefill/kda_wgmma.cuh", scope,
+                                   "kda_wgmma"};
 constexpr KernelTemplate state_passing{"ops/delta/gated_delta_rule_prefill/state_passing.cuh",
                                        scope, "state_passing"};
 
@@ -21,6 +24,7 @@ constexpr KernelTemplate state_passing{"ops/delta/gated_delta_rule_prefill/state
 constexpr int least_segments = 3;
 
 Launch launch_of(Algorithm algorithm, const Config& c, i64 across, i64 items) {
+  const KernelTemplate& kda = algorithm == Algorithm::wgmma ? kda_wgmma : kda_mma;
   const KernelTemplate& source = c.preparers > 0 ? kda : templates[static_cast<int>(algorithm)];
   return prefill::launch_of(algorithm, source, c, across, items);
 }
@@ -41,37 +45,54 @@ bool can_take_two_units(Algorithm algorithm, const Config& c) {
          c.covered_units() % 2 == 0;
 }
 
-// Microseconds for 64 tokens, with one unit to a block or with two.
-double scan_time(const Config& c, int units) {
-  return (c.gates.per_channel ? std::array{3.9, 5.8} : std::array{1.65, 3.1})[units - 1];
-}
-double summary_time(const Config& c, int units) {
-  return (c.gates.per_channel ? std::array{3.05, 4.25} : std::array{1.25, 1.8})[units - 1];
+// Microseconds for 64 tokens, with that many units to a block.
+double block_time(Algorithm algorithm, const Config& c, bool summary, int units) {
+  using Times = std::array<std::array<double, 2>, 2>;  // [summary][units - 1]
+  constexpr Times wgmma{{{1.65, 3.1}, {1.25, 1.8}}};
+  constexpr Times mma{{{3.33, 6.66}, {2.3, 4.6}}};
+  constexpr Times kda_on_wgmma{{{2.3, 4.3}, {2.1, 2.45}}};
+  constexpr Times kda_on_mma{{{3.1, 4.9}, {2.6, 3.6}}};
+  const bool hopper = algorithm == Algorithm::wgmma;
+  const Times& times =
+      c.gates.per_channel ? (hopper ? kda_on_wgmma : kda_on_mma) : (hopper ? wgmma : mma);
+  return times[summary ? 1 : 0][units - 1];
 }
 
-// The first segment and the summaries, which run side by side and should end together.
+// The first segments and the summaries, which run side by side and should end together.
 struct FirstLaunches {
   int scan_units, summary_units;
-  bool fits;
-
-  double first_share(const Config& c) const {
-    return summary_time(c, summary_units) / scan_time(c, scan_units);
-  }
+  double first_share;  // A first segment's length, over another's.
+  double time;         // Microseconds for each 64 tokens of another.
+  bool crowded;        // They do not all run at once.
 };
 
 FirstLaunches first_launches_of(Algorithm algorithm, const Problem& problem, const Target& target,
                                 int segments) {
-  Config summary = problem.config;
+  const Config& c = problem.config;
+  Config summary = c;
   summary.summary = true;
+  const i64 summaries = greater(segments - 2, 1);
   const auto with = [&](bool two_unit_scan, bool two_unit_summaries) {
-    const int scan_units = two_unit_scan && can_take_two_units(algorithm, problem.config) ? 2 : 1;
+    const int scan_units = two_unit_scan && can_take_two_units(algorithm, c) ? 2 : 1;
     const int summary_units = two_unit_summaries && can_take_two_units(algorithm, summary) ? 2 : 1;
-    const i64 blocks = problem.config.covered_units() / scan_units +
-                       i64{segments - 2} * summary.covered_units() / summary_units;
-    return FirstLaunches{scan_units, summary_units, blocks * problem.heads <= target.sm_count};
+    const i64 scans = i64{problem.heads} * c.covered_units() / scan_units;
+    const i64 blocks = summaries * problem.heads * summary.covered_units() / summary_units;
+    const i64 waves = ceil_div<i64>(blocks, target.sm_count);
+    const double scan = block_time(algorithm, c, false, scan_units);
+    const double wave = block_time(algorithm, c, true, summary_units);
+    // First segments that find no room in the last wave would hold everything up.
+    const bool room = blocks + scans <= waves * target.sm_count;
+    return FirstLaunches{scan_units, summary_units, room ? wave / scan : 0,
+                         static_cast<double>(waves) * wave, waves > 1 || !room};
   };
-  if (with(false, false).fits) return with(false, false);
-  return with(!with(false, true).fits, true);
+  const auto cost = [&](const FirstLaunches& each) {
+    return (each.time + block_time(algorithm, c, false, 1)) / (each.first_share + segments - 1);
+  };
+  FirstLaunches best = with(false, false);
+  for (const FirstLaunches& each : {with(false, true), with(true, true)}) {
+    if (cost(each) < cost(best)) best = each;
+  }
+  return best;
 }
 
 // Two units share the solve, but halve the blocks.
@@ -82,60 +103,68 @@ int units_of(Algorithm algorithm, const Problem& problem, const Target& target, 
              : 1;
 }
 
-// Microseconds, if one sequence has all the tokens and is cut into that many segments.
-double estimate(Algorithm algorithm, const Problem& problem, const Target& target, int segments) {
-  const int items = greater(segments - 1, 1);
+// Microseconds, if that many even sequences have all the tokens, and share that many segments.
+double estimate(Algorithm algorithm, const Problem& problem, const Target& target, int sequences,
+                int segments) {
+  const int later = greater(segments / sequences - 1, 1);
+  const i64 items = i64{sequences} * later;
   const int units = units_of(algorithm, problem, target, items);
-  const i64 blocks = i64{items} * problem.heads * problem.config.covered_units() / units;
+  const i64 blocks = items * problem.heads * problem.config.covered_units() / units;
   const double scan = static_cast<double>(ceil_div<i64>(blocks, target.sm_count)) *
-                      scan_time(problem.config, units);
-  const double chunks = static_cast<double>(problem.params.packing.tokens) / tile_size;
+                      block_time(algorithm, problem.config, false, units);
+  const double chunks = static_cast<double>(problem.params.packing.tokens) / tile_size / sequences;
   if (segments == 1) return chunks * scan;
   const FirstLaunches first = first_launches_of(algorithm, problem, target, segments);
-  return chunks / (first.first_share(problem.config) + items) *
-             (summary_time(problem.config, first.summary_units) + scan) +
-         13.5 + 1.5 * segments;
+  return chunks / (first.first_share + later) * (first.time + scan) + 13.5 + 1.5 * segments;
 }
 
 // Microseconds, if short sequences fill the GPU. Each costs a few chunks to start and to end.
-double even_time(const Problem& problem, const Target& target) {
+double even_time(Algorithm algorithm, const Problem& problem, const Target& target) {
   const Packing& packing = problem.params.packing;
   const double chunks = static_cast<double>(packing.tokens) / tile_size + 2.5 * packing.sequences;
-  return chunks * scan_time(problem.config, 2) / 2 * problem.heads *
+  return chunks * block_time(algorithm, problem.config, false, 2) / 2 * problem.heads *
          problem.config.covered_units() / target.sm_count;
 }
 
 // How many segments to cut the tokens into.
 int segments_of(Algorithm algorithm, const Problem& problem, const Target& target) {
   if (target.batch_invariant) return 1;
-  const auto time = [&](int segments) { return estimate(algorithm, problem, target, segments); };
+  const Packing& packing = problem.params.packing;
+  const auto time = [&](int segments, int sequences = 1) {
+    return estimate(algorithm, problem, target, sequences, segments);
+  };
   // Each segment but the last adds a state to the workspace.
   const int most = lesser(target.sm_count / greater(problem.heads, 1), 16) + 1;
   int best = 1;
   for (int more = least_segments; more <= most; ++more) {
-    if (first_launches_of(algorithm, problem, target, more).fits && time(more) < time(best))
-      best = more;
+    // Measured, a second wave of summaries pays only for mma's, which have one unit to a block.
+    const bool crowded = algorithm == Algorithm::wgmma &&
+                         first_launches_of(algorithm, problem, target, more).crowded;
+    if (!crowded && time(more) < time(best)) best = more;
   }
   if (best > 1 && problem.segments > 0) return problem.segments;
 
-  const int sequences = problem.params.packing.sequences;
-  const double gain = time(1) / time(best);
-  // Among several sequences there may be no long one, and the launches would cost 11 us for
-  // nothing.
-  const double brief = problem.config.gates.per_channel ? 250 : 150;
-  if (sequences > 1 && gain < 1.5 && even_time(problem, target) < brief) return 1;
-  // Even sequences that do as well side by side stay whole.
-  if (sequences >= gain) best = lesser(best, sequences);
-  return best >= least_segments ? best : 1;
+  const int even = prefill::even_sequences(packing);
+  if (best < least_segments * even || time(best, even) >= time(1, even)) return 1;
+  // Among many sequences there may be no long one, and the launches would cost 10 us for nothing.
+  const bool worthwhile =
+      time(1) >= 1.5 * time(best) || even_time(algorithm, problem, target) >= 150;
+  return packing.sequences == even || worthwhile ? best : 1;
 }
 
-// A preparer holds a stage for as long as it works, so the ring has one more than there are.
+// A preparer holds a stage for as long as it works, and a second one for part of that time. Eight
+// of them, in a block or a cluster, are what the ring and the registers have room for.
 void share_out_kda(Config& c, const Target& target, const Tuning& tune) {
-  const int most = c.panels() <= 3 ? 8 : 4;  // For the scanners' registers.
-  for (c.preparers = tune("preparers", most); c.preparers > 0; --c.preparers) {
-    c.stages = c.preparers + 1;
-    if (c.preparers == 1 || c.shared_bytes() <= target.shared_bytes) break;
-  }
+  const auto fill_ring = [&](bool clustered) {
+    c.clustered = clustered;
+    c.preparers = c.panels() <= 2 && !clustered ? 8 : 4;
+    c.stages = 16;
+    while (c.stages > 2 && c.shared_bytes() > target.shared_bytes) c.stages -= c.cluster_blocks();
+  };
+  fill_ring(c.bulk && c.panels() <= 2 && most_cluster_blocks(target) >= 2 &&
+            c.covered_units() / c.units % 2 == 0 && tune("clustered", 1) != 0);
+  if (c.clustered && c.stages < 12) fill_ring(false);
+  c.preparers = clamped(c.stages - 2, 1, c.preparers);
 }
 
 // The scanners keep up with two solvers: those of a cluster's two blocks, or two in a block of one
@@ -147,7 +176,9 @@ Launch plan_pass(Algorithm algorithm, Config& c, int units, int heads, i64 items
       can_take_two_units(algorithm, c) ? tune(c.summary ? "summary_units" : "units", units) : 1;
   if (c.gates.per_channel) {
     share_out_kda(c, target, tune);
-    return launch_of(algorithm, c, heads * c.covered_units() / c.units, items);
+    Launch launch = launch_of(algorithm, c, heads * c.covered_units() / c.units, items);
+    if (c.clustered) launch.cluster = 2;
+    return launch;
   }
   const bool few_registers = hopper && c.panels() <= 2;
   const bool pairs = most_cluster_blocks(target) >= 2;
@@ -173,7 +204,7 @@ void plan_first_launches(Algorithm algorithm, const Problem& problem, Config c,
   const int first_segments = lesser(problem.params.packing.sequences, segment_slots - 1);
   const FirstLaunches first = first_launches_of(algorithm, problem, target, segment_slots);
   plan.split.first_weight =
-      tune("first_weight", static_cast<int>(first.first_share(c) * prefill::segment_weight));
+      tune("first_weight", static_cast<int>(first.first_share * prefill::segment_weight));
   plan.before[1] = {
       plan_pass(algorithm, c, first.scan_units, problem.heads, first_segments, target, tune), 0,
       true};
@@ -222,6 +253,7 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   plan.skipped_items = skipped;
   plan.config = static_cast<const prefill::Config&>(c);
   plan.split = split;
+  if (c.gates.per_channel) plan.box_tokens = kda_chunk;
   if (split.segment_slots > 0) plan_first_launches(algorithm, problem, c, target, tune, plan);
   return plan;
 }
@@ -248,7 +280,7 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   std::vector<std::string> notes = notes_of(c, problem.params, layout_on(target, problem), target);
   if (target.arch != 0 && c.gates.per_channel && !problem.dense_decays) {
     notes.emplace_back(
-        "the decays are not dense runs of four aligned elements, so they move one by one");
+        "the decays are not dense, aligned rows of 16-bit elements, so they move one by one");
   }
   return notes;
 }
@@ -261,6 +293,7 @@ std::vector<Problem> Op::traffic(const Problem& problem, const Target& /*target*
     problems.back().segments = least_segments;
   }
   for (std::size_t i = problem.config.gates.per_channel ? problems.size() : 0; i-- > 0;) {
+    if (size_of(problem.config.gates.decay) != 2) break;
     problems.push_back(problems[i]);
     problems.back().dense_decays = !problem.dense_decays;
   }

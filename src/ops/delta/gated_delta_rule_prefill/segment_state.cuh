@@ -30,12 +30,11 @@ class SegmentState : public prefill::StateAccumulator<c> {
         if (segment.ordinal <= 0 && segment.sequence.initial != nullptr)
           this->load(segment.sequence.initial, p_.initial, unit_);
       }
-      if (p_.first_segments_only) return;
-      wait_for_previous_kernel();  // Every write of this launch comes after a scanner's.
-      if (segment.ordinal > 0)
-        for_summary(
-            segment.first_segment_slot + segment.ordinal - 1,
-            [](float(&pair)[2], char* from) { load_pair<DType::float32, true>(from, pair); });
+      // The earlier launches touch only sequences that are cut.
+      if (segment.ordinal <= 0) return;
+      wait_for_previous_kernel();  // Every write of the segment comes after a scanner's.
+      for_summary(segment.first_segment_slot + segment.ordinal - 1,
+                  [](float(&pair)[2], char* from) { load_pair<DType::float32, true>(from, pair); });
     }
   }
 
