@@ -13,6 +13,17 @@ from api.declare import (
 from api.operations.common import WORKSPACE, algorithm, enable_pdl, out
 from api.operations.sequences import pad_slot_id
 
+Q = tensor("q", "`[..., heads, head_dim]` in bf16, fp16 or fp8 e4m3.")
+K_CACHE = tensor(
+    "k_cache", "`[pages, page_size, kv_heads, head_dim]` in bf16, fp16, fp8 e4m3 or int8."
+)
+PAGE_TABLE = indices("page_table", "`[batch, columns]`; each sequence's pages, in order.")
+SCALES = [
+    Argument("softmax_scale", NUMBER, "Of the logits. By default `head_dim ** -0.5`.", None),
+    Argument("q_scale", SCALE, "Of `q`.", 1.0),
+    Argument("k_scale", SCALE, "Of `k_cache`.", 1.0),
+    Argument("v_scale", SCALE, "Of `v_cache`.", 1.0),
+]
 KV_LAYOUT = Argument(
     "kv_layout",
     TEXT,
@@ -42,12 +53,10 @@ PAGED_ATTENTION = Operation(
     `[batch, kv_heads]`.
     """,
     [
-        tensor("q", "`[..., heads, head_dim]` in bf16, fp16 or fp8 e4m3."),
-        tensor(
-            "k_cache", "`[pages, page_size, kv_heads, head_dim]` in bf16, fp16, fp8 e4m3 or int8."
-        ),
+        Q,
+        K_CACHE,
         tensor("v_cache", "Like `k_cache`."),
-        indices("page_table", "`[batch, columns]`; each sequence's pages, in order."),
+        PAGE_TABLE,
         indices("seq_lens", "`[batch]`; each sequence's keys, those of its query tokens included."),
         KV_LAYOUT,
         CU_SEQLENS,
@@ -58,10 +67,7 @@ PAGED_ATTENTION = Operation(
             "packed sequence of more than 32 tokens ignores it, and is causal.",
             None,
         ),
-        Argument("softmax_scale", NUMBER, "Of the logits. By default `head_dim ** -0.5`.", None),
-        Argument("q_scale", SCALE, "Of `q`.", 1.0),
-        Argument("k_scale", SCALE, "Of `k_cache`.", 1.0),
-        Argument("v_scale", SCALE, "Of `v_cache`.", 1.0),
+        *SCALES,
         Argument("out_scale", SCALE, "Of `out`, so the result is divided by it.", 1.0),
         tensor("sinks", "`[heads]`; a logit that joins each row's denominator.", None),
         Argument(

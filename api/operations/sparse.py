@@ -1,17 +1,22 @@
 from api.declare import (
     INTEGER,
-    NUMBER,
-    SCALE,
     Argument,
     Family,
     Operation,
     indices,
     tensor,
 )
-from api.operations.attention import CU_SEQLENS, KV_LAYOUT, MAX_QUERY_LEN
+from api.operations.attention import (
+    CU_SEQLENS,
+    K_CACHE,
+    KV_LAYOUT,
+    MAX_QUERY_LEN,
+    PAGE_TABLE,
+    SCALES,
+    Q,
+)
 from api.operations.common import WORKSPACE, algorithm, enable_pdl, out
 
-_PAGE_TABLE = indices("page_table", "`[batch, columns]`; each sequence's pages, in order.")
 _SEQ_LENS = indices("seq_lens", "`[batch]`; each sequence's tokens, its query tokens included.")
 _RUN_LENGTH = Argument("run_length", INTEGER, "The tokens in a run, from 1 to 64.")
 _POSITIONS = indices(
@@ -37,7 +42,7 @@ SELECT_RUNS = Operation(
         tensor(
             "k_cache", "`[pages, page_size, head_dim]` in the dtype of `q`; a key for each run."
         ),
-        _PAGE_TABLE,
+        PAGE_TABLE,
         _SEQ_LENS,
         _RUN_LENGTH,
         Argument("top_k", INTEGER, "The most runs that a query gets."),
@@ -67,12 +72,10 @@ SPARSE_ATTENTION = Operation(
     `[batch, kv_heads]`.
     """,
     [
-        tensor("q", "`[..., heads, head_dim]` in bf16, fp16 or fp8 e4m3."),
-        tensor(
-            "k_cache", "`[pages, page_size, kv_heads, head_dim]` in bf16, fp16, fp8 e4m3 or int8."
-        ),
+        Q,
+        K_CACHE,
         tensor("v_cache", "Like `k_cache`, with a last axis of `value_dim`."),
-        _PAGE_TABLE,
+        PAGE_TABLE,
         _SEQ_LENS,
         indices(
             "runs",
@@ -89,10 +92,7 @@ SPARSE_ATTENTION = Operation(
         CU_SEQLENS,
         MAX_QUERY_LEN,
         _POSITIONS,
-        Argument("softmax_scale", NUMBER, "Of the logits. By default `head_dim ** -0.5`.", None),
-        Argument("q_scale", SCALE, "Of `q`.", 1.0),
-        Argument("k_scale", SCALE, "Of `k_cache`.", 1.0),
-        Argument("v_scale", SCALE, "Of `v_cache`.", 1.0),
+        *SCALES,
         out(
             "`[..., heads, value_dim]` in bf16 or fp16. By default in the dtype of `q`, or in bf16 "
             "for fp8."
