@@ -380,8 +380,7 @@ def test_real_sizes_get_the_fastest_gpu_plans(make, drafts, monkeypatch):
     a, b = engine.request(), engine.request()
     engine.step((a, 9))
     engine.step((a, 4, 2) if drafts else (a, 1), (b, 20))
-    scan = "mma" if make is KimiLinear else "wgmma"
-    assert {scan, "cluster"} <= {plan.algorithm for plan in plans}
+    assert {"wgmma", "cluster"} <= {plan.algorithm for plan in plans}
     assert not [note for plan in plans for note in plan.notes]
 
 
