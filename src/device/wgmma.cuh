@@ -24,18 +24,7 @@ struct WarpgroupMma {
 
   template <Major major>
   static PLAIT_INLINE void store_block(Panel panel, int block, const u32* word) {
-    const u32 address = detail::own_block<major>(panel, block);
-    if constexpr (major == Major::column) {
-      asm volatile(
-          "stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-          "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
-          : "memory");
-    } else {
-      asm volatile(
-          "stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-          "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3])
-          : "memory");
-    }
+    stmatrix<major == Major::column>(detail::own_block<major>(panel, block), word);
   }
 
   /// Between ordinary writes to a panel and its use by a product or a bulk copy.
