@@ -13,7 +13,15 @@ import plait
 from plait.bench.floor import is_movable, read_floor_microseconds, stand_in_microseconds
 from plait.bench.reference import attention, relative_error
 from plait.bench.timing import layers_for
-from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function, returning
+from plait.bench.workload import (
+    Call,
+    NotRun,
+    lengths_label,
+    models,
+    peer_function,
+    returning,
+    shuffled_table,
+)
 from plait.models.shapes import ATTENTION, CACHE_DTYPES
 
 OPERATION = "paged_attention"
@@ -107,8 +115,7 @@ class Workload:
         random = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
         ints = functools.partial(torch.tensor, dtype=torch.int32, device=device)
         counts = [-(-length // row.page_size) for length in row.lengths]
-        pages = torch.randperm(sum(counts), device=device).int().split(counts)
-        self.table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+        self.table = shuffled_table(counts, device)
         self.lengths = ints(row.lengths)
         shape = (2, sum(counts), row.page_size, kv_heads, head_dim)
         self.caches = [random(shape).to(dtype) for _ in range(self.layers)]

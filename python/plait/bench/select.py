@@ -10,9 +10,9 @@ import torch
 
 import plait
 from plait.bench.reference import run_scores
-from plait.bench.sparse import PAGE_SIZE, Sizes, floor_of, shuffled_table, sizes
+from plait.bench.sparse import PAGE_SIZE, Sizes, floor_of, sizes
 from plait.bench.timing import layers_for
-from plait.bench.workload import Call, peer_function, returning
+from plait.bench.workload import Call, peer_function, returning, shuffled_table
 
 OPERATION = "select_runs"
 

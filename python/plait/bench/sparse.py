@@ -13,7 +13,15 @@ import plait
 from plait.bench.floor import stand_in_microseconds
 from plait.bench.reference import attention, relative_error, selected_keys
 from plait.bench.timing import layers_for
-from plait.bench.workload import Call, NotRun, lengths_label, models, peer_function, returning
+from plait.bench.workload import (
+    Call,
+    NotRun,
+    lengths_label,
+    models,
+    peer_function,
+    returning,
+    shuffled_table,
+)
 from plait.models.shapes import CACHE_DTYPES, SPARSE, SparseShape
 
 OPERATION = "sparse_attention"
@@ -74,11 +82,6 @@ class Sizes:
         """A few queries, as their sequence and their place in it."""
         tokens = range(self.tokens - 1, -1, self.tokens // -_CHECKED_TOKENS)
         return list(itertools.product({0, len(self.lengths) - 1}, tokens))
-
-
-def shuffled_table(pages: list[int], device: torch.device) -> torch.Tensor:
-    numbers = torch.randperm(sum(pages), device=device).int().split(pages)
-    return torch.nn.utils.rnn.pad_sequence(list(numbers), batch_first=True)
 
 
 def floor_of(layers: int, size: int, flop: int, device: torch.device) -> float:

@@ -62,6 +62,11 @@ def lengths_label(lengths: Sequence[int], uneven: str) -> str:
     return f"{len(lengths)} x {lengths[0]}" if len(set(lengths)) == 1 else uneven
 
 
+def shuffled_table(pages: list[int], device: torch.device) -> torch.Tensor:
+    numbers = torch.randperm(sum(pages), device=device).int().split(pages)
+    return torch.nn.utils.rnn.pad_sequence(list(numbers), batch_first=True)
+
+
 def models(options: argparse.Namespace, known: Collection[str]) -> list[str]:
     """Those that the command line names, all of which must have the operation."""
     for model in options.model or ():
