@@ -3,7 +3,13 @@ from api.operations import mamba
 from api.operations.common import WORKSPACE, algorithm, out
 from api.operations.conv import CONV_WINDOWS, LAYER_CONV
 from api.operations.norm import layer_norm
-from api.operations.sequences import PREFILL_OPTIONS, STATE_STORAGE, STEP_OPTIONS, WINDOW_RULES
+from api.operations.sequences import (
+    MAX_QUERY_LEN,
+    PREFILL_OPTIONS,
+    STATE_STORAGE,
+    STEP_OPTIONS,
+    WINDOW_RULES,
+)
 
 LOWER_BOUND = Argument(
     "lower_bound",
@@ -104,6 +110,7 @@ PREFILL = Operation(
         _OUT,
         WORKSPACE,
         algorithm("wgmma", "mma", "sequential"),
+        MAX_QUERY_LEN,
     ],
     positional="q k v",
     allocate='empty_like("v", v)',

@@ -243,6 +243,7 @@ PREFILL = Operation(
         WORKSPACE,
         algorithm("wgmma", "mma", "sequential"),
         enable_pdl(),
+        sequences.MAX_QUERY_LEN,
     ],
     positional="pool projection state_batch_indices",
     allocate=_ALLOCATE,

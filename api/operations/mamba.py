@@ -12,7 +12,13 @@ from api.declare import (
 from api.operations.common import WORKSPACE, algorithm, out
 from api.operations.conv import CONV_WINDOWS, LAYER_CONV
 from api.operations.norm import layer_norm
-from api.operations.sequences import PREFILL_OPTIONS, STATE_STORAGE, STEP_OPTIONS, WINDOW_RULES
+from api.operations.sequences import (
+    MAX_QUERY_LEN,
+    PREFILL_OPTIONS,
+    STATE_STORAGE,
+    STEP_OPTIONS,
+    WINDOW_RULES,
+)
 
 _STATE = written("state", "`[slots, heads, head_dim, dstate]`, updated in place.")
 _Z = tensor("z", "Shaped like `x`.", None)
@@ -136,6 +142,7 @@ PREFILL = Operation(
         _OUT,
         WORKSPACE,
         algorithm("wgmma", "mma", "sequential"),
+        MAX_QUERY_LEN,
     ],
     positional="x dt A B C",
     allocate='empty_like("x", x)',

@@ -25,6 +25,14 @@ RANDOM_ROUNDING = [
 QUERY_START_LOC = indices(
     "query_start_loc", "`[sequences + 1]` offsets. By default all tokens are one sequence.", None
 )
+MAX_QUERY_LEN = Argument(
+    "max_query_len",
+    INTEGER,
+    "With `query_start_loc`, the most tokens that a sequence has. It only decides whether long "
+    "ones are cut along time, so a wrong value costs speed alone.",
+    None,
+    since=2,
+)
 HAS_INITIAL_STATE = indices(
     "has_initial_state",
     "`[sequences]` flags. A sequence without one starts from zero, and its slot is not read.",

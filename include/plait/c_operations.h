@@ -602,6 +602,9 @@ typedef struct plait_ssd_prefill_args {
   const char* algorithm;
   /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
   plait_flag enable_pdl;
+  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
+  /// are cut along time, so a wrong value costs speed alone.
+  const int64_t* max_query_len;
 } plait_ssd_prefill_args;
 
 plait_status plait_ssd_prefill_init(plait_ssd_prefill_args* args, size_t struct_size);
@@ -777,6 +780,9 @@ typedef struct plait_gated_delta_rule_prefill_args {
   const char* algorithm;
   /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
   plait_flag enable_pdl;
+  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
+  /// are cut along time, so a wrong value costs speed alone.
+  const int64_t* max_query_len;
 } plait_gated_delta_rule_prefill_args;
 
 plait_status plait_gated_delta_rule_prefill_init(plait_gated_delta_rule_prefill_args* args,
@@ -1322,6 +1328,9 @@ typedef struct plait_layer_prefill_args {
   const char* algorithm;
   /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
   plait_flag enable_pdl;
+  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
+  /// are cut along time, so a wrong value costs speed alone.
+  const int64_t* max_query_len;
 } plait_layer_prefill_args;
 
 plait_status plait_layer_prefill_init(plait_layer_prefill_args* args, size_t struct_size);

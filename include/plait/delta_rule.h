@@ -3,6 +3,7 @@
 // Gated DeltaNet and KDA. Each operation's page in docs/ gives the maths, shapes and limits.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -93,6 +94,9 @@ struct GatedDeltaRulePrefillArgs {
   std::optional<Tensor> workspace{};
   /// "auto", "wgmma", "mma" or "sequential".
   std::string_view algorithm = "auto";
+  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
+  /// are cut along time, so a wrong value costs speed alone.
+  std::optional<std::int64_t> max_query_len{};
 };
 
 /// The recurrence of `gated_delta_rule_update` over packed sequences.

@@ -227,6 +227,9 @@ struct LayerPrefillArgs {
   std::string_view algorithm = "auto";
   /// Launches as a programmatic dependent of the kernel before (sm_90 and later).
   bool enable_pdl = false;
+  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
+  /// are cut along time, so a wrong value costs speed alone.
+  std::optional<std::int64_t> max_query_len{};
 };
 
 /// The same for packed sequences of any length. It leaves their slots settled.

@@ -145,6 +145,9 @@ struct SsdPrefillArgs {
   std::optional<Tensor> workspace{};
   /// "auto", "wgmma", "mma" or "sequential".
   std::string_view algorithm = "auto";
+  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
+  /// are cut along time, so a wrong value costs speed alone.
+  std::optional<std::int64_t> max_query_len{};
 };
 
 /// The recurrence of `selective_state_update` over packed sequences.

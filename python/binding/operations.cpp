@@ -279,6 +279,7 @@ PLAIT_EXPORT(ssd_prefill) {
   in.read_writable("workspace", args.workspace);
   in.read("algorithm", args.algorithm);
   in.read("enable_pdl", args.prefill.enable_pdl);
+  in.read("max_query_len", args.max_query_len);
   return call<ssd::Op>(args, in);
 }
 
@@ -352,6 +353,7 @@ PLAIT_EXPORT(gated_delta_rule_prefill) {
   in.read_writable("workspace", args.workspace);
   in.read("algorithm", args.algorithm);
   in.read("enable_pdl", args.prefill.enable_pdl);
+  in.read("max_query_len", args.max_query_len);
   return call<delta_prefill::Op>(args, in);
 }
 
@@ -579,6 +581,7 @@ PLAIT_EXPORT(layer_prefill) {
   in.read_writable("workspace", args.workspace);
   in.read("algorithm", args.algorithm);
   in.read("enable_pdl", args.enable_pdl);
+  in.read("max_query_len", args.max_query_len);
   return call<pool::prefill::Op>(args, in);
 }
 

@@ -153,6 +153,7 @@ def gated_delta_rule_prefill(
     out: Written | None = None,
     workspace: Written | None = None,
     algorithm: str = "auto",
+    max_query_len: int | None = None,
 ) -> Tensor:
     """The recurrence of `gated_delta_rule_update` over packed sequences.
 
@@ -194,6 +195,8 @@ def gated_delta_rule_prefill(
         workspace: uint8, of at least the plan's `workspace_bytes`; it may hold anything. Allocated
             if absent and needed.
         algorithm: "auto", "wgmma", "mma" or "sequential".
+        max_query_len: With `query_start_loc`, the most tokens that a sequence has. It only decides
+            whether long ones are cut along time, so a wrong value costs speed alone.
 
     Returns:
         `out`.
@@ -211,7 +214,7 @@ def gated_delta_rule_prefill(
         q, k, v, alpha, log_alpha, a, A_log, dt_bias, lower_bound, beta, b, beta_scale, scale,
         use_qk_l2norm, query_start_loc, initial_states, has_initial_state, final_states,
         state_batch_indices, dst_state_batch_indices, pad_slot_id, checkpoint_offsets,
-        checkpoint_indices, checkpoint_states, out, workspace, algorithm, enable_pdl,
+        checkpoint_indices, checkpoint_states, out, workspace, algorithm, enable_pdl, max_query_len,
     )  # fmt: skip
     if lacking:
         workspace = new_workspace(out, lacking)
@@ -220,6 +223,7 @@ def gated_delta_rule_prefill(
             use_qk_l2norm, query_start_loc, initial_states, has_initial_state, final_states,
             state_batch_indices, dst_state_batch_indices, pad_slot_id, checkpoint_offsets,
             checkpoint_indices, checkpoint_states, out, workspace, algorithm, enable_pdl,
+            max_query_len,
         )  # fmt: skip
     return out
 

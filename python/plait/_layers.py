@@ -88,6 +88,7 @@ class Layer(LayerHandle):
         workspace: Written | None = None,
         algorithm: str = "auto",
         enable_pdl: bool = False,
+        max_query_len: int | None = None,
     ) -> Tensor:
         """The same for packed sequences of any length. It leaves their slots settled.
 
@@ -114,6 +115,8 @@ class Layer(LayerHandle):
                 Allocated if absent and needed.
             algorithm: "auto", "wgmma", "mma" or "sequential".
             enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
+            max_query_len: With `query_start_loc`, the most tokens that a sequence has. It only
+                decides whether long ones are cut along time, so a wrong value costs speed alone.
 
         Returns:
             `out`.
@@ -128,14 +131,14 @@ class Layer(LayerHandle):
         lacking = library.layer_prefill(
             self, pool, projection, z, ba, b, a, state_batch_indices, query_start_loc,
             has_initial_state, checkpoint_offsets, checkpoint_indices, out, workspace, algorithm,
-            enable_pdl,
+            enable_pdl, max_query_len,
         )  # fmt: skip
         if lacking:
             workspace = new_workspace(out, lacking)
             library.layer_prefill(
                 self, pool, projection, z, ba, b, a, state_batch_indices, query_start_loc,
                 has_initial_state, checkpoint_offsets, checkpoint_indices, out, workspace,
-                algorithm, enable_pdl,
+                algorithm, enable_pdl, max_query_len,
             )  # fmt: skip
         return out
 

@@ -278,6 +278,7 @@ def ssd_prefill(
     out: Written | None = None,
     workspace: Written | None = None,
     algorithm: str = "auto",
+    max_query_len: int | None = None,
 ) -> Tensor:
     """The recurrence of `selective_state_update` over packed sequences.
 
@@ -316,6 +317,8 @@ def ssd_prefill(
         workspace: uint8, of at least the plan's `workspace_bytes`; it may hold anything. Allocated
             if absent and needed.
         algorithm: "auto", "wgmma", "mma" or "sequential".
+        max_query_len: With `query_start_loc`, the most tokens that a sequence has. It only decides
+            whether long ones are cut along time, so a wrong value costs speed alone.
 
     Returns:
         `out`.
@@ -331,7 +334,7 @@ def ssd_prefill(
         x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, query_start_loc, initial_states,
         has_initial_state, final_states, state_batch_indices, dst_state_batch_indices, pad_slot_id,
         checkpoint_offsets, checkpoint_indices, checkpoint_states, out, workspace, algorithm,
-        enable_pdl,
+        enable_pdl, max_query_len,
     )  # fmt: skip
     if lacking:
         workspace = new_workspace(out, lacking)
@@ -339,6 +342,6 @@ def ssd_prefill(
             x, dt, A, B, C, D, z, dt_bias, dt_softplus, dt_limit, query_start_loc, initial_states,
             has_initial_state, final_states, state_batch_indices, dst_state_batch_indices,
             pad_slot_id, checkpoint_offsets, checkpoint_indices, checkpoint_states, out, workspace,
-            algorithm, enable_pdl,
+            algorithm, enable_pdl, max_query_len,
         )  # fmt: skip
     return out

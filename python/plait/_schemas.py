@@ -158,6 +158,7 @@ PARAMETERS = {
         "Tensor(workspace!)? workspace",
         "str algorithm",
         "bool enable_pdl=False",
+        "SymInt? max_query_len=None",
     ],
     "gated_delta_rule_update": [
         "Tensor(state!) state",
@@ -225,6 +226,7 @@ PARAMETERS = {
         "Tensor(workspace!)? workspace",
         "str algorithm",
         "bool enable_pdl=False",
+        "SymInt? max_query_len=None",
     ],
     "gated_delta_rule_layer_step": [
         "Tensor(state!) state",
@@ -433,6 +435,7 @@ PARAMETERS = {
         "str algorithm",
         "bool enable_pdl",
         "Tensor(pool_order!)? pool_order",
+        "SymInt? max_query_len=None",
     ],
     "pool_accept": [
         "SymInt pool",

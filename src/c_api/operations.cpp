@@ -361,6 +361,7 @@ static void read(Reader& in, const plait_ssd_prefill_args& from, SsdPrefillArgs&
   in.read("workspace", from.workspace, to.workspace);
   in.read("algorithm", from.algorithm, to.algorithm);
   in.read("enable_pdl", from.enable_pdl, to.prefill.enable_pdl);
+  in.read("max_query_len", from.max_query_len, to.max_query_len);
 }
 
 PLAIT_C_OPERATION(ssd_prefill, SsdPrefillArgs)
@@ -460,6 +461,7 @@ static void read(Reader& in, const plait_gated_delta_rule_prefill_args& from,
   in.read("workspace", from.workspace, to.workspace);
   in.read("algorithm", from.algorithm, to.algorithm);
   in.read("enable_pdl", from.enable_pdl, to.prefill.enable_pdl);
+  in.read("max_query_len", from.max_query_len, to.max_query_len);
 }
 
 PLAIT_C_OPERATION(gated_delta_rule_prefill, GatedDeltaRulePrefillArgs)
@@ -772,6 +774,7 @@ static void read(Reader& in, const plait_layer_prefill_args& from, LayerPrefillA
   in.read("workspace", from.workspace, to.workspace);
   in.read("algorithm", from.algorithm, to.algorithm);
   in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
+  in.read("max_query_len", from.max_query_len, to.max_query_len);
 }
 
 PLAIT_C_OPERATION(layer_prefill, LayerPrefillArgs)

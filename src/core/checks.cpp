@@ -113,6 +113,14 @@ void require_companion(const char* name, bool given, const char* companion, bool
   }
 }
 
+int check_max_query_len(const std::optional<i64>& value, const char* offsets, bool packed) {
+  require_companion("max_query_len", value.has_value(), offsets, packed);
+  if (value && *value < 1) {
+    fail<ValueError>("max_query_len is ", *value, "; expected at least 1, or none");
+  }
+  return static_cast<int>(lesser<i64>(value.value_or(0), std::numeric_limits<int>::max()));
+}
+
 void require_only_one(const char* name, bool given, const char* other, bool other_given) {
   if (given && other_given) {
     fail<ValueError>(name, " was given with ", other, "; pass one or the other");

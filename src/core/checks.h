@@ -71,6 +71,9 @@ void require_companion(const char* name, bool given, const char* companion, bool
 /// Throws if two arguments that stand for the same thing were both given.
 void require_only_one(const char* name, bool given, const char* other, bool other_given);
 
+/// `max_query_len`, or 0 if it is absent. It goes with the argument named `offsets`.
+int check_max_query_len(const std::optional<i64>& value, const char* offsets, bool packed);
+
 /// Of a number that a kernel takes in fp32.
 float require_positive(const char* name, double value);
 

@@ -81,6 +81,8 @@ class ScanWorkload(abc.ABC):
     def contenders(self) -> Iterator[tuple[str, Call]]:
         yield "plait", self.plait()
         if self.device.type == "cuda":
+            if len(self.row.lengths) > 1:
+                yield "plait+max_query_len", self.plait(max_query_len=max(self.row.lengths))
             yield "mma", self.plait(algorithm="mma")
 
     def floor(self) -> float:

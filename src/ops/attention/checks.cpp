@@ -89,13 +89,10 @@ int check_group(const Tensor& q, const Tensor& k_cache, std::string_view kv_layo
 }
 
 int expected_query_len(const std::optional<i64>& max_query_len, bool packed, const TokenShape& s) {
-  require_companion("max_query_len", max_query_len.has_value(), "cu_seqlens", packed);
-  if (max_query_len && *max_query_len < 1) {
-    fail<ValueError>("max_query_len is ", *max_query_len, "; expected at least 1, or none");
-  }
+  const int given = check_max_query_len(max_query_len, "cu_seqlens", packed);
   const i64 others = packed ? s.sequences.size - 1 : 0;  // With a token each.
   return static_cast<int>(
-      clamped<i64>(max_query_len.value_or(s.tokens.size - others), 1, max_length / max_group));
+      clamped<i64>(given > 0 ? given : s.tokens.size - others, 1, max_length / max_group));
 }
 
 Batch check_batch(const TokenShape& shape, const Tensor& page_table, const Tensor& seq_lens,

@@ -121,8 +121,9 @@ def chunk_gated_delta_rule(
     constants["use_qk_l2norm"] = bool(use_qk_l2norm_in_kernel)
     if state_checkpoints is None:
         out = _delta_rule.gated_delta_rule_prefill(
-            **by_token, **constants, **states, query_start_loc=offsets
-        )
+            **by_token, **constants, **states, query_start_loc=offsets,
+            max_query_len=max_seqlen or None,
+        )  # fmt: skip
     else:
         checkpoints = Checkpoints(
             state_checkpoints, checkpoint_every_n_tokens, checkpoint_cu_starts,

@@ -216,8 +216,8 @@ def _mamba2(
     rows = slice(m.num_prefills, m.num_prefills + m.num_decodes)
     if m.num_prefills:
         stack.prefill(
-            layer_id, m, lambda: m.mixed_metadata.has_initial_states, projection[prefills],
-            out=y[prefills],
+            layer_id, m, forward_batch.extend_seq_lens_cpu,
+            lambda: m.mixed_metadata.has_initial_states, projection[prefills], out=y[prefills],
         )  # fmt: skip
     if m.num_decodes and m.is_target_verify:
         slots = m.mamba_cache_indices[rows]
@@ -286,8 +286,9 @@ def _delta_rule_extend(
     tensors = {"projection": mixed_qkv, **_gates(layer, b, a), "out": out[0].flatten(1)}
     if not forward_batch.forward_mode.is_target_verify():
         self.plait.prefill(
-            layer.layer_id, m, lambda: forward_batch.extend_prefix_lens > 0, **tensors
-        )
+            layer.layer_id, m, forward_batch.extend_seq_lens_cpu,
+            lambda: forward_batch.extend_prefix_lens > 0, **tensors,
+        )  # fmt: skip
     elif forward_batch.ragged_verify_layout is not None:
         self.plait.verify_ragged(layer.layer_id, m, **tensors)
     else:

@@ -59,6 +59,7 @@ class Stack:
         self,
         layer_id: int,
         m: Any,
+        lengths: list[int] | None,
         resumed: Callable[[], torch.Tensor],
         projection: torch.Tensor,
         **tensors: torch.Tensor,
@@ -70,6 +71,7 @@ class Stack:
                 "query_start_loc": m.query_start_loc,
                 "state_batch_indices": m.mamba_cache_indices[:sequences],
                 "has_initial_state": resumed()[:sequences],
+                "max_query_len": max(lengths or [0]) or None,
             }
         work = "prefill with checkpoints" if m.has_mamba_track_mask else "prefill"
         layer = self.layers[layer_id]

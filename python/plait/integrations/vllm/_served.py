@@ -33,6 +33,14 @@ def rows_of(tensors: Tensors, start: int, stop: int) -> Tensors:
     return {name: tensor[start:stop] for name, tensor in tensors.items()}
 
 
+def _longest_prompt(metadata: Any) -> int | None:
+    """Rounded up. The host has the lengths only as counts of the blocks of vLLM's convolution."""
+    if not is_tested_release() or not metadata.nums_dict:
+        return None
+    block, blocks = next(iter(metadata.nums_dict.items()))
+    return int(block * blocks["nums"].numpy().max()) or None
+
+
 @functools.cache
 def _batch_invariant(backend: type) -> type:
     """vLLM refuses the mode for the sake of the back end's kernels, which do not run."""
@@ -184,8 +192,8 @@ class ServedLayer(MambaBase):
             options["checkpoint_indices"] = checkpoint.state_indices[-len(slots) :]
         announcer.run(
             work, cache.layer.prefill, cache.pool, state_batch_indices=slots,
-            query_start_loc=offsets, has_initial_state=resumed, enable_pdl=self._pdl, **tensors,
-            **options,
+            query_start_loc=offsets, has_initial_state=resumed, enable_pdl=self._pdl,
+            max_query_len=_longest_prompt(self._metadata()), **tensors, **options,
         )  # fmt: skip
 
     def _dummy_run(self, tensors: dict[str, Any]) -> None:
@@ -203,6 +211,7 @@ class ServedLayer(MambaBase):
                 options = {"checkpoint_offsets": torch.zeros_like(pads), "checkpoint_indices": pads}
             layer.prefill(
                 layout.new_pool(layer, 2, out.device), state_batch_indices=pads,
-                query_start_loc=offsets, has_initial_state=pads.bool(), **tensors, **options,
+                query_start_loc=offsets, has_initial_state=pads.bool(), max_query_len=len(out),
+                **tensors, **options,
             )  # fmt: skip
         out.zero_()

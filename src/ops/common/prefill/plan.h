@@ -31,6 +31,7 @@ struct Layout {
   bool paired;               ///< States' rows are contiguous, and aligned to two elements.
   Workspace workspace;
   Algorithm algorithm;
+  int longest;   ///< `max_query_len`, or 0 if it is not known.
   int segments;  ///< In a listing of kernels, how many to cut the tokens into. Otherwise 0.
 };
 
@@ -58,11 +59,14 @@ inline bool exceeds_one_wave(i64 units, const Target& target) {
   return !target.batch_invariant && units > target.sm_count;
 }
 
-/// Only the device knows the lengths, and a cut costs launches even if it finds nothing to cut. So
-/// a few sequences are planned for as if they were even. Many may hide one that has most of the
-/// tokens, and are planned for as if they were that one.
-inline int even_sequences(const Packing& packing) {
-  return packing.sequences <= 16 ? greater(packing.sequences, 1) : 1;
+/// A plan is for this many even sequences: as many of the longest as the tokens would make.
+///
+/// Without its length, a few sequences are taken to be even, since a cut costs launches even if it
+/// finds nothing to cut. Many may hide one that has most of the tokens, and are taken to be that.
+inline int even_sequences(const Packing& packing, int longest) {
+  const int sequences = greater(packing.sequences, 1);
+  if (longest == 0) return sequences <= 16 ? sequences : 1;
+  return static_cast<int>(clamped<i64>((packing.tokens + longest / 2) / longest, 1, sequences));
 }
 
 struct Split {

@@ -28,6 +28,8 @@ Problem Op::check(const Args& a) {
   prefill::for_states(a.prefill, [](const char* name, const Tensor& states) {
     require_contiguous_lines(name, states, is_transposed(states));
   });
+  problem.longest = check_max_query_len(a.max_query_len, "query_start_loc",
+                                        a.prefill.query_start_loc.has_value());
   problem.workspace = checker.workspace(a.workspace);
   problem.device = checker.device();
   problem.heads = static_cast<int>(s.heads.size);

@@ -144,12 +144,13 @@ int segments_of(Algorithm algorithm, const Problem& problem, const Target& targe
   }
   if (best > 1 && problem.segments > 0) return problem.segments;
 
-  const int even = prefill::even_sequences(packing);
+  const int even = prefill::even_sequences(packing, problem.longest);
   if (best < least_segments * even || time(best, even) >= time(1, even)) return 1;
+  if (problem.longest > 0 || packing.sequences == even) return best;
   // Among many sequences there may be no long one, and the launches would cost 10 us for nothing.
   const bool worthwhile =
       time(1) >= 1.5 * time(best) || even_time(algorithm, problem, target) >= 150;
-  return packing.sequences == even || worthwhile ? best : 1;
+  return worthwhile ? best : 1;
 }
 
 // A preparer holds a stage for as long as it works, and a second one for part of that time. Eight

@@ -59,6 +59,8 @@ Problem Op::check(const Args& a) {
   prefill::check_options(a.prefill, s.tokens.size, 1, {s.heads, s.head_dim, s.dstate}, checker,
                          problem.params);
   prefill::for_states(a.prefill, require_contiguous_rows);
+  problem.longest = check_max_query_len(a.max_query_len, "query_start_loc",
+                                        a.prefill.query_start_loc.has_value());
   problem.workspace = checker.workspace(a.workspace);
   problem.device = checker.device();
   problem.heads = static_cast<int>(s.heads.size);

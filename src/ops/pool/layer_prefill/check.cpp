@@ -177,7 +177,8 @@ class Composer {
                                                 .gates = gates,
                                                 .prefill = options,
                                                 .out = out,
-                                                .algorithm = a_.algorithm});
+                                                .algorithm = a_.algorithm,
+                                                .max_query_len = a_.max_query_len});
       return;
     }
     problem_.scan = ssd::Op::check({.x = x,
@@ -191,7 +192,8 @@ class Composer {
                                     .dt_limit = layer_.dt_limit,
                                     .prefill = options,
                                     .out = out,
-                                    .algorithm = a_.algorithm});
+                                    .algorithm = a_.algorithm,
+                                    .max_query_len = a_.max_query_len});
   }
 
   void normalise() {
