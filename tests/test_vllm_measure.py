@@ -82,17 +82,28 @@ def test_kernels_that_overlap_count_once():
     assert worker.covered([(8, 9), (0, 5), (1, 2), (4, 6)]) == 7
 
 
-def test_decode_after_a_long_context_resumes_the_same_prompts(monkeypatch):
-    def seconds(llm, batch, prompt, answer, draws):
-        seen.append(draws.random())
-        return (9 if len(seen) == 1 else 1) + 0.004 * answer
+@pytest.mark.parametrize("accepted", [1, 3])
+def test_decode_is_timed_only_while_every_request_decodes(accepted, monkeypatch):
+    def steps(late):
+        """Until the late request has started, and once the other has ended, steps take longer."""
+        clock = 0
+        for step in range(1, 300):
+            tokens = [min(max(step - delay, 0) * accepted, 128) for delay in (0, late)]
+            clock += 0.004 if min(tokens) > accepted and max(tokens) < 128 else 0.05
+            yield clock, tokens
 
-    seen = []
-    monkeypatch.setattr(bench, "_seconds", seconds)
-    assert bench._decode_ms(None, 16, 32768) == pytest.approx(4) and len(set(seen)) == 1
+    for late in (0, 3, 20):
+        monkeypatch.setattr(bench, "_steps", lambda *_, late=late: steps(late))
+        assert bench._decode_ms(None, 2, 32) == pytest.approx(4 / accepted)
+    monkeypatch.setattr(bench, "_steps", lambda *_: steps(128))
+    with pytest.raises(ValueError, match="the 2 requests never decoded together"):
+        bench._decode_ms(None, 2, 32)
+
+
+def test_decode_after_a_long_context_resumes_from_the_prefix_cache():
     args = command._parser().parse_args(["bench", "m", "--context", "32768"])
     options = bench._engine_options(args)
-    assert options["enable_prefix_caching"] and options["max_model_len"] >= 32768 + 112
+    assert options["enable_prefix_caching"] and options["max_model_len"] >= 32768 + 128
 
 
 def test_a_steps_profile_leaves_out_the_prefill(monkeypatch):

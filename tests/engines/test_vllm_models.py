@@ -130,12 +130,14 @@ def test_two_ranks(folder):
 
 @pytest.mark.parametrize("folder", ["nemotron"], indirect=True)
 def test_the_benchmark_reaches_a_worker_in_another_process(folder, monkeypatch):
+    monkeypatch.setattr(bench, "_ANSWER", 3)
     fit = []
     for apart in "01":
         monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", apart)
         with started(folder) as llm:
             assert hasattr(llm.llm_engine.engine_core, "engine_core") == (apart == "0")
             bench._seconds(llm, 2, 4, 2)
+            assert [bench._steps(llm, 2, 4)[-1][1] for _ in range(2)] == [[3, 3]] * 2
             fit.append(bench._requests_that_fit(llm, 16))
     assert fit[0] == fit[1] > 0
 

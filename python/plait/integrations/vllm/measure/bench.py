@@ -12,8 +12,10 @@ from plait.integrations.vllm.measure.engines import Engine, in_waves, print_tabl
 
 #: Decode after a longer prompt resumes from the prefix cache, or prefill would take all the time.
 SHORT_CONTEXT = 32
-#: Decode is the difference between two answers, so prefill cancels. It spans whole cycles of a log.
-_SHORT, _LONG = 16, 112
+#: An answer's tokens before the timed ones, and those, which are whole cycles of a log.
+_SHORT, _TIMED = 16, 96
+#: With room for a request that started early.
+_ANSWER = _TIMED + 2 * _SHORT
 #: In a row, of which the later half counts.
 _PROMPTS = 6
 #: The tokens of each request that is counted.
@@ -22,13 +24,20 @@ _COUNTED = 1024
 _draws = random.Random(0)
 
 
-def _seconds(llm: Any, batch: int, prompt: int, answer: int, draws: Any = _draws) -> float:
+def _prompts(llm: Any, batch: int, tokens: int, draws: Any) -> list[dict[str, list[int]]]:
+    return [{"prompt_token_ids": random_tokens(llm, draws, tokens)} for _ in range(batch)]
+
+
+def _sampling(answer: int) -> Any:
     from vllm import SamplingParams
 
-    prompts = [{"prompt_token_ids": random_tokens(llm, draws, prompt)} for _ in range(batch)]
-    sampling = SamplingParams(max_tokens=answer, temperature=0, ignore_eos=True, detokenize=False)
+    return SamplingParams(max_tokens=answer, temperature=0, ignore_eos=True, detokenize=False)
+
+
+def _seconds(llm: Any, batch: int, prompt: int, answer: int, draws: Any = _draws) -> float:
+    prompts = _prompts(llm, batch, prompt, draws)
     start = time.perf_counter()
-    llm.generate(prompts, sampling, use_tqdm=False)
+    llm.generate(prompts, _sampling(answer), use_tqdm=False)
     return time.perf_counter() - start
 
 
@@ -39,16 +48,42 @@ def _decode_seconds(llm: Any, batch: int, context: int, answer: int) -> float:
 
 def _warm_up(llm: Any, batches: list[int], context: int, prompt: int) -> None:
     for batch in batches:
-        if batch > (most := _requests_that_fit(llm, context + _LONG)):
+        if batch > (most := _requests_that_fit(llm, context + _ANSWER)):
             raise ValueError(f"the cache holds {most} requests; expected the batch of {batch}")
         _decode_seconds(llm, batch, context, _SHORT)
     _seconds(llm, 1, prompt, 1)
 
 
+def _steps(llm: Any, batch: int, context: int) -> list[tuple[float, list[int]]]:
+    """When each step's tokens came, and how many each request then had."""
+    from vllm.sampling_params import RequestOutputKind
+
+    engine, sampling, steps = llm.llm_engine, _sampling(_ANSWER), []
+    sampling.output_kind = RequestOutputKind.DELTA
+    tokens = {f"timed-{index}": 0 for index in range(batch)}
+    for name, prompt in zip(tokens, _prompts(llm, batch, context, random.Random(1)), strict=True):
+        engine.add_request(name, prompt, sampling)
+    while engine.has_unfinished_requests():
+        for output in engine.step():
+            tokens[output.request_id] += len(output.outputs[0].token_ids)
+        steps.append((time.perf_counter(), list(tokens.values())))
+    return steps
+
+
 def _decode_ms(llm: Any, batch: int, context: int) -> float:
-    _decode_seconds(llm, batch, context, 2)  # Fills the prefix cache, and wakes the card.
-    short, long = (_decode_seconds(llm, batch, context, answer) for answer in (_SHORT, _LONG))
-    return (long - short) / (_LONG - _SHORT) * 1e3
+    """While every request decodes. They arrive over several steps, which differ from run to run."""
+    if context > SHORT_CONTEXT:  # Another batch or a prompt may have evicted them.
+        _decode_seconds(llm, batch, context, 2)
+    steady = [
+        (seconds, statistics.fmean(tokens))
+        for seconds, tokens in _steps(llm, batch, context)
+        if min(tokens) >= _SHORT and max(tokens) < _ANSWER
+    ]
+    if len(steady) < 2:
+        raise ValueError(f"the {batch} requests never decoded together; expected room for them all")
+    start, before = steady[0]
+    end, after = next((step for step in steady if step[1] >= before + _TIMED), steady[-1])
+    return (end - start) / (after - before) * 1e3
 
 
 def _prefill_ms(llm: Any, prompt: int) -> float:
@@ -95,7 +130,7 @@ def _prefill_profile(llm: Any, prompt: int) -> str:
 def _engine_options(args: argparse.Namespace) -> dict[str, Any]:
     step = 1 + (args.options.get("speculative_config") or {}).get("num_speculative_tokens", 0)
     defaults = {
-        "max_model_len": max(args.prompt, args.context, _COUNTED) + _LONG,
+        "max_model_len": max(args.prompt, args.context, _COUNTED) + _ANSWER,
         "max_num_seqs": max(args.batches),
         "max_num_batched_tokens": max(args.prompt, SHORT_CONTEXT * max(args.batches)),
         "enable_prefix_caching": args.context > SHORT_CONTEXT,
