@@ -165,7 +165,9 @@ def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
 PluggableLayer.__new__ = staticmethod(_new)
 watch_for_sparse_layers()
 
-if is_tested_release():  # Another may lack what this imports.
+if is_tested_release():  # Another may lack what these import.
+    from plait.integrations.vllm._allocation import hook_allocation
     from plait.integrations.vllm._attention_choice import register_attention
 
+    hook_allocation()
     register_attention()
