@@ -167,6 +167,14 @@ def test_a_few_even_prompts_get_the_modes_plan_by_default(invariant, op, call):
     assert cut.workspace_bytes > 0
 
 
+def test_kda_sums_alike_whether_or_not_its_rows_are_aligned(invariant):
+    """One token has no stride between tokens, so alone it is aligned where its batch is not."""
+    for tokens in (1, 2):
+        q, k, v, a = torch.ones(tokens, 516).bfloat16()[:, :512].unflatten(1, (4, 1, 128)).unbind(1)
+        kernel = plait.explain(delta_prefill.op, q, k, v, log_alpha=a, target="sm_90").kernel
+        assert (".bulk = true" in kernel) == (tokens == 1) and ".clustered = false" in kernel
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_packed_attention_has_one_kernel(invariant, target):
     kernels = set()

@@ -40,6 +40,17 @@ def test_many_short_sequences_stay_whole_once_their_length_is_known(family):
     assert plan_of(family, EVEN, max_query_len=200).workspace_bytes == 0
 
 
+@pytest.mark.parametrize("gates", ["raw", "kda"])
+def test_a_long_sequence_among_more_than_run_at_once_is_cut_and_unpaired_if_known(gates):
+    call = delta.at_size(delta.make_call((1,), (32, 32, 128, 128), gates=gates), 8192, 8)
+    unknown, known, even = (
+        plait.explain(delta.op, **call, max_query_len=longest, target="sm_90")
+        for longest in (None, 7000, 1024)
+    )
+    assert unknown.workspace_bytes == known.workspace_bytes > even.workspace_bytes == 0
+    assert ".units = 1" in known.kernel and ".units = 2" in even.kernel
+
+
 def test_a_layer_passes_it_to_its_scan():
     layer = plait.Mamba2Layer(torch.ones(96, 4).bfloat16(), -torch.ones(8), head_dim=8, dstate=16)
     projection = torch.ones(sum(ONE_LONG), 64 + 96 + 8).bfloat16()

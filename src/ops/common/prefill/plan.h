@@ -61,11 +61,13 @@ inline bool exceeds_one_wave(i64 units, const Target& target) {
 
 /// A plan is for this many even sequences: as many of the longest as the tokens would make.
 ///
-/// Without its length, a few sequences are taken to be even, since a cut costs launches even if it
-/// finds nothing to cut. Many may hide one that has most of the tokens, and are taken to be that.
-inline int even_sequences(const Packing& packing, int longest) {
+/// Without its length, those that all run at once, at `units` each, are taken to be even, since a
+/// cut costs launches even if it finds nothing to cut. More run in pairs, which is slower for a
+/// long one and saves about what those launches cost. So they are taken to hide one with most
+/// tokens.
+inline int even_sequences(const Packing& packing, int longest, int units, const Target& target) {
   const int sequences = greater(packing.sequences, 1);
-  if (longest == 0) return sequences <= 16 ? sequences : 1;
+  if (longest == 0) return exceeds_one_wave(i64{units} * sequences, target) ? 1 : sequences;
   return static_cast<int>(clamped<i64>((packing.tokens + longest / 2) / longest, 1, sequences));
 }
 

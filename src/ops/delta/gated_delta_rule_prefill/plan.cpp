@@ -96,8 +96,8 @@ FirstLaunches first_launches_of(Algorithm algorithm, const Problem& problem, con
 }
 
 // Two units share the solve, but halve the blocks.
-int units_of(Algorithm algorithm, const Problem& problem, const Target& target, i64 busy_items) {
-  const i64 units = busy_items * problem.heads * problem.config.covered_units();
+int units_of(Algorithm algorithm, const Problem& problem, const Target& target, i64 items) {
+  const i64 units = items * problem.heads * problem.config.covered_units();
   return can_take_two_units(algorithm, problem.config) && prefill::exceeds_one_wave(units, target)
              ? 2
              : 1;
@@ -118,18 +118,31 @@ double estimate(Algorithm algorithm, const Problem& problem, const Target& targe
   return chunks / (first.first_share + later) * (first.time + scan) + 13.5 + 1.5 * segments;
 }
 
-// Microseconds, if short sequences fill the GPU. Each costs a few chunks to start and to end.
-double even_time(Algorithm algorithm, const Problem& problem, const Target& target) {
+int even_sequences(const Problem& problem, const Target& target) {
+  const int units = problem.heads * problem.config.head_units();
+  return prefill::even_sequences(problem.params.packing, problem.longest, units, target);
+}
+
+// The rows of the last launch that decide its time: all, or the long ones if pairs would make those
+// end last.
+int busy_items(Algorithm algorithm, const Problem& problem, const Target& target,
+               const prefill::Split& split) {
   const Packing& packing = problem.params.packing;
-  const double chunks = static_cast<double>(packing.tokens) / tile_size + 2.5 * packing.sequences;
-  return chunks * block_time(algorithm, problem.config, false, 2) / 2 * problem.heads *
-         problem.config.covered_units() / target.sm_count;
+  const int later = split.segment_slots - 1;
+  const auto longest = static_cast<double>(lesser<i64>(problem.longest, packing.tokens));
+  const double segment = later > 0 ? lesser<double>(longest, split.span) : longest;
+  // Each sequence costs a few chunks to start and to end.
+  const double tokens = static_cast<double>(packing.tokens) - (segment < longest ? segment : 0) +
+                        2.5 * tile_size * packing.sequences;
+  const double unpaired = tokens * block_time(algorithm, problem.config, false, 1) * problem.heads *
+                          problem.config.covered_units() / target.sm_count;
+  const bool few = segment * block_time(algorithm, problem.config, false, 2) > 1.15 * unpaired;
+  return greater(few ? even_sequences(problem, target) : packing.sequences, later);
 }
 
 // How many segments to cut the tokens into.
 int segments_of(Algorithm algorithm, const Problem& problem, const Target& target) {
   if (target.batch_invariant) return 1;
-  const Packing& packing = problem.params.packing;
   const auto time = [&](int segments, int sequences = 1) {
     return estimate(algorithm, problem, target, sequences, segments);
   };
@@ -144,13 +157,8 @@ int segments_of(Algorithm algorithm, const Problem& problem, const Target& targe
   }
   if (best > 1 && problem.segments > 0) return problem.segments;
 
-  const int even = prefill::even_sequences(packing, problem.longest);
-  if (best < least_segments * even || time(best, even) >= time(1, even)) return 1;
-  if (problem.longest > 0 || packing.sequences == even) return best;
-  // Among many sequences there may be no long one, and the launches would cost 10 us for nothing.
-  const bool worthwhile =
-      time(1) >= 1.5 * time(best) || even_time(algorithm, problem, target) >= 150;
-  return worthwhile ? best : 1;
+  const int even = even_sequences(problem, target);
+  return best >= least_segments * even && time(best, even) < time(1, even) ? best : 1;
 }
 
 // A preparer holds a stage for as long as it works, and a second one for part of that time. Eight
@@ -162,8 +170,10 @@ void share_out_kda(Config& c, const Target& target, const Tuning& tune) {
     c.stages = 16;
     while (c.stages > 2 && c.shared_bytes() > target.shared_bytes) c.stages -= c.cluster_blocks();
   };
-  fill_ring(c.bulk && c.panels() <= 2 && most_cluster_blocks(target) >= 2 &&
-            c.covered_units() / c.units % 2 == 0 && tune("clustered", 1) != 0);
+  // A cluster sums the channels in another order, and `bulk` can follow from the count of tokens.
+  fill_ring(c.bulk && !target.batch_invariant && c.panels() <= 2 &&
+            most_cluster_blocks(target) >= 2 && c.covered_units() / c.units % 2 == 0 &&
+            tune("clustered", 1) != 0);
   if (c.clustered && c.stages < 12) fill_ring(false);
   c.preparers = clamped(c.stages - 2, 1, c.preparers);
 }
@@ -248,7 +258,8 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   const auto split = prefill::Split::of(packing.tokens, tune("span", static_cast<int>(span)));
   const int skipped = split.segment_slots > 0 ? 1 : 0;  // No later segment has the first slot.
   const int later = split.segment_slots - skipped;
-  const int units = units_of(algorithm, problem, target, greater(packing.sequences, later));
+  const int units =
+      units_of(algorithm, problem, target, busy_items(algorithm, problem, target, split));
   Schedule plan = Schedule::of(plan_pass(algorithm, c, units, problem.heads,
                                          later + packing.sequences_to_visit(), target, tune));
   plan.skipped_items = skipped;
