@@ -80,6 +80,15 @@ def test_gates_of_100(backend):
     check(backend, call)
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "A_log"), [(10, 400, -9), (-3, 3, -4), (-9, -5, 1), (-16, -10, 6)], ids=str
+)
+def test_each_range_of_the_softplus_at_a_rate_that_leaves_a_long_memory(backend, low, high, A_log):
+    call = make_call((300,), gates="kda")
+    call["a"].uniform_(low, high), call["A_log"].fill_(A_log), call["dt_bias"].zero_()
+    check(backend, call | {"b": call["b"] - 6})
+
+
 @pytest.mark.parametrize("bound", [0, -1e-3, -1e3, -3e38])
 def test_any_lower_bound(device, bound):
     call = make_call(gates="kda bounded", lower_bound=bound)

@@ -144,7 +144,8 @@ void tile_for_stream(Config& c, const Problem& problem, bool hopper, const Targe
   c.two_heads_per_line = c.bulk && c.row_bytes() == 64 && c.heads > 1 && problem.adjoining;
   c.one_tile = !c.ragged && rows < 256 && rows <= c.tile_rows();
   // Only large parts repay the longer start.
-  c.equal_parts = c.all_warps() >= 12 && batching != Batching::few;
+  c.equal_parts =
+      tune("equal_parts", c.all_warps() >= 12 && batching != Batching::few ? 1 : 0) != 0;
   // Twelve warps leave no registers for the merge to start in.
   c.polled = c.bulk && c.all_warps() < 12 && tune("polled", 1) != 0;
 }

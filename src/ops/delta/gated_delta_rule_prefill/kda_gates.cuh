@@ -62,13 +62,20 @@ class LogDecays {
     if (!c.gates.raw_decay) return given * (log2_e * log_scale);
     const float x = fmaf(given, slope_, offset);
     if (c.gates.bounded) return reciprocal(fmaf(power_of_2(x), factor_, factor_));
-    // log2(1 + power) / power, to 6e-5 of itself.
-    constexpr float terms[] = {1.4426133F, -0.71698835F, 0.44190141F, -0.22712189F, 0.0596522F};
-    const float power = power_of_2(-fabsf(x));
-    float ratio = terms[4];
-#pragma unroll
-    for (int i = 3; i >= 0; --i) ratio = fmaf(ratio, power, terms[i]);
-    return factor_ * fmaf(ratio, power, fmaxf(x, 0));
+    return factor_ * base_2_softplus(x);
+  }
+
+  // log2(1 + 2^x), to 2^-11 of itself: the lesser of two upper bounds, of which the linear one
+  // keeps the digits of small values. A polynomial's products would hold up the scanners, which
+  // share these warps' schedulers.
+  static PLAIT_INLINE float base_2_softplus(float x) {
+    const float power = power_of_2(x);
+    const float sum = power + (1 + 0x1p-22F);  // That is more than it and lg2 can round down.
+    // Above 24, where the power could overflow, the result rounds to x.
+    asm("{ .reg .pred p; setp.leu.f32 p, %0, 24.0; @p lg2.approx.ftz.f32 %0, %1; }"
+        : "+f"(x)
+        : "f"(sum));
+    return fminf(x, power * log2_e);
   }
 
   float slope_, factor_;
