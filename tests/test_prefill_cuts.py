@@ -31,7 +31,9 @@ def test_one_long_sequence_among_a_few_is_cut_once_its_length_is_known(family):
     plan = plan_of(family, ONE_LONG, max_query_len=7000)
     assert plan.workspace_bytes > 0
     module, make_call = FAMILIES[family]
-    assert plan.kernel in listed_kernels(module.op, make_call((1,)), "sm_90")
+    listed = listed_kernels(module.op, make_call((1,)), "sm_90")
+    assert plan.kernel in listed
+    assert listed == listed_kernels(module.op, make_call((1,)) | {"max_query_len": 1}, "sm_90")
 
 
 @each_family

@@ -120,6 +120,7 @@ template <class C, class P>
 std::vector<Problem<C, P>> traffic_of(const Problem<C, P>& problem) {
   std::vector<Problem<C, P>> problems;
   Problem<C, P> variant = problem;
+  variant.longest = 0;
   const bool stateless =
       problem.config.initial == DType::none && problem.config.kept == DType::none;
   for (const int alignment : {2, 4, 8, 16}) {
