@@ -9,6 +9,7 @@ import plait
 import ssd
 import test_delta_rule_prefill as delta
 from harness import Backend, assert_refused, listed_kernels
+from stub_driver import on_stub
 
 #: With few heads, so that one sequence leaves a GPU idle.
 FAMILIES = {
@@ -81,3 +82,28 @@ def test_bad_values_are_refused(family):
     assert_refused(module.op, call | {"max_query_len": 0}, ValueError, "max_query_len is 0; exp")
     alone = call | {"query_start_loc": None, "max_query_len": 5}
     assert_refused(module.op, alone, ValueError, "max_query_len was given without query_start_loc")
+
+
+def launches_with_a_short_workspace(stub):
+    found, short = [], torch.empty(16, dtype=torch.uint8)
+    for family, lengths, options in [
+        ("kda", (4096,), {}),
+        ("kda", (4096,), {"workspace": short}),
+        ("gdn", EVEN, {"workspace": short}),
+        ("gdn", (4096,), {"workspace": short}),
+        ("kda", (4096,), {"workspace": short, "max_query_len": 4096}),
+    ]:
+        stub.set(compiles_left=4)
+        try:
+            delta.op(**FAMILIES[family][1](lengths), **options)
+            found.append(len(stub.launches()))
+        except ValueError as error:
+            found.append(str(error).partition(";")[0])
+    return found
+
+
+def test_calls_that_the_first_release_left_whole_still_need_no_workspace(tmp_path):
+    refused = ["workspace has 16 bytes"] * 2
+    assert on_stub(launches_with_a_short_workspace, tmp_path) == [4, 1, 1, *refused]
+    plan = plan_of("kda", (4096,), workspace=torch.empty(16, dtype=torch.uint8))
+    assert "no sequence is cut" in plan.notes[-1]

@@ -23,6 +23,9 @@ namespace plait {
 /// All those kernels are loaded before it runs, unless the plan's own grid is empty, which must
 /// mean that the call has no work. A plan may spare itself that with `is_one_launch()`.
 ///
+/// `Op::without_workspace(problem)`, if there is one, may give the problem to plan when that is
+/// short.
+///
 /// A Problem has `algorithm` if the planner has a choice. Otherwise the argument is checked here.
 template <class Op>
 concept Operation = requires(const typename Op::Args& args, const typename Op::Problem& problem,
@@ -76,7 +79,8 @@ auto tuned_plan(const typename Op::Problem& problem, const Target& target, const
 
 /// Returns 0; or, without running, the bytes of a workspace that the call needs and lacks.
 template <Operation Op>
-i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tuning) {
+i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tuning,
+               bool caller_allocates = true) {
   const typename Op::Problem problem = Op::check(args);
   Target target = resolve({}, problem.device, stream);
   auto plan = tuned_plan<Op>(problem, target, tuning);
@@ -88,6 +92,12 @@ i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tunin
         target.sm_count = whole;
         auto wider = tuned_plan<Op>(problem, target, tuning);
         if (wider.workspace_bytes < plan.workspace_bytes) plan = wider;
+      }
+    }
+    if constexpr (requires { Op::without_workspace(problem); }) {
+      if (problem.workspace.bytes < plan.workspace_bytes && (args.workspace || !caller_allocates)) {
+        if (const auto other = Op::without_workspace(problem))
+          plan = tuned_plan<Op>(*other, target, tuning);
       }
     }
     if (problem.workspace.bytes < plan.workspace_bytes) {
@@ -109,7 +119,7 @@ i64 try_to_run(const typename Op::Args& args, Stream stream, const Tuning& tunin
 
 template <Operation Op>
 void run(const typename Op::Args& args, Stream stream) {
-  if (const i64 lacking = try_to_run<Op>(args, stream, {})) {
+  if (const i64 lacking = try_to_run<Op>(args, stream, {}, false)) {
     fail<ValueError>("workspace is absent; expected at least ", lacking,
                      " bytes, the plan's workspace_bytes");
   }

@@ -32,7 +32,7 @@ struct Layout {
   Workspace workspace;
   Algorithm algorithm;
   int longest;   ///< `max_query_len`, or 0 if it is not known.
-  int segments;  ///< In a listing of kernels, how many to cut the tokens into. Otherwise 0.
+  int segments;  ///< How many to cut the tokens into, or 0 to leave that to the plan.
 };
 
 /// The Params are without the tensor maps and the split, and the Config has the call's fields only.

@@ -17,6 +17,7 @@ struct Op {
 
   static Problem check(const Args& args);
   static Schedule plan(const Problem& problem, const Target& target, const Tuning& tune);
+  static std::optional<Problem> without_workspace(const Problem& problem);
   static std::vector<std::string> notes(const Problem& problem, const Target& target);
   static std::vector<Problem> traffic(const Problem& problem, const Target& target);
   static void run_on_cpu(const Problem& problem, const Launch& plan);

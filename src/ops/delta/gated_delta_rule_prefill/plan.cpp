@@ -142,7 +142,7 @@ int busy_items(Algorithm algorithm, const Problem& problem, const Target& target
 
 // How many segments to cut the tokens into.
 int segments_of(Algorithm algorithm, const Problem& problem, const Target& target) {
-  if (target.batch_invariant) return 1;
+  if (target.batch_invariant || problem.segments == 1) return 1;
   const auto time = [&](int segments, int sequences = 1) {
     return estimate(algorithm, problem, target, sequences, segments);
   };
@@ -282,6 +282,16 @@ Schedule Op::plan(const Problem& problem, const Target& target, const Tuning& tu
   return plan;
 }
 
+// Release 0.1.0 cut no KDA call and few calls of several sequences, so programs may give those
+// none.
+std::optional<Problem> Op::without_workspace(const Problem& problem) {
+  const bool optional = problem.config.gates.per_channel || problem.params.packing.sequences > 1;
+  if (!optional || problem.longest > 0) return std::nullopt;
+  Problem whole = problem;
+  whole.segments = 1;
+  return whole;
+}
+
 void Op::run_on_gpu(const Problem& problem, const Schedule& plan, Stream stream) {
   Params p = problem.params;
   launch_all(problem, plan, p, &p, stream);
@@ -293,6 +303,10 @@ std::vector<std::string> Op::notes(const Problem& problem, const Target& target)
   if (target.arch != 0 && c.gates.per_channel && !problem.dense_decays) {
     notes.emplace_back(
         "the decays are not dense, aligned rows of 16-bit elements, so they move one by one");
+  }
+  if (problem.workspace.data != nullptr && without_workspace(problem) &&
+      problem.workspace.bytes < plan(problem, target, {}).workspace_bytes) {
+    notes.emplace_back("the workspace is smaller than workspace_bytes, so no sequence is cut");
   }
   return notes;
 }
