@@ -39,6 +39,7 @@ int __reduce_max_sync(unsigned, int);
 long __shfl_sync(unsigned, long, int);
 long __shfl_up_sync(unsigned, long, int);
 float fmaxf(float, float);
+float fminf(float, float);
 float fabsf(float);
 float ceilf(float);
 float __fmul_rn(float, float);

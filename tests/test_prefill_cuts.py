@@ -76,6 +76,14 @@ def test_any_value_gives_the_right_result(device, family, longest):
 
 
 @each_family
+def test_it_reaches_the_binding_through_torch_compile(family):
+    module, make_call = FAMILIES[family]
+    compiled = torch.compile(lambda **call: module.op(**call), backend="eager", fullgraph=True)
+    with pytest.raises(ValueError, match="max_query_len is -7"):
+        compiled(**make_call((5,)), max_query_len=-7)
+
+
+@each_family
 def test_bad_values_are_refused(family):
     module, make_call = FAMILIES[family]
     call = make_call((5,))

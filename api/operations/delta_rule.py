@@ -4,11 +4,11 @@ from api.operations.common import WORKSPACE, algorithm, out
 from api.operations.conv import CONV_WINDOWS, LAYER_CONV
 from api.operations.norm import layer_norm
 from api.operations.sequences import (
-    MAX_QUERY_LEN,
     PREFILL_OPTIONS,
     STATE_STORAGE,
     STEP_OPTIONS,
     WINDOW_RULES,
+    max_query_len,
 )
 
 LOWER_BOUND = Argument(
@@ -110,7 +110,7 @@ PREFILL = Operation(
         _OUT,
         WORKSPACE,
         algorithm("wgmma", "mma", "sequential"),
-        MAX_QUERY_LEN,
+        max_query_len(since=2),
     ],
     positional="q k v",
     allocate='empty_like("v", v)',

@@ -13,11 +13,11 @@ from api.operations.common import WORKSPACE, algorithm, out
 from api.operations.conv import CONV_WINDOWS, LAYER_CONV
 from api.operations.norm import layer_norm
 from api.operations.sequences import (
-    MAX_QUERY_LEN,
     PREFILL_OPTIONS,
     STATE_STORAGE,
     STEP_OPTIONS,
     WINDOW_RULES,
+    max_query_len,
 )
 
 _STATE = written("state", "`[slots, heads, head_dim, dstate]`, updated in place.")
@@ -142,7 +142,7 @@ PREFILL = Operation(
         _OUT,
         WORKSPACE,
         algorithm("wgmma", "mma", "sequential"),
-        MAX_QUERY_LEN,
+        max_query_len(since=2),
     ],
     positional="x dt A B C",
     allocate='empty_like("x", x)',

@@ -25,14 +25,6 @@ RANDOM_ROUNDING = [
 QUERY_START_LOC = indices(
     "query_start_loc", "`[sequences + 1]` offsets. By default all tokens are one sequence.", None
 )
-MAX_QUERY_LEN = Argument(
-    "max_query_len",
-    INTEGER,
-    "With `query_start_loc`, the most tokens that a sequence has. It only decides whether long "
-    "ones are cut along time, so a wrong value costs speed alone.",
-    None,
-    since=2,
-)
 HAS_INITIAL_STATE = indices(
     "has_initial_state",
     "`[sequences]` flags. A sequence without one starts from zero, and its slot is not read.",
@@ -53,6 +45,14 @@ WINDOW_RULES = """\
     `flush` or a step of no tokens, which leave the window where it is. Before a prefill or a step
     without a count, move the window with `copy_states`. A `Pool` has none of these rules.
     """
+
+
+def max_query_len(since: int = 1) -> Argument:
+    doc = (
+        "With `query_start_loc`, the most tokens that a sequence has. It only decides whether long "
+        "ones are cut along time, so a wrong value costs speed alone."
+    )
+    return Argument("max_query_len", INTEGER, doc, None, since=since)
 
 
 def pad_slot_id(doc: str) -> Argument:

@@ -1313,6 +1313,9 @@ typedef struct plait_layer_prefill_args {
   const plait_tensor* state_batch_indices;
   /// `[sequences + 1]` offsets. By default all tokens are one sequence.
   const plait_tensor* query_start_loc;
+  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
+  /// are cut along time, so a wrong value costs speed alone.
+  const int64_t* max_query_len;
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   const plait_tensor* has_initial_state;
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
@@ -1328,9 +1331,6 @@ typedef struct plait_layer_prefill_args {
   const char* algorithm;
   /// Launches as a programmatic dependent of the kernel before (sm_90 and later). Default: 0.
   plait_flag enable_pdl;
-  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
-  /// are cut along time, so a wrong value costs speed alone.
-  const int64_t* max_query_len;
 } plait_layer_prefill_args;
 
 plait_status plait_layer_prefill_init(plait_layer_prefill_args* args, size_t struct_size);

@@ -211,6 +211,9 @@ struct LayerPrefillArgs {
   std::optional<Tensor> state_batch_indices{};
   /// `[sequences + 1]` offsets. By default all tokens are one sequence.
   std::optional<Tensor> query_start_loc{};
+  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
+  /// are cut along time, so a wrong value costs speed alone.
+  std::optional<std::int64_t> max_query_len{};
   /// `[sequences]` flags. A sequence without one starts from zero, and its slot is not read.
   std::optional<Tensor> has_initial_state{};
   /// `[sequences]` or `[sequences, checkpoints]`. The state after that many of the sequence's
@@ -227,9 +230,6 @@ struct LayerPrefillArgs {
   std::string_view algorithm = "auto";
   /// Launches as a programmatic dependent of the kernel before (sm_90 and later).
   bool enable_pdl = false;
-  /// With `query_start_loc`, the most tokens that a sequence has. It only decides whether long ones
-  /// are cut along time, so a wrong value costs speed alone.
-  std::optional<std::int64_t> max_query_len{};
 };
 
 /// The same for packed sequences of any length. It leaves their slots settled.

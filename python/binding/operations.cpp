@@ -574,6 +574,7 @@ PLAIT_EXPORT(layer_prefill) {
   in.read("a", args.inputs.a);
   in.read("state_batch_indices", args.state_batch_indices);
   in.read("query_start_loc", args.query_start_loc);
+  in.read("max_query_len", args.max_query_len);
   in.read("has_initial_state", args.has_initial_state);
   in.read("checkpoint_offsets", args.checkpoint_offsets);
   in.read("checkpoint_indices", args.checkpoint_indices);
@@ -581,7 +582,6 @@ PLAIT_EXPORT(layer_prefill) {
   in.read_writable("workspace", args.workspace);
   in.read("algorithm", args.algorithm);
   in.read("enable_pdl", args.enable_pdl);
-  in.read("max_query_len", args.max_query_len);
   return call<pool::prefill::Op>(args, in);
 }
 

@@ -81,6 +81,7 @@ class Layer(LayerHandle):
         b: Tensor | None = None,
         a: Tensor | None = None,
         query_start_loc: Tensor | None = None,
+        max_query_len: int | None = None,
         has_initial_state: Tensor | None = None,
         checkpoint_offsets: Tensor | None = None,
         checkpoint_indices: Tensor | None = None,
@@ -88,7 +89,6 @@ class Layer(LayerHandle):
         workspace: Written | None = None,
         algorithm: str = "auto",
         enable_pdl: bool = False,
-        max_query_len: int | None = None,
     ) -> Tensor:
         """The same for packed sequences of any length. It leaves their slots settled.
 
@@ -105,6 +105,8 @@ class Layer(LayerHandle):
             b: Otherwise for the delta rule, `[..., heads]`.
             a: Likewise; for KDA, `[..., heads * key_dim]`.
             query_start_loc: `[sequences + 1]` offsets. By default all tokens are one sequence.
+            max_query_len: With `query_start_loc`, the most tokens that a sequence has. It only
+                decides whether long ones are cut along time, so a wrong value costs speed alone.
             has_initial_state: `[sequences]` flags. A sequence without one starts from zero, and its
                 slot is not read.
             checkpoint_offsets: `[sequences]` or `[sequences, checkpoints]`. The state after that
@@ -115,8 +117,6 @@ class Layer(LayerHandle):
                 Allocated if absent and needed.
             algorithm: "auto", "wgmma", "mma" or "sequential".
             enable_pdl: Launches as a programmatic dependent of the kernel before (sm_90 and later).
-            max_query_len: With `query_start_loc`, the most tokens that a sequence has. It only
-                decides whether long ones are cut along time, so a wrong value costs speed alone.
 
         Returns:
             `out`.
@@ -130,15 +130,15 @@ class Layer(LayerHandle):
         library = library_for(out, projection, z, ba, b, a, self)
         lacking = library.layer_prefill(
             self, pool, projection, z, ba, b, a, state_batch_indices, query_start_loc,
-            has_initial_state, checkpoint_offsets, checkpoint_indices, out, workspace, algorithm,
-            enable_pdl, max_query_len,
+            max_query_len, has_initial_state, checkpoint_offsets, checkpoint_indices, out,
+            workspace, algorithm, enable_pdl,
         )  # fmt: skip
         if lacking:
             workspace = new_workspace(out, lacking)
             library.layer_prefill(
                 self, pool, projection, z, ba, b, a, state_batch_indices, query_start_loc,
-                has_initial_state, checkpoint_offsets, checkpoint_indices, out, workspace,
-                algorithm, enable_pdl, max_query_len,
+                max_query_len, has_initial_state, checkpoint_offsets, checkpoint_indices, out,
+                workspace, algorithm, enable_pdl,
             )  # fmt: skip
         return out
 

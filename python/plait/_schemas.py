@@ -427,6 +427,7 @@ PARAMETERS = {
         "Tensor? a",
         "Tensor? state_batch_indices",
         "Tensor? query_start_loc",
+        "SymInt? max_query_len",
         "Tensor? has_initial_state",
         "Tensor? checkpoint_offsets",
         "Tensor? checkpoint_indices",
@@ -435,7 +436,6 @@ PARAMETERS = {
         "str algorithm",
         "bool enable_pdl",
         "Tensor(pool_order!)? pool_order",
-        "SymInt? max_query_len=None",
     ],
     "pool_accept": [
         "SymInt pool",

@@ -767,6 +767,7 @@ static void read(Reader& in, const plait_layer_prefill_args& from, LayerPrefillA
   in.read("a", from.a, to.inputs.a);
   in.read("state_batch_indices", from.state_batch_indices, to.state_batch_indices);
   in.read("query_start_loc", from.query_start_loc, to.query_start_loc);
+  in.read("max_query_len", from.max_query_len, to.max_query_len);
   in.read("has_initial_state", from.has_initial_state, to.has_initial_state);
   in.read("checkpoint_offsets", from.checkpoint_offsets, to.checkpoint_offsets);
   in.read("checkpoint_indices", from.checkpoint_indices, to.checkpoint_indices);
@@ -774,7 +775,6 @@ static void read(Reader& in, const plait_layer_prefill_args& from, LayerPrefillA
   in.read("workspace", from.workspace, to.workspace);
   in.read("algorithm", from.algorithm, to.algorithm);
   in.read("enable_pdl", from.enable_pdl, to.enable_pdl);
-  in.read("max_query_len", from.max_query_len, to.max_query_len);
 }
 
 PLAIT_C_OPERATION(layer_prefill, LayerPrefillArgs)

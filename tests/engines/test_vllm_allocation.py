@@ -7,11 +7,10 @@ import collections
 import random
 
 import pytest
+from test_vllm_models import DRAFTS, folder, started  # noqa: F401
 from vllm import SamplingParams
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
-
-from test_vllm_models import DRAFTS, folder, started  # noqa: F401
 
 ASYNC = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
 
@@ -57,7 +56,9 @@ def sampled(scheduler, step, draws):
         tokens.append([] if is_prompt else [7] * (1 + accepted))
     names = list(step.num_scheduled_tokens)
     indices = {"req_id_to_index": {name: index for index, name in enumerate(names)}}
-    known = {k: v for k, v in indices.items() if k in ModelRunnerOutput.__annotations__}  # Up to 0.35.
+    known = {
+        k: v for k, v in indices.items() if k in ModelRunnerOutput.__annotations__
+    }  # Up to 0.35.
     return ModelRunnerOutput(req_ids=names, sampled_token_ids=tokens, **known)
 
 
