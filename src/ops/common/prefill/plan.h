@@ -61,13 +61,16 @@ inline bool exceeds_one_wave(i64 units, const Target& target) {
 
 /// A plan is for this many even sequences: as many of the longest as the tokens would make.
 ///
-/// Without its length, those that all run at once, at `units` each, are taken to be even, since a
-/// cut costs launches even if it finds nothing to cut. More run in pairs, which is slower for a
-/// long one and saves about what those launches cost. So they are taken to hide one with most
-/// tokens.
-inline int even_sequences(const Packing& packing, int longest, int units, const Target& target) {
+/// Without its length, those that all run at once are taken to be even, since a cut costs launches
+/// even if it finds nothing to cut. More run in pairs, which is slower for a long one and saves
+/// about what those launches cost. So they are taken to hide one with most tokens.
+template <class C, class P>
+int even_sequences(const Problem<C, P>& problem, const Target& target) {
+  const Packing& packing = problem.params.packing;
   const int sequences = greater(packing.sequences, 1);
-  if (longest == 0) return exceeds_one_wave(i64{units} * sequences, target) ? 1 : sequences;
+  const int longest = problem.longest;
+  const i64 units = i64{problem.heads} * problem.config.head_units() * sequences;
+  if (longest == 0) return exceeds_one_wave(units, target) ? 1 : sequences;
   return static_cast<int>(clamped<i64>((packing.tokens + longest / 2) / longest, 1, sequences));
 }
 

@@ -118,11 +118,6 @@ double estimate(Algorithm algorithm, const Problem& problem, const Target& targe
   return chunks / (first.first_share + later) * (first.time + scan) + 13.5 + 1.5 * segments;
 }
 
-int even_sequences(const Problem& problem, const Target& target) {
-  const int units = problem.heads * problem.config.head_units();
-  return prefill::even_sequences(problem.params.packing, problem.longest, units, target);
-}
-
 // The rows of the last launch that decide its time: all, or the long ones if pairs would make those
 // end last.
 int busy_items(Algorithm algorithm, const Problem& problem, const Target& target,
@@ -137,7 +132,7 @@ int busy_items(Algorithm algorithm, const Problem& problem, const Target& target
   const double unpaired = tokens * block_time(algorithm, problem.config, false, 1) * problem.heads *
                           problem.config.covered_units() / target.sm_count;
   const bool few = segment * block_time(algorithm, problem.config, false, 2) > 1.15 * unpaired;
-  return greater(few ? even_sequences(problem, target) : packing.sequences, later);
+  return greater(few ? prefill::even_sequences(problem, target) : packing.sequences, later);
 }
 
 // How many segments to cut the tokens into.
@@ -157,7 +152,7 @@ int segments_of(Algorithm algorithm, const Problem& problem, const Target& targe
   }
   if (best > 1 && problem.segments > 0) return problem.segments;
 
-  const int even = even_sequences(problem, target);
+  const int even = prefill::even_sequences(problem, target);
   return best >= least_segments * even && time(best, even) < time(1, even) ? best : 1;
 }
 

@@ -22,11 +22,6 @@ int stages_that_fit(const Config& c, const Target& target) {
   return clamped(target.shared_bytes / c.stage_bytes(), 1, 4);
 }
 
-int even_sequences(const Problem& problem, const Target& target) {
-  const int units = problem.heads * problem.config.head_units();
-  return prefill::even_sequences(problem.params.packing, problem.longest, units, target);
-}
-
 // The most tokens that one block should run alone, or 0 if no sequence is worth cutting.
 int span_of(const Problem& problem, int across, const Target& target) {
   const Packing& packing = problem.params.packing;
@@ -35,7 +30,7 @@ int span_of(const Problem& problem, int across, const Target& target) {
   // A summary costs about half of what its segment does, so fewer than four segments gain nothing;
   // and each segment reads all the summaries before it, so many cost more than they gain.
   const int segments = lesser(target.sm_count / across, 16);
-  const int sequences = even_sequences(problem, target);
+  const int sequences = prefill::even_sequences(problem, target);
   const int each = segments / sequences;
   if (each < 4 || packing.tokens / sequences < (each < 8 ? 2048 : 512)) return 0;
   return static_cast<int>(
@@ -61,9 +56,10 @@ Schedule plan_chunked(Algorithm algorithm, const Problem& problem, const Target&
   const bool can_take_two_units =
       hopper && c.panels() <= 2 && c.heads_per_group * c.head_units() % 2 == 0;
   const bool many_units = prefill::exceeds_one_wave(i64{units} * packing.sequences, target);
-  const bool cut_only_with_two_units = can_take_two_units && span_of(problem, units, target) == 0 &&
-                                       span_of(problem, units / 2, target) > 0 &&
-                                       packing.tokens / even_sequences(problem, target) >= 4096;
+  const bool cut_only_with_two_units =
+      can_take_two_units && span_of(problem, units, target) == 0 &&
+      span_of(problem, units / 2, target) > 0 &&
+      packing.tokens / prefill::even_sequences(problem, target) >= 4096;
   c.units = can_take_two_units ? tune("units", many_units || cut_only_with_two_units ? 2 : 1) : 1;
   c.stages = lesser(tune("stages", 4), stages_that_fit(c, target));
 
