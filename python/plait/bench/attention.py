@@ -21,6 +21,7 @@ from plait.bench.workload import (
     peer_function,
     returning,
     shuffled_table,
+    with_workspace,
 )
 from plait.models.shapes import ATTENTION, CACHE_DTYPES
 
@@ -134,9 +135,7 @@ class Workload:
             q, out = (tensor.unflatten(0, (-1, self.row.tokens)) for tensor in (q, out))
         options |= {"sinks": self.sinks, "out": out}
         inputs = [(q, k, v, self.table, self.lengths) for k, v in self.caches]
-        size = plait.explain(plait.paged_attention, *inputs[0], **options).workspace_bytes
-        options["workspace"] = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return returning(self.out, lambda i: plait.paged_attention(*inputs[i], **options))
+        return returning(self.out, with_workspace(plait.paged_attention, inputs, options))
 
     def contenders(self) -> Iterator[tuple[str, Call]]:
         yield "plait", self.plait()

@@ -12,7 +12,7 @@ import plait
 from plait.bench.reference import run_scores
 from plait.bench.sparse import PAGE_SIZE, Sizes, floor_of, sizes
 from plait.bench.timing import layers_for
-from plait.bench.workload import Call, peer_function, returning, shuffled_table
+from plait.bench.workload import Call, peer_function, returning, shuffled_table, with_workspace
 
 OPERATION = "select_runs"
 
@@ -65,9 +65,7 @@ class Workload:
         shape = self.row.shape
         options |= {"run_length": shape.run_length, "top_k": shape.top_k, "out": self.out}
         inputs = [(self.q, k, self.table, self.lengths) for k in self.caches]
-        size = plait.explain(plait.select_runs, *inputs[0], **options).workspace_bytes
-        options["workspace"] = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return lambda i: plait.select_runs(*inputs[i], **options)
+        return with_workspace(plait.select_runs, inputs, options)
 
     def contenders(self) -> Iterator[tuple[str, Call]]:
         yield "plait", self.plait()

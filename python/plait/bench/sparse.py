@@ -21,6 +21,7 @@ from plait.bench.workload import (
     peer_function,
     returning,
     shuffled_table,
+    with_workspace,
 )
 from plait.models.shapes import CACHE_DTYPES, SPARSE, SparseShape
 
@@ -163,9 +164,7 @@ class Workload:
     def plait(self, **options: Any) -> Call:
         options |= {"run_length": self.row.shape.run_length, "gate": self.gate, "out": self.out}
         inputs = [(self.q, k, v, self.table, self.lengths, self.runs) for k, v in self.caches]
-        size = plait.explain(plait.sparse_attention, *inputs[0], **options).workspace_bytes
-        options["workspace"] = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return lambda i: plait.sparse_attention(*inputs[i], **options)
+        return with_workspace(plait.sparse_attention, inputs, options)
 
     def contenders(self) -> Iterator[tuple[str, Call]]:
         yield "plait", self.plait()

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+import plait
 from plait.models.shapes import MAMBA2, MOST_NORMED
 
 #: Runs one layer, and returns its output.
@@ -65,6 +66,16 @@ def lengths_label(lengths: Sequence[int], uneven: str) -> str:
 def shuffled_table(pages: list[int], device: torch.device) -> torch.Tensor:
     numbers = torch.randperm(sum(pages), device=device).int().split(pages)
     return torch.nn.utils.rnn.pad_sequence(list(numbers), batch_first=True)
+
+
+def with_workspace(
+    op: Callable[..., Any], layers: Sequence[Sequence[torch.Tensor]], options: dict[str, Any]
+) -> Call:
+    """Calls `op` on a layer's tensors, with a workspace that all the layers share."""
+    size = plait.explain(op, *layers[0], **options).workspace_bytes
+    workspace = torch.empty(size, dtype=torch.uint8, device=layers[0][0].device)
+    options = options | {"workspace": workspace}
+    return lambda i: op(*layers[i], **options)
 
 
 def models(options: argparse.Namespace, known: Collection[str]) -> list[str]:
